@@ -1,0 +1,1 @@
+"""Pure functions of records. They give the same answers on a live and a loaded trace."""

@@ -1,0 +1,89 @@
+"""Short phrases for values, ops and modules, as people would say them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from tracelab.records import CallRecord, ModuleRecord, OpRecord, Run, ValueRecord, one_line, source_of
+
+
+def shape_text(shape: Sequence[int | None]) -> str:
+    sizes = ["ragged" if size is None else str(size) for size in shape]
+    return f"({', '.join(sizes)}{',' * (len(sizes) == 1)})"
+
+
+def dtype_text(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def is_float(value: ValueRecord) -> bool:
+    return "float" in str(value.dtype) or "complex" in str(value.dtype)
+
+
+def count_text(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def listing(names: Sequence[str], most: int = 3) -> str:
+    if len(names) > most:
+        return f"{', '.join(names[:most])} and {len(names) - most} more"
+    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
+
+
+def module_text(module: ModuleRecord) -> str:
+    return f"{module.path} ({module.type})" if module.path else module.type
+
+
+def op_text(run: Run, op: OpRecord) -> str:
+    """The op, with the user's expression and its place."""
+    where = f" in {path}" if (path := run.path_of(op)) else ""
+    source = source_of(op.stack)
+    return f"{op.name}{where}" + (f" (`{one_line(source.text, 50)}`, {source})" if source else "")
+
+
+def variable_of(run: Run, value: ValueRecord) -> str | None:
+    """The name that the user's code gave a value, if it gave one."""
+    if value.name or value.producer is None:
+        return value.name
+    op = run.ops[value.producer]
+    # An op inside torch's own `forward` shares its frame with the module call around it.
+    places: list[OpRecord | CallRecord] = [op, *run.enclosing(op.call)]
+    for place, around in zip(places, [*places[1:], None], strict=True):
+        if value not in place.outputs:
+            break
+        if place.stack and not (around and around.stack is place.stack):
+            names = place.stack[0].assigned(place.stack[1])
+            if len(names) == len(place.outputs) and names[place.outputs.index(value)] != "_":
+                return names[place.outputs.index(value)]
+    return None
+
+
+def value_text(run: Run, value: ValueRecord) -> str:
+    if name := variable_of(run, value):
+        return name
+    op = run.ops[value.producer] if value.producer is not None else None
+    if op is None:
+        return "a tensor"
+    call = run.calls[op.call] if op.call is not None else None
+    return f"the output of {call.module.path if call and value in call.outputs and call.module.path else op.name}"
+
+
+def origin_text(run: Run, value: ValueRecord) -> str:
+    if value.producer is not None and value.role == "result":
+        return f"from {op_text(run, run.ops[value.producer])}"
+    return "an input" if value.role == "input" else f"a {value.role}"
+
+
+def argument_text(run: Run, argument: Any) -> str:
+    if isinstance(argument, ValueRecord):
+        return variable_of(run, argument) or "tensor"
+    if isinstance(argument, slice):
+        parts = [argument.start, argument.stop] + [argument.step] * (argument.step is not None)
+        return ":".join("" if part is None else argument_text(run, part) for part in parts)
+    if isinstance(argument, list | tuple):
+        items = [argument_text(run, item) for item in argument[:8]] + ["…"] * (len(argument) > 8)
+        return ("[{}]" if isinstance(argument, list) else "({})").format(", ".join(items))
+    if isinstance(argument, int | float | str | None) or type(argument).__module__ == "torch":
+        return one_line(repr(argument), 40)
+    return "..." if argument is ... else str(getattr(argument, "_text", f"<{type(argument).__name__}>"))

@@ -1,0 +1,45 @@
+"""Runs the checks, and orders what they find."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+
+from tracelab.analysis.checks import coverage, cuts, depth, failures, misuse, non_finite, unused
+from tracelab.analysis.dataflow import Dataflow
+from tracelab.config import FINDING_KINDS
+from tracelab.records import FindingRecord, Run
+
+CHECKS: tuple[Callable[[Dataflow], Iterable[FindingRecord]], ...] = (
+    failures.exception,
+    failures.failed_backward,
+    non_finite.forward,
+    non_finite.gradient,
+    misuse.broadcast,
+    misuse.double_softmax,
+    misuse.dropout_in_eval,
+    unused.unregistered,
+    unused.unused,
+    cuts.gradient_cut,
+    depth.dead,
+    depth.vanishing_or_exploding,
+    coverage.unseen,
+    coverage.empty,
+)
+_SEVERITIES = ("error", "warning", "note")
+
+
+def findings_of(run: Run) -> list[FindingRecord]:
+    """The most serious first. A line that runs many times is reported once."""
+    if run.findings is None:
+        flow = Dataflow(run)
+        found = [*run.notes, *(finding for check in CHECKS for finding in check(flow))]
+        unique: dict[object, FindingRecord] = {}
+        for finding in found:
+            repeats = finding.source if finding.op is not None and finding.source else finding
+            if finding.kind not in run.ignore:
+                unique.setdefault((finding.kind, finding.severity, repeats), finding)
+        run.findings = sorted(
+            unique.values(),
+            key=lambda f: (_SEVERITIES.index(f.severity), FINDING_KINDS.index(f.kind)),
+        )
+    return run.findings

@@ -1,0 +1,208 @@
+"""The functions that start a trace, or fetch one."""
+
+from __future__ import annotations
+
+import inspect
+import os
+import sys
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from types import FrameType, TracebackType
+from typing import Any
+
+from torch import Tensor, nn
+
+from tracelab.breaking import Breaker, BreakOn
+from tracelab.capture.names import closure_of
+from tracelab.capture.recorder import Recorder
+from tracelab.capture.session import Session, hide_own_frames
+from tracelab.capture.source import LiveCode
+from tracelab.capture.symbols import SymbolicRecorder, plain
+from tracelab.config import parse_keep, parse_kinds, settings, suggest
+from tracelab.handles import Metadata
+from tracelab.records import Run
+from tracelab.traces import Trace
+
+Keep = str | list[str] | tuple[str, ...]
+_newest: Trace | None = None
+
+
+class Recording:
+    """The options of one trace, checked before any of the user's code runs."""
+
+    def __init__(
+        self,
+        backward: bool = True,
+        keep: Keep = "auto",
+        metadata: Mapping[str, Any] | None = None,
+        symbolic: bool = False,
+        break_on: BreakOn | None = None,
+        ignore: str | Iterable[str] = (),
+    ) -> None:
+        if not (break_on is None or isinstance(break_on, str) or callable(break_on)):
+            raise TypeError('break_on must be "nan", a module path glob, or a function of an Op.')
+        self._keep = parse_keep(keep)
+        if break_on == "nan" and self._keep == "shapes":
+            raise ValueError('To stop at a NaN tracelab must read the tensors, so keep cannot be "shapes".')
+        self._backward, self._symbolic, self._break_on = backward, symbolic, break_on
+        self._metadata = Metadata(metadata)
+        self._ignore = settings.ignore | parse_kinds(ignore)
+        self._trace: Trace | None = None
+
+    def __enter__(self) -> Trace:
+        frame = sys._getframe(1)
+        trace = self._begin("with tracelab.record()", frame.f_back, None, [frame.f_locals, frame.f_globals])
+        self._session.start()
+        return trace
+
+    def __exit__(
+        self, kind: object, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        self._end(None, error)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        raise TypeError("record is not a decorator. Write: with tracelab.record() as t: ...")
+
+    def _begin(
+        self,
+        title: str,
+        stop: FrameType | None,
+        caller: FrameType | None,
+        namespaces: list[Mapping[str, Any]],
+    ) -> Trace:
+        global _newest
+        run = Run(title, ignore=self._ignore, metadata=self._metadata)
+        recorder = SymbolicRecorder if self._symbolic else Recorder
+        self._session = Session(run, self._keep, stop, caller, namespaces, recorder)
+        self._trace = _newest = Trace(run, self._session)
+        self._breaker = self._break_on and Breaker(self._trace._owner, self._break_on)
+        self._session.recorder.on_op = self._breaker or None
+        return self._trace
+
+    def _run(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        __tracebackhide__ = True
+        try:
+            self._session.start()
+            result = function(*args, **kwargs)
+        except BaseException as error:
+            self._end(None, error)
+            raise
+        self._end(result, None)
+        return result
+
+    def _end(self, result: Any, error: BaseException | None) -> None:
+        trace, session, breaker = self._trace, self._session, self._breaker
+        assert trace is not None
+        self._trace = None
+        del self._session, self._breaker
+        trace.output, trace.error = plain(result) if self._symbolic else result, error
+        session.end(result, error, self._backward)
+        if error is not None:
+            hide_own_frames(error)
+            return
+        globs = [*self._keep] if isinstance(self._keep, tuple) else []
+        if breaker and isinstance(self._break_on, str) and self._break_on != "nan":
+            globs.append(self._break_on)
+        session.note_unmatched(globs)
+
+
+def trace(
+    fn: Callable[..., Any] | None = None,
+    args: Tensor | Iterable[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    backward: bool = True,
+    keep: Keep = "auto",
+    metadata: Mapping[str, Any] | None = None,
+    symbolic: bool = False,
+    break_on: BreakOn | None = None,
+    ignore: str | Iterable[str] = (),
+    **unknown: Any,
+) -> Trace:
+    """Run `fn(*args, **kwargs)` once, and return its Trace.
+
+    args: one tensor, or any iterable of arguments.
+    backward: run a probe if the code runs no backward pass of its own.
+    keep: "shapes", "stats", "auto" (tensors up to the memory budget), "all", or path globs.
+    metadata: notes to show and to save with the trace.
+    symbolic: trace sizes and `.item()` too, so that a replay follows them.
+    break_on: enter the debugger at "nan", at a module path glob, or where a function of an Op is true.
+    ignore: kinds of finding to leave out.
+    """
+    __tracebackhide__ = True
+    caller = sys._getframe(1)
+    title = _check_call(fn, args, kwargs, unknown, caller)
+    assert fn is not None
+    arguments = (args,) if isinstance(args, Tensor) else tuple(args)
+    keywords = dict(kwargs or {})
+    recording = Recording(backward, keep, metadata, symbolic, break_on, ignore)
+    namespaces = [closure_of(fn), getattr(fn, "__globals__", caller.f_globals)]
+    result = recording._begin(title, sys._getframe(), caller, namespaces)
+    try:
+        recording._session.read_arguments(fn, arguments, keywords)
+        recording._run(fn, arguments, keywords)
+    except BaseException as error:
+        hide_own_frames(error)
+        raise
+    return result
+
+
+def _check_call(fn: Any, args: Any, kwargs: Any, unknown: dict[str, Any], caller: FrameType) -> str:
+    """Refuse the usual mistakes, each with its fix. Returns a title for the trace."""
+    for name in unknown:
+        options = [p for p in inspect.signature(trace).parameters if p != "unknown"]
+        raise TypeError(
+            f"trace() has no option {name!r}.{suggest(name, options)} "
+            f"To pass it to the traced function, write kwargs={{{name!r}: ...}}."
+        )
+    if fn is None or LiveCode(caller.f_code, False).is_decorating(caller.f_lasti, fn):
+        raise TypeError("trace is not a decorator: it runs a function once. Write tracelab.trace(fn, args).")
+    if not callable(fn):
+        raise TypeError(
+            f"trace() needs a function or a module, not a {type(fn).__name__}. "
+            "Write tracelab.trace(model, x), not tracelab.trace(model(x))."
+        )
+    if isinstance(args, Mapping):
+        raise TypeError(
+            "args is a dict. For keyword arguments write kwargs=...; "
+            "to pass the dict as one argument, write args=(batch,)."
+        )
+    if isinstance(args, str | bytes) or not isinstance(args, Tensor | Iterable):
+        raise TypeError(f"args must be one tensor or an iterable. Write args=({args!r:.30},).")
+    if kwargs is not None and not isinstance(kwargs, Mapping):
+        raise TypeError("kwargs must be a dict. Pass several arguments as trace(fn, (a, b)).")
+    return type(fn).__name__ if isinstance(fn, nn.Module) else getattr(fn, "__name__", type(fn).__name__)
+
+
+def record(
+    backward: bool = True,
+    keep: Keep = "auto",
+    metadata: Mapping[str, Any] | None = None,
+    *,
+    symbolic: bool = False,
+    break_on: BreakOn | None = None,
+    ignore: str | Iterable[str] = (),
+) -> Recording:
+    """`with tracelab.record() as t:` traces a block. The options are those of `trace`."""
+    if callable(backward):
+        raise TypeError("record is not a decorator. Write: with tracelab.record() as t: ...")
+    return Recording(backward, keep, metadata, symbolic, break_on, ignore)
+
+
+def last() -> Trace | None:
+    """The newest Trace, also one that ended in an exception. None before the first."""
+    return _newest
+
+
+def load(path: str | os.PathLike[str]) -> Any:
+    """Open a saved Trace, or a saved Watch. No code in the file is ever run."""
+    from tracelab.storage import archive, file
+    from tracelab.watching import Watch
+
+    target = archive.expand(path)
+    zipped, manifest = archive.open_archive(target)
+    with archive.blaming(target), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        if manifest["format"] == "tracelab-watch":
+            return Watch._load(manifest, zipped)
+        return Trace._load(file.decode(manifest, zipped))

@@ -1,0 +1,77 @@
+"""Stops in the debugger, in the user's frame, at an op that matches a condition."""
+
+from __future__ import annotations
+
+import pdb
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from tracelab.analysis.describe import op_text
+from tracelab.capture.contents import non_finite
+from tracelab.capture.modules import matches
+from tracelab.capture.source import ipython_shell
+from tracelab.capture.stacks import user_frames
+from tracelab.handles import Op, Owner
+from tracelab.analysis.checks.non_finite import has_infinite_argument
+from tracelab.records import OpRecord
+
+BreakOn = str | Callable[[Op], object]
+
+
+class Breaker:
+    def __init__(self, owner: Owner, condition: BreakOn) -> None:
+        self.owner = owner
+        self.condition = condition
+        self.hit = False
+        self._stopped_in: set[int] = set()
+
+    def __call__(self, op: OpRecord, frame: FrameType) -> None:
+        __tracebackhide__ = True
+        if self._is_met(op) and (user := next(user_frames(frame), None)):
+            self.hit = True
+            print(f"tracelab stopped after {op_text(self.owner.run, op)}.")
+            _debug(user)
+
+    def _is_met(self, op: OpRecord) -> bool:
+        if callable(self.condition):
+            return bool(self.condition(Op._of(self.owner, op)))
+        if self.condition == "nan":
+            return _makes_non_finite(op)
+        for call in self.owner.run.enclosing(op.call):
+            if matches(call.module.path, (self.condition,)):
+                around = {outer.index for outer in self.owner.run.enclosing(call.index)}
+                if self._stopped_in.isdisjoint(around):  # Once for each call, at its first op.
+                    self._stopped_in.add(call.index)
+                    return True
+        return False
+
+
+def _makes_non_finite(op: OpRecord) -> bool:
+    """NaN that no input had, or inf from finite inputs. A mask's deliberate inf does not count."""
+    made = non_finite(op.outputs)
+    if not made or "empty" in op.name:
+        return False
+    given = [value for value in non_finite(op.inputs) if value.producer is not None]
+    if any(value.stats and value.stats.nan for value in made):
+        return not any(value.stats and value.stats.nan for value in given)
+    return not non_finite(op.inputs) and not has_infinite_argument(op)
+
+
+def _debug(frame: FrameType) -> None:
+    shell = ipython_shell()
+    kind: Any = shell.InteractiveTB.debugger_cls if shell else pdb.Pdb
+    debugger = kind(skip=["tracelab", "tracelab.*"])
+    # `set_trace` alone would stop on the next line to run. Prompt here, then hand over to it.
+    debugger.reset()
+    outer: FrameType | None = frame
+    while outer:
+        outer.f_trace, debugger.botframe = debugger.trace_dispatch, outer
+        outer = outer.f_back
+    debugger.set_step()
+    debugger.interaction(frame, None)
+    if debugger.quitting:
+        raise pdb.bdb.BdbQuit  # type: ignore[attr-defined]
+    if debugger.breaks or debugger.stoplineno != -1 or debugger.stopframe is not debugger.botframe:
+        sys.settrace(debugger.trace_dispatch)

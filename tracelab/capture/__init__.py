@@ -1,0 +1,1 @@
+"""Records a run. Nothing here interprets what it records."""

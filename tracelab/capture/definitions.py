@@ -1,0 +1,220 @@
+"""Finds where a module was constructed.
+
+That happened before the trace, often before tracelab was imported, so the answer is read
+from the source. Where the source leaves doubt, the answer is None.
+"""
+
+from __future__ import annotations
+
+import ast
+import inspect
+from collections.abc import Iterator
+from functools import cached_property
+from types import CodeType
+from typing import NamedTuple
+
+from tracelab.capture.source import Source, cell_sources, source_for, span_of
+from tracelab.records import SourceRange
+
+_ADDERS = ("append", "extend", "insert", "add_module", "register_module")
+
+
+class _Found(NamedTuple):
+    source: Source
+    scope: ast.AST  # The function or the file around the expression.
+    node: ast.expr
+
+
+class Origin:
+    """A module's place in its parent, or for a root, the variable that holds it."""
+
+    def __init__(
+        self,
+        cls: type,
+        name: str,
+        parent: Origin | None = None,
+        caller: tuple[CodeType, int] | None = None,
+    ) -> None:
+        self.cls = cls
+        self.name = name
+        self.parent = parent
+        self.caller = caller  # The code and the line that used a root or an unregistered module.
+
+    def __call__(self) -> SourceRange | None:
+        found = self._found
+        if found is None:
+            return None
+        return found.source.range(span_of(found.node), getattr(found.scope, "name", "<module>"))
+
+    @cached_property
+    def _found(self) -> _Found | None:
+        if self.parent is None:
+            return self._variable()
+        return self._attribute(self.parent) or self._item(self.parent)
+
+    def _variable(self) -> _Found | None:
+        if self.caller is None or (source := source_for(self.caller[0])) is None:
+            return None
+        code, line = self.caller
+        places = [(source, _function(source, code), line), (source, source.tree, 10**9)]
+        if code.co_name == "<module>":
+            places = [(source, source.tree, line)]
+        if source.document.is_cell:
+            places += [(cell, cell.tree, 10**9) for cell in cell_sources() if cell is not source]
+        for where, scope, before in places:
+            for node in reversed(list(_assignments(scope, self.name))):
+                # `model = model.to(device)` constructs nothing.
+                if node.lineno <= before and ast.unparse(_unchained(node)) != self.name:
+                    return self._resolve(_Found(where, scope, node))
+        return self._only_constructor(source, _function(source, code))
+
+    def _attribute(self, parent: Origin) -> _Found | None:
+        for source, scope in _initialisers(parent.cls):
+            owner = scope.args.args[0].arg if scope.args.args else "self"
+            nodes = [*_assignments(scope, f"{owner}.{self.name}"), *_added(scope, owner, self.name)]
+            if found := self._choose([_Found(source, scope, node) for node in nodes]):
+                return found
+        return None
+
+    def _item(self, parent: Origin) -> _Found | None:
+        """A child of a container: from the arguments, or from the code that filled it."""
+        container = parent._found
+        if container and _callee(container.node) == parent.cls.__name__:
+            assert isinstance(container.node, ast.Call)
+            node = _argument(container.node, self.name)
+            if node and (found := self._resolve(container._replace(node=node))):
+                return found
+        places: list[tuple[Source, ast.AST]] = [container[:2]] if container else []
+        for source, scope in [*_initialisers(parent.cls), *places]:
+            if found := self._only_constructor(source, scope):
+                return found
+        return None
+
+    def _choose(self, candidates: list[_Found]) -> _Found | None:
+        resolved = [found for candidate in candidates if (found := self._resolve(candidate))]
+        exact = [found for found in resolved if _callee(found.node) == self.cls.__name__]
+        return next((group[0] for group in (exact, resolved) if len(group) == 1), None)
+
+    def _resolve(self, found: _Found, depth: int = 0) -> _Found | None:
+        """Follow variables and conditionals to the call that made the module."""
+        node = _unchained(found.node)
+        if isinstance(node, ast.IfExp):
+            return self._choose([found._replace(node=node.body), found._replace(node=node.orelse)])
+        if isinstance(node, ast.Name):
+            earlier = [n for n in _assignments(found.scope, node.id) if n.lineno < node.lineno]
+            if earlier and depth < 8:
+                return self._resolve(found._replace(node=earlier[-1]), depth + 1)
+            return None
+        if not isinstance(node, ast.Call | ast.Subscript):
+            return None
+        by_another_class = isinstance(node, ast.Call) and ast.unparse(node.func).startswith("nn.")
+        if by_another_class and not _callee(node).endswith(self.cls.__name__):
+            return None  # The module was replaced after this line ran.
+        return found._replace(node=node)
+
+    def _only_constructor(self, source: Source, scope: ast.AST) -> _Found | None:
+        calls = [n for n in _walk(scope) if isinstance(n, ast.Call)]
+        calls = [n for n in calls if _callee(n) == self.cls.__name__]
+        return _Found(source, scope, calls[0]) if len(calls) == 1 else None
+
+
+def _walk(scope: ast.AST) -> Iterator[ast.AST]:
+    """The nodes of one scope, in source order, without those of the functions inside it."""
+    waiting = list(ast.iter_child_nodes(scope))[::-1]
+    while waiting:
+        node = waiting.pop()
+        if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+            yield node
+            waiting += list(ast.iter_child_nodes(node))[::-1]
+
+
+def _assignments(scope: ast.AST, target: str) -> Iterator[ast.expr]:
+    for node in _walk(scope):
+        if isinstance(node, ast.Assign | ast.AnnAssign) and node.value:
+            for left in node.targets if isinstance(node, ast.Assign) else [node.target]:
+                pairs = [(left, node.value)]
+                if isinstance(left, ast.Tuple) and isinstance(node.value, ast.Tuple):
+                    pairs = list(zip(left.elts, node.value.elts, strict=False))
+                yield from (right for name, right in pairs if ast.unparse(name) == target)
+
+
+def _added(scope: ast.AST, owner: str, name: str) -> Iterator[ast.expr]:
+    for node in _walk(scope):
+        match node:
+            case ast.Call(ast.Attribute(ast.Name(receiver), method), [ast.Constant(key), module]):
+                if (receiver, key) == (owner, name) and method in _ADDERS:
+                    yield module
+
+
+def _argument(call: ast.Call, name: str) -> ast.expr | None:
+    """The argument of a container's constructor that became the child called `name`."""
+    items: list[ast.expr] = call.args
+    while len(items) == 1:
+        match items[0]:
+            case ast.Starred(value):
+                items = [value]
+            case ast.List(elements) | ast.Tuple(elements) if not _is_pair(items[0]):
+                items = elements
+            case ast.Call(args=[inner]) if _callee(items[0]) in ("OrderedDict", "dict", "list"):
+                items = [inner]
+            case ast.Call(keywords=keywords) if _callee(items[0]) in ("OrderedDict", "dict"):
+                return next((keyword.value for keyword in keywords if keyword.arg == name), None)
+            case ast.ListComp(element) | ast.GeneratorExp(element) | ast.DictComp(_, element):
+                return element
+            case ast.Dict(keys, values):
+                named = zip(keys, values, strict=True)
+                return next((v for k, v in named if getattr(k, "value", None) == name), None)
+            case _:
+                break
+    for item in items:
+        if isinstance(item, ast.Tuple) and getattr(item.elts[0], "value", None) == name:
+            return item.elts[-1]
+    if name.isdigit() and int(name) < len(items):
+        upto = items[: int(name) + 1]
+        return None if any(isinstance(item, ast.Starred) for item in upto) else upto[-1]
+    return None
+
+
+def _is_pair(node: ast.expr) -> bool:
+    return isinstance(node, ast.Tuple) and bool(node.elts) and isinstance(node.elts[0], ast.Constant)
+
+
+def _callee(node: ast.AST) -> str:
+    function = getattr(node, "func", None)
+    return str(getattr(function, "attr", None) or getattr(function, "id", ""))
+
+
+def _unchained(node: ast.expr) -> ast.expr:
+    """`Net().to(device).eval()` is `Net()`."""
+    fluent = ("to", "eval", "train", "cpu", "cuda", "float", "double", "half", "bfloat16", "apply")
+    while isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
+        if node.func.attr not in (*fluent, "requires_grad_"):
+            break
+        node = node.func.value
+    return node
+
+
+def _function(source: Source, code: CodeType) -> ast.AST:
+    """The definition of a function, or the whole file for code at the top level."""
+    waiting: list[ast.AST] = [source.tree]
+    while waiting:
+        node = waiting.pop()
+        if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
+            if min(n.lineno for n in (node, *node.decorator_list)) == code.co_firstlineno:
+                return node
+        waiting += [
+            child
+            for child in ast.iter_child_nodes(node)
+            if getattr(child, "end_lineno", 0) >= code.co_firstlineno
+            and getattr(child, "lineno", 0) <= code.co_firstlineno + 50  # Room for decorators.
+        ]
+    return source.tree
+
+
+def _initialisers(cls: type) -> Iterator[tuple[Source, ast.FunctionDef]]:
+    for base in cls.__mro__:
+        code = getattr(inspect.unwrap(vars(base).get("__init__", len)), "__code__", None)
+        if code and not base.__module__.startswith("torch.") and (source := source_for(code)):
+            scope = _function(source, code)
+            if isinstance(scope, ast.FunctionDef):
+                yield source, scope

@@ -1,0 +1,350 @@
+"""Listens to backward passes, and files each gradient under its value, module and step."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tracelab.capture import torch_internals as internals
+from tracelab.capture.contents import Block, Store
+from tracelab.capture.stats import unobserved
+from tracelab.capture.tensors import address_of, shape_of, version_or_none
+from tracelab.capture.wiring import ONWARD, OUTSIDE, Detour, Edge, Tap, Wiring
+from tracelab.records import Backward, Failure, Run, Step, ValueRecord
+
+Gradients = tuple[Tensor | None, ...]
+
+
+class Flow(NamedTuple):
+    """A gradient on its way over an edge."""
+
+    op: int
+    tensor: Tensor
+    value: ValueRecord
+    block: Block
+    step: int = -1
+    detoured: bool = False
+
+
+class Pass:
+    """One backward pass, while it runs."""
+
+    def __init__(self, task: int, backward: Backward, run: Run, store: Store) -> None:
+        self.task = task
+        self.backward = backward
+        self.run = run
+        self.store = store
+        self.waiting: dict[Tap, dict[int, list[Flow]]] = {}
+
+    def visit(self, tap: Tap, name: str, outgoing: Gradients, incoming: Gradients) -> None:
+        arrived = self.waiting.pop(tap, {})
+        after = sorted({flow.step for flows in arrived.values() for flow in flows})
+        totals = [self.settle(tap, nr, g, arrived.get(nr, [])) for nr, g in enumerate(incoming)]
+        steps = self.backward.steps
+        step = Step(tap.op, name, [total and total.value for total in totals], [], after)
+        sender = tap.op
+        for detour in tap.detours:
+            source = incoming[0] if detour.view is None else outgoing[0]
+            if source is not None:
+                flow = self.flow(_read_view(source, detour), detour.op, [], len(steps))
+                self.send(detour.edge, flow._replace(detoured=True))
+                if detour.view is not None and detour.edge[0].op != OUTSIDE:
+                    sender = detour.edge[0].op  # The base's gradient leaves through its view.
+        for slot, (edge, grad) in enumerate(zip(tap.targets or (), outgoing, strict=False)):
+            if edge is None or grad is None:
+                step.outgoing.append(None)
+                continue
+            op = sender if slot == 0 else tap.op
+            flow = self.flow(grad, op, totals, len(steps), self._feeds_parameter(edge, grad))
+            step.outgoing.append(flow.value)
+            self.send(edge, flow)
+        steps.append(step)
+
+    def send(self, edge: Edge, flow: Flow) -> None:
+        self.waiting.setdefault(edge[0], {}).setdefault(edge[1], []).append(flow)
+
+    def settle(self, tap: Tap, nr: int, seen: Tensor | None, flows: list[Flow]) -> Flow | None:
+        """File the gradient of one edge. `seen` is the total that its node got, if it ran."""
+        direct = [flow for flow in flows if not flow.detoured]
+        if seen is None:
+            total = self.add(flows, tap)
+        else:
+            if tap.op == OUTSIDE and not any(flow.tensor is seen for flow in direct):
+                seen = seen.clone()  # It may have become `.grad`, which changes.
+            own = self.flow(seen, ONWARD, direct, expendable=tap.op == OUTSIDE)
+            total = self.add([own, *(flow for flow in flows if flow.detoured)], tap)
+        if total is None:
+            return None
+        # A leaf keeps its edge through an optimiser step. Credit the version that was used.
+        used_at = max((flow.op for flow in flows), default=ONWARD)
+        links = [link for link in tap.links if link[0] == nr and link[2] <= used_at]
+        if links:
+            self.backward.grads[links[-1][1]] = total.value
+            if tap.op == OUTSIDE:
+                self.backward.fed_by[links[-1][1]] = [flow.step for flow in flows]
+        sums: dict[tuple[int, ...], Flow | None] = {}
+        for port in tap.ports:
+            if port.output_nr != nr:
+                continue
+            inside = tuple(i for i, flow in enumerate(flows) if port.start <= flow.op < port.end)
+            if port.end == ONWARD:
+                share = self._onward_share(total, flows, inside, tap)
+            else:
+                if inside not in sums:
+                    sums[inside] = self.add([flows[i] for i in inside], tap)
+                share = sums[inside]
+            if share:
+                self.backward.ports[port.key] = share.value
+        return total
+
+    def _onward_share(
+        self, total: Flow, flows: list[Flow], inside: tuple[int, ...], tap: Tap
+    ) -> Flow | None:
+        """As a share of known ops, plus whatever came from code after the trace."""
+        if len(inside) == len(flows):
+            return total
+        with unobserved():
+            if _same(_sum(flows), total.tensor):
+                return self.add([flows[i] for i in inside], tap)
+            rest = _sum([flow for i, flow in enumerate(flows) if i not in inside])
+            return self.flow(total.tensor - rest, ONWARD, [])
+
+    def add(self, flows: list[Flow], tap: Tap) -> Flow | None:
+        if len(flows) < 2:
+            return flows[0] if flows else None
+        with unobserved():
+            return self.flow(_sum(flows), ONWARD, [], expendable=tap.op == OUTSIDE)
+
+    def flow(
+        self,
+        grad: Tensor,
+        op: int,
+        near: Iterable[Flow | None],
+        step: int = -1,
+        expendable: bool = False,
+    ) -> Flow:
+        """Record a gradient. It is often one of those `near` it, or a view of one."""
+        block, address = None, address_of(grad)
+        for other in near:
+            if other is not None and other.tensor is grad:
+                return Flow(op, grad, other.value, other.block, step)
+            if other is not None and address is not None and address_of(other.tensor) == address:
+                block = other.block
+        values = self.backward.values
+        if block is None:
+            block = Block(-1)
+            if step < 0 and op == ONWARD and not expendable and not self.backward.steps:
+                block.sharing = "exposed"  # The caller's own `gradient=` tensor.
+        value = ValueRecord(~len(values), shape_of(grad), grad.dtype, grad.device, role="gradient")
+        value.contents = self.store.hold(grad, block, version_or_none(grad), expendable=expendable)
+        values.append(value)
+        return Flow(op, grad, value, block, step)
+
+    def _feeds_parameter(self, edge: Edge, grad: Tensor) -> bool:
+        # A weight is usually one transpose away, on a node that no value belongs to.
+        tap = edge[0]
+        if not tap.links and tap.targets and len(tap.targets) == 1 and tap.targets[0]:
+            tap = tap.targets[0][0]
+        return bool(tap.links) and self.run.values[tap.links[0][1]].role == "parameter"
+
+    def finish(self) -> None:
+        """Settle the edges whose nodes did not run: bypassed views, and the inputs of `grad`."""
+        for tap, arrived in self.waiting.items():
+            for nr, flows in arrived.items():
+                self.settle(tap, nr, None, flows)
+        self.waiting.clear()
+
+
+class Listener:
+    """Owns the hooks of one trace. They refer to it weakly, so they keep nothing alive."""
+
+    def __init__(self, run: Run, store: Store, wiring: Wiring, globs: Callable[[int], bool] | None):
+        self.run = run
+        self.store = store
+        self.wiring = wiring
+        self.wants = globs  # With keep=[globs], whether an op's gradients are kept.
+        self.probe_seed: str | None = None
+        self.muted = False
+        self.observers: list[Callable[[], None]] = []
+        self.current: Pass | None = None
+        self._ref = weakref.ref(self)
+        # Nodes from outside the trace may outlive it, and must not collect dead hooks.
+        self._outer_hooks: list[Any] = []
+        weakref.finalize(self, _remove_all, self._outer_hooks).atexit = False
+
+    def arm_later(self, node: Any) -> None:
+        """Arm the graph behind a node when a backward pass reaches it. Most never do."""
+        tap = self.wiring.known(node)
+        if tap and tap.op != OUTSIDE and tap.targets is None:
+            node.register_prehook(partial(_arm_from_here, self._ref))
+
+    def arm(self, nodes: Iterable[Any], wiring: Wiring | None = None) -> None:
+        """Hook every node of the trace that lies behind `nodes`."""
+        wiring = wiring or self.wiring
+        waiting = [(node, tap) for node in nodes if node and (tap := wiring.known(node))]
+        while waiting:
+            node, tap = waiting.pop()
+            if tap.op == OUTSIDE:
+                if node.metadata.setdefault(self._ref, tap) is tap and tap.links:
+                    node.metadata[self._ref] = True
+                    hook = partial(_on_outer_node, self._ref, tap)
+                    self._outer_hooks.append(node.register_hook(hook))
+            elif tap.targets is None:
+                tap.targets = []
+                for target, nr in node.next_functions:
+                    # A node that no value owns is an inner step of the op that leads to it.
+                    behind = target and wiring.tap(target, tap.op)
+                    tap.targets.append(behind and (behind, nr))
+                    if behind:
+                        waiting.append((target, behind))
+                nested = wiring is not self.wiring
+                node.register_hook(partial(_on_node, self._ref, tap, node.name(), nested))
+
+    def begin(self) -> Pass:
+        """The pass that is running now."""
+        task = internals.graph_task()
+        if self.current is None or self.current.task != task:
+            self._discard_current()
+            self.store.refresh()
+            seed = self.probe_seed
+            backward = Backward("backward" if seed is None else "probe", seed or "")
+            self.current = Pass(task, backward, self.run, self.store)
+            internals.after_backward(partial(_on_end, self._ref, task))
+        return self.current
+
+    def end(self) -> None:
+        finished, self.current = self.current, None
+        assert finished is not None
+        with internals.no_torch_function():
+            finished.finish()
+            old, new = self.run.backward, finished.backward
+            if old and _are_separate(old, new):
+                new = _merged(old, new)
+            elif old:
+                self.store.release(old.values)
+            self.store.settle()
+        self.run.backward = new
+        self.run.failures = [f for f in self.run.failures if f.during == "forward"]
+        self.changed()
+
+    def fail(self, error: BaseException, roots: list[Tensor]) -> None:
+        """Record that a pass raised. The engine runs the newest ready node first."""
+        taps = list(self.current.waiting) if self.current else []
+        if not taps:
+            taps = [tap for t in roots if t.grad_fn and (tap := self.wiring.known(t.grad_fn))]
+        op = max((tap.op for tap in taps), default=OUTSIDE)
+        self._discard_current()
+        during: Any = "backward" if self.probe_seed is None else "probe"
+        self.run.failures = [f for f in self.run.failures if f.during == "forward"]
+        self.run.failures.append(
+            Failure(type(error).__name__, str(error), None if op == OUTSIDE else op, None, during)
+        )
+        self.changed()
+
+    def changed(self) -> None:
+        self.run.findings = None
+        for observer in list(self.observers):
+            observer()
+
+    def _discard_current(self) -> None:
+        if self.current:
+            self.store.release(self.current.backward.values)
+        self.current = None
+
+
+def _arm_from_here(ref: weakref.ref[Listener], _: Gradients) -> None:
+    if listener := ref():
+        listener.arm([internals.current_node()])
+
+
+def _on_node(
+    ref: weakref.ref[Listener],
+    tap: Tap,
+    name: str,
+    nested: bool,
+    outgoing: Gradients,
+    incoming: Gradients,
+) -> None:
+    listener = ref()
+    if listener is None or listener.muted or _is_batched(incoming):
+        return
+    current = listener.current if nested else listener.begin()
+    if current:
+        if listener.wants:
+            listener.store.wanted = listener.wants(tap.op)
+        with internals.no_torch_function():
+            current.visit(tap, name, outgoing, incoming)
+
+
+def _on_outer_node(ref: weakref.ref[Listener], tap: Tap, _: Gradients, incoming: Gradients) -> None:
+    """A leaf's node sees its whole gradient, also what came from code after the trace."""
+    listener = ref()
+    current = listener.current if listener else None
+    if not listener or not current or listener.wiring.has_reentrant:
+        return  # With nested passes it runs several times, so sum its edges at the end.
+    if current.task == internals.graph_task() and (arrived := current.waiting.pop(tap, None)):
+        with unobserved():
+            for nr, flows in arrived.items():
+                current.settle(tap, nr, incoming[nr], flows)
+
+
+def _on_end(ref: weakref.ref[Listener], task: int) -> None:
+    listener = ref()
+    if listener and listener.current and listener.current.task == task:
+        listener.end()
+
+
+def _remove_all(handles: list[Any]) -> None:
+    for handle in handles:
+        handle.remove()
+
+
+def _is_batched(gradients: Gradients) -> bool:
+    """A vectorised Jacobian sends many gradients at once. It is no backward pass to show."""
+    return any(g is not None and internals.is_batched(g) for g in gradients)
+
+
+def _sum(flows: list[Flow]) -> Tensor:
+    tensors = sorted((flow.tensor for flow in flows), key=lambda tensor: tensor.is_sparse)
+    return sum(tensors[1:], tensors[0])
+
+
+def _same(a: Tensor, b: Tensor) -> bool:
+    plain = a.layout == b.layout == torch.strided and not a.is_meta and not a.is_nested
+    return plain and bool(((a == b) | (a.isnan() & b.isnan())).all())
+
+
+def _read_view(grad: Tensor, detour: Detour) -> Tensor:
+    if detour.base is None or detour.view is None:
+        return grad
+    (size, stride, offset), view = detour.base, detour.view
+    with unobserved():
+        if grad.stride() != stride:
+            grad = grad.new_empty_strided(size, stride).copy_(grad)
+        return grad.as_strided(view[0], view[1], int(grad.storage_offset()) + view[2] - offset)
+
+
+def _are_separate(old: Backward, new: Backward) -> bool:
+    """Whether two real passes ran over different graphs, as two training steps do."""
+    if "probe" in (old.kind, new.kind):
+        return False
+    return {step.op for step in old.steps}.isdisjoint(step.op for step in new.steps)
+
+
+def _merged(old: Backward, new: Backward) -> Backward:
+    for value in new.values:
+        value.index -= len(old.values)
+    shift = len(old.steps)
+    for step in new.steps:
+        step.after = [index + shift for index in step.after]
+    old.values += new.values
+    old.steps += new.steps
+    old.grads |= new.grads
+    old.ports |= new.ports
+    old.fed_by |= {leaf: [i + shift for i in steps] for leaf, steps in new.fed_by.items()}
+    return old

@@ -1,0 +1,111 @@
+"""Finds what the user's code calls a tensor or a module."""
+
+from __future__ import annotations
+
+import inspect
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
+from itertools import islice
+from types import FrameType, FunctionType, ModuleType
+from typing import Any
+
+from torch import Tensor, nn
+
+from tracelab.capture.structure import accessor, children
+
+_DEPTH = 4
+_MOST_OBJECTS = 20_000
+_IPYTHON_HISTORY = ("In", "Out", "_oh", "_ih", "_dh", "exit", "quit")
+
+
+def index_names(namespace: Mapping[str, Any], depth: int = _DEPTH) -> dict[int, str]:
+    """The shortest expression for each tensor and module near a namespace, by `id`."""
+    visible = [item for item in namespace.items() if item[0] not in _IPYTHON_HISTORY]
+    visible.sort(key=lambda item: str(item[0]).startswith("_"))
+    waiting = deque((str(name), obj, 0) for name, obj in visible if not str(name).startswith("__"))
+    names: dict[int, str] = {}
+    seen: set[int] = set()
+    while waiting and len(seen) < _MOST_OBJECTS:
+        name, obj, level = waiting.popleft()
+        if id(obj) in seen:
+            continue
+        seen.add(id(obj))
+        if issubclass(type(obj), Tensor | nn.Module):
+            names[id(obj)] = name
+        if level < depth:
+            waiting += ((name + step, item, level + 1) for step, item in _members(obj))
+    return names
+
+
+def _members(obj: Any) -> Iterable[tuple[str, Any]]:
+    """What an object holds, read without running any of its code."""
+    kind = type(obj)
+    if issubclass(kind, Tensor | type | ModuleType | FunctionType | str | int | float):
+        return ()
+    if issubclass(kind, list | tuple | dict):
+        items = islice(children(obj) or (), _MOST_OBJECTS // 4)
+        return [(accessor(obj, key), item) for key, item in items]
+    try:
+        attributes = dict(object.__getattribute__(obj, "__dict__"))
+    except (AttributeError, TypeError):
+        return ()
+    if issubclass(kind, nn.Module):
+        for registry in ("_parameters", "_buffers", "_modules"):
+            attributes.update(attributes.pop(registry, {}))
+    if issubclass(kind, Mapping) and type(data := attributes.get("data")) is dict:
+        return _members(data)  # A UserDict, such as a tokenizer's output.
+    return [(f".{key}", item) for key, item in attributes.items()]
+
+
+def variable_name(obj: object, frames: Iterable[FrameType]) -> str | None:
+    """The variable that holds `obj`, in the innermost frame that has one."""
+    frames = list(frames)
+    namespaces = [frame.f_locals for frame in frames] + [frame.f_globals for frame in frames[:1]]
+    for depth in (0, 2):
+        for namespace in namespaces:
+            name = index_names(namespace, depth).get(id(obj))
+            if name and name != "self":
+                return name
+    return None
+
+
+def closure_of(function: Any) -> dict[str, Any]:
+    """What a function can reach without being passed it."""
+    found = {"self": function.__self__} if inspect.ismethod(function) else {}
+    function = getattr(function, "__func__", function)
+    if inspect.isfunction(function):
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            try:
+                found[name] = cell.cell_contents
+            except ValueError:  # The variable has no value yet.
+                continue
+    return found
+
+
+def positional_names(function: Callable[..., Any], count: int) -> list[str]:
+    """The names of the parameters that take the first `count` arguments."""
+    while hasattr(getattr(function, "__self__", None), "_orig_mod") or hasattr(function, "_orig_mod"):
+        function = getattr(function, "__self__", function)._orig_mod  # torch.compile
+    if isinstance(function, nn.Module):
+        function = function.forward
+    plain = getattr(function, "__func__", None)
+    fixed, rest = _signatures.get(plain) or _read_signature(function)
+    if plain is not None and len(_signatures) < 4096:
+        _signatures[plain] = fixed, rest
+    if not fixed and count == 1 and rest == "input":
+        return [rest]
+    return [*fixed[:count], *(f"{rest}[{i}]" for i in range(count - len(fixed)))]
+
+
+_signatures: dict[Any, tuple[list[str], str]] = {}
+
+
+def _read_signature(function: Callable[..., Any]) -> tuple[list[str], str]:
+    if schema := getattr(function, "schema", None):  # TorchScript
+        return [a.name for a in schema.arguments if a.name != "self"], "input"
+    try:
+        parameters = list(inspect.signature(function).parameters.values())
+    except (TypeError, ValueError):
+        return [], "input"
+    fixed = [p.name for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+    return fixed, next((p.name for p in parameters if p.kind is p.VAR_POSITIONAL), "input")

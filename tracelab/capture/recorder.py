@@ -1,0 +1,329 @@
+"""The torch function mode that records each op."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Mapping
+from time import perf_counter
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode, redispatch_function
+
+from tracelab.capture import torch_internals as internals
+from tracelab.capture.calls import Calls
+from tracelab.capture.contents import Store
+from tracelab.capture.modules import Modules
+from tracelab.capture.ops import Kind, OpInfo, describe, written_by_keyword
+from tracelab.capture.outside import Outside
+from tracelab.capture.stacks import Scope, Stacks
+from tracelab.capture.structure import tensors_in
+from tracelab.capture.tensors import Entry, Tracker
+from tracelab.capture.torch_internals import any_autocast, in_transform, no_torch_function
+from tracelab.capture.wiring import Edge, Wiring
+from tracelab.config import settings
+from tracelab.records import FindingRecord, OpRecord, Run, SizeRead, ValueRecord, source_of
+
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+_NO_KWARGS: Kwargs = {}
+_PLAIN = frozenset({int, float, bool, str, type(None), torch.dtype, torch.device, torch.Size})
+_COMPUTE = Kind.COMPUTE
+_FIRST_SPECIAL = Kind.IGNORE
+
+
+class Recorder(TorchFunctionMode):
+    callable_with: Any = None  # A subclass may change the arguments that torch is given.
+
+    def __init__(
+        self, run: Run, store: Store, top: Scope, namespaces: list[Mapping[str, Any]]
+    ) -> None:
+        self.run = run
+        self.globs = store.keep if isinstance(store.keep, tuple) else None
+        self.busy = False  # While an op runs, whatever it calls is its own business.
+        self.max_ops = settings.max_ops
+        self.stacks = Stacks(top)
+        self.modules = Modules(run)
+        self.tracker = Tracker(run, store, Wiring())
+        self.outside = Outside(self, namespaces)
+        self.calls = Calls(self)
+        self.stacks.on_direct_call = self.calls.direct_call
+        self.tracker.on_unknown = self.outside.explain
+        self.tracker.on_silent_write = self._silent_write
+        self.on_backward: Callable[[OpInfo, Any, Args, Kwargs], Any] | None = None
+        self.on_checkpoint: Callable[[Recorder, Any, Args], Any] | None = None
+        self.on_op: Callable[[OpRecord, FrameType], None] | None = None
+        self.last_result: Any = None
+        self._last_has_graph = False
+        self.failed: tuple[BaseException, OpRecord] | None = None
+        self.retaining: list[Tensor] = []  # A probe would write to the `.grad` of these.
+        self.grads: list[Entry] = []  # Tensors that were read from `.grad`.
+        self.exported: list[ValueRecord] = []  # Values that went to NumPy.
+        self.met_numpy = False
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
+        __tracebackhide__ = True
+        if self.busy:
+            return func(*args, **kwargs) if kwargs else func(*args)
+        info = describe(func)
+        if info.kind < _FIRST_SPECIAL:
+            return self.record(info, func, args, kwargs or _NO_KWARGS, sys._getframe(1))
+        return self._special(info, func, types, args, kwargs or _NO_KWARGS)
+
+    def record(
+        self,
+        info: OpInfo,
+        func: Any,
+        args: Args,
+        kwargs: Kwargs,
+        frame: FrameType,
+        opaque: str | None = None,
+        public: Any = None,
+    ) -> Any:
+        """Run one op and record it. A replay calls `public`, if that is given."""
+        __tracebackhide__ = True
+        ops = self.run.ops
+        if len(ops) >= self.max_ops:
+            self._stop()
+            return func(*args, **kwargs)
+        with no_torch_function():
+            stack = self.stacks.read(frame)
+            scope = self.stacks.scopes[-1]
+            inputs: list[ValueRecord] = []
+            recorded_args = self._with_values(args, inputs)
+            recorded_kwargs = self._with_values(kwargs, inputs) if kwargs else None
+            op = OpRecord(
+                len(ops),
+                info.name,
+                scope.call.index if scope.call else None,
+                stack,
+                inputs,
+                [],
+                recorded_args,
+                recorded_kwargs,
+                public or func,
+                torch.is_grad_enabled(),
+            )
+            written = None
+            if opaque or self.met_numpy:
+                op.opaque, self.met_numpy = opaque or "numpy", False
+            if kwargs or info.written or info.touched or info.kind is not _COMPUTE:
+                written = self._before_writes(info, args, kwargs, op)
+            if any_autocast():
+                op.autocast = autocast_state(inputs[0].device.type if inputs else "cpu")
+            ops.append(op)
+
+        if self.callable_with:
+            args, kwargs = self.callable_with(args, kwargs)
+        self.busy = True
+        started = perf_counter()
+        try:
+            result = func(*args, **kwargs) if kwargs else func(*args)
+        except BaseException as error:
+            op.error = f"{type(error).__name__}: {error}"
+            self.failed = error, op
+            raise
+        finally:
+            op.seconds = perf_counter() - started
+            self.busy = False
+
+        with no_torch_function():
+            if written is None and type(result) is Tensor and not in_transform():
+                self._add_result(result, op, scope)
+            else:
+                with internals.no_transforms():
+                    if not self._finish(info, op, args, result, written or [], scope):
+                        return result
+            if scope.call is None and op.outputs:
+                self.note_result(result, op.outputs)
+        if self.on_op:
+            self.on_op(op, frame)
+        return result
+
+    def add_op(self, name: str, inputs: list[ValueRecord], opaque: str | None) -> OpRecord:
+        """A node for work that was noticed only afterwards."""
+        stack = self.stacks.read(sys._getframe())
+        call = self.stacks.scopes[-1].call
+        op = OpRecord(len(self.run.ops), name, call.index if call else None, stack, inputs, [])
+        op.opaque, op.grad_enabled = opaque, torch.is_grad_enabled()
+        self.run.ops.append(op)
+        return op
+
+    def note(self, kind: str, message: str, fix: str = "") -> None:
+        if not any(note.message == message for note in self.run.notes):
+            self.run.notes.append(FindingRecord(kind, "note", message, fix))
+
+    def note_result(self, result: Any, values: list[ValueRecord]) -> None:
+        """Code that returns nothing is judged by its newest result, at best one with a graph."""
+        if values and result is not None and values[0].role == "result":
+            has_graph = values[0].requires_grad or any(v.requires_grad for v in values)
+            if has_graph or not self._last_has_graph:
+                self.last_result, self._last_has_graph = result, has_graph
+
+    def value_of(self, obj: Any) -> ValueRecord | None:
+        """The value that an object is, if the trace has met it."""
+        known = isinstance(obj, Tensor) and self.tracker.find(obj)
+        return self.tracker.entry(obj).value if known else None
+
+    def _with_values(self, obj: Any, inputs: list[ValueRecord]) -> Any:
+        """A copy of some arguments, with a Value in place of each tensor."""
+        kind = type(obj)
+        if kind is tuple or kind is list:
+            items = []
+            for item in obj:
+                if isinstance(item, Tensor):
+                    item = self.tracker.entry(item).value
+                    inputs.append(item)
+                elif type(item) not in _PLAIN:
+                    item = self._with_values(item, inputs)
+                items.append(item)
+            return items if kind is list else tuple(items)
+        if kind is dict:
+            return dict(zip(obj, self._with_values(list(obj.values()), inputs), strict=True))
+        if kind is slice:
+            return slice(*self._with_values([obj.start, obj.stop, obj.step], inputs))
+        if isinstance(obj, tuple | list) and tensors_in(obj):
+            return self._with_values(tuple(obj), inputs)
+        return self._other_argument(obj, inputs)
+
+    def _other_argument(self, obj: Any, inputs: list[ValueRecord]) -> Any:
+        if type(obj).__module__ == "numpy" and self.exported:
+            # NumPy does not say what it made the array from, so link all that went there.
+            inputs += self.exported
+            self.exported, self.met_numpy = [], True
+        return obj
+
+    def _before_writes(
+        self, info: OpInfo, args: Args, kwargs: Kwargs, op: OpRecord
+    ) -> list[tuple[Tensor, Entry, list[Edge] | None]] | None:
+        """Save what the op is about to overwrite. Returns the tensors to look at afterwards."""
+        tracker = self.tracker
+        sure = info.written(args, kwargs) if info.written else []
+        if kwargs:
+            sure = sure or written_by_keyword(args, kwargs, info.name)
+        maybe = info.touched(args, kwargs) if info.touched else []
+        if not sure and not maybe:
+            return None if info.kind is _COMPUTE else []
+        written: list[tuple[Tensor, Entry, list[Edge] | None]] = []
+        for tensor in sure:
+            entry = tracker.entry(tensor)
+            tracker.store.preserve(entry.block)
+            is_view = tensor.requires_grad and internals.is_view(tensor) and op.grad_enabled
+            written.append((tensor, entry, tracker.wiring.views_above(tensor) if is_view else []))
+        for tensor in maybe:
+            entry = tracker.entry(tensor)
+            if not any(entry is other for _, other, _ in written):
+                if entry.block.sharing is None or sure:
+                    tracker.store.preserve(entry.block)
+                written.append((tensor, entry, None))
+        return written
+
+    def _finish(
+        self,
+        info: OpInfo,
+        op: OpRecord,
+        args: Args,
+        result: Any,
+        written: list[tuple[Tensor, Entry, list[Edge] | None]],
+        scope: Scope,
+    ) -> bool:
+        """Record what an op wrote and returned. False if it was no op after all."""
+        tracker = self.tracker
+        changed = [
+            (tensor, entry, chain)
+            for tensor, entry, chain in written
+            if chain is not None or 0 <= entry.version != internals.version_of(tensor)
+        ]
+        ids = {id(tensor) for tensor, _, _ in changed}
+        if info.kind is Kind.GET_GRAD and (result is None or tracker.find(result)):
+            result = None
+        returned = tensors_in(result) if info.kind not in (Kind.FLAG, Kind.EXTRACT) else []
+        if returned and not isinstance(result, Tensor):
+            op.unpacked = len(returned)
+        for tensor in returned:
+            if id(tensor) not in ids:
+                self._add_result(tensor, op, scope)
+        for tensor, entry, _ in changed:
+            tracker.log_write(tensor, entry, op)
+        for tensor, entry, chain in changed:
+            if op.grad_enabled and tensor.requires_grad and internals.is_view(tensor):
+                tracker.wiring.reroute(tensor, chain or [], op.index)
+            tracker.add_version(tensor, entry, op)
+
+        if info.kind is Kind.FLAG:
+            op.outputs.append(tracker.add_flag(args[0], op.index))
+        elif info.kind is Kind.EXTRACT:
+            op.result = result
+        elif info.kind is Kind.EXPORT:
+            op.opaque = "numpy" if info.name == "numpy" else "unknown"
+            tracker.expose(args[0])
+            self.exported += op.inputs
+        elif info.kind is Kind.IMPORT and not isinstance(args[0] if args else None, Tensor):
+            tracker.expose(result)
+        elif info.kind is Kind.GET_GRAD and op.outputs:
+            self.grads.append(tracker.entry(result))
+        elif not op.outputs and not op.opaque:
+            self.run.ops.pop()
+            return False
+        return True
+
+    def _add_result(self, tensor: Tensor, op: OpRecord, scope: Scope) -> None:
+        tracker = self.tracker
+        entry = tracker.entries.get(id(tensor))
+        if entry is None or entry() is not tensor:
+            op.outputs.append(tracker.add(tensor, op.index).value)
+        elif 0 <= entry.version != internals.version_of(tensor):
+            tracker.log_write(tensor, entry, op)  # A write that the op's name did not announce.
+            tracker.add_version(tensor, entry, op)
+        else:
+            if scope.call:
+                scope.aliased.append((entry, entry.value))
+            op.outputs.append(tracker.add_alias(entry, op.index))
+
+    def _silent_write(self, tensor: Tensor, entry: Entry) -> Entry:
+        op = self.add_op("unseen write", [entry.value], "unknown")
+        self.tracker.log_write(tensor, entry, op)
+        return self.tracker.add_version(tensor, entry, op)
+
+    def _special(self, info: OpInfo, func: Any, types: Any, args: Args, kwargs: Kwargs) -> Any:
+        __tracebackhide__ = True
+        if info.kind is Kind.OPEN:
+            with self:
+                return redispatch_function(func, types, args, kwargs)
+        if info.kind in (Kind.BACKWARD, Kind.GRAD) and self.on_backward:
+            return self.on_backward(info, func, args, kwargs)
+        if self.callable_with:
+            args, kwargs = self.callable_with(args, kwargs)
+        result = func(*args, **kwargs)
+        if info.kind is Kind.RETAIN:
+            self.retaining.append(args[0])
+        elif info.kind is Kind.SIZE and args and len(self.run.size_reads) < self.max_ops:
+            entry = self.tracker.find(args[0])
+            if entry and entry.value.role not in ("parameter", "buffer"):
+                stack = self.stacks.read(sys._getframe(1))
+                read = SizeRead(len(self.run.ops), entry.value, func, args[1:], kwargs, result, stack)
+                self.run.size_reads.append(read)
+        return result
+
+    def _stop(self) -> None:
+        self.busy = self.run.truncated = True
+        source = source_of(self.run.ops[-1].stack) if self.run.ops else None
+        message = f"Recording stopped after {len(self.run.ops):,} ops, and the code ran on."
+        fix = "Raise tracelab.settings.max_ops, or trace less."
+        self.run.notes.append(FindingRecord("truncated", "note", message, fix, source=source))
+
+    def dismantle(self) -> None:
+        """Break the cycles between the parts, so that what they hold is freed at once."""
+        for part in (self.stacks, self.tracker, self.outside, self.calls, self):
+            vars(part).clear()
+        self.busy = True
+
+
+def autocast_state(device: str) -> tuple[str, torch.dtype] | None:
+    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+        return device, torch.get_autocast_dtype(device)
+    return None

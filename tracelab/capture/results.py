@@ -1,0 +1,57 @@
+"""Remembers how the traced code's result was put together, so that a replay can do the same."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Sequence
+from types import FunctionType, ModuleType
+from typing import Any
+
+from torch import Tensor, nn
+
+from tracelab.records import ValueRecord
+
+Build = Callable[[Sequence[Any]], Any]
+_DEEPEST = 12
+
+
+class Template:
+    """`build(tensors)` makes the result again, with these in the places of `values`."""
+
+    def __init__(self, result: Any, value_of: Callable[[Any], ValueRecord | None]) -> None:
+        self.values: list[ValueRecord] = []
+        self.build: Build = self._builder(result, value_of, ()) or (lambda _: result)
+        self.is_bare = isinstance(result, Tensor)
+
+    def _builder(self, obj: Any, value_of: Any, around: tuple[int, ...]) -> Build | None:
+        """None where nothing in `obj` comes from the run."""
+        if (value := value_of(obj)) is not None:
+            self.values.append(value)
+            place = len(self.values) - 1
+            return lambda tensors: tensors[place]
+        opaque = isinstance(obj, Tensor | nn.Module | type | ModuleType | FunctionType)
+        if opaque or id(obj) in around or len(around) > _DEEPEST:
+            return None
+
+        def builders(items: Any) -> dict[Any, Build]:
+            found = ((k, self._builder(item, value_of, (*around, id(obj)))) for k, item in items)
+            return {key: build for key, build in found if build}
+
+        is_sequence = isinstance(obj, list | tuple)
+        items = builders(enumerate(obj) if is_sequence else obj.items() if isinstance(obj, dict) else ())
+        names = [*getattr(obj, "__dict__", ()), *getattr(type(obj), "__slots__", ())]
+        fields = builders((n, getattr(obj, n, None)) for n in names if not is_sequence and n[:2] != "__")
+        if not items and not fields:
+            return None
+
+        def build(tensors: Sequence[Any]) -> Any:
+            made: Any = list(obj) if isinstance(obj, tuple) else copy.copy(obj)
+            for key, item in items.items():
+                made[key] = item(tensors)
+            for name, item in fields.items():
+                object.__setattr__(made, name, item(tensors))
+            if isinstance(obj, tuple):
+                return getattr(obj, "_make", obj.__class__)(made)
+            return made
+
+        return build

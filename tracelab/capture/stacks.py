@@ -1,0 +1,82 @@
+"""Reads the user's frames off the Python stack."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from types import CodeType, FrameType
+
+import torch
+from torch import nn
+
+from tracelab.capture.source import LiveCode
+from tracelab.capture.tensors import Entry
+from tracelab.capture.torch_internals import is_compile_wrapper
+from tracelab.capture.wiring import Edge
+from tracelab.records import CallRecord, Stack, ValueRecord
+
+TRACELAB_DIR = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_HIDDEN = (os.path.dirname(torch.__file__) + os.sep, TRACELAB_DIR, "<eval_with_key>")
+
+
+def is_hidden(code: CodeType) -> bool:
+    return code.co_filename.startswith(_HIDDEN)
+
+
+def user_frames(frame: FrameType | None, stop: FrameType | None = None) -> Iterator[FrameType]:
+    """The frames outside torch and tracelab, innermost first."""
+    while frame is not None and frame is not stop:
+        if not is_hidden(frame.f_code):
+            yield frame
+        frame = frame.f_back
+
+
+@dataclass(slots=True, eq=False)
+class Scope:
+    """A module call that is running, or the traced code as a whole."""
+
+    frame: FrameType | None  # The stack from this frame outwards is known already.
+    stack: Stack
+    call: CallRecord | None = None
+    module: nn.Module | None = None
+    forwards: tuple[FrameType, ...] = ()  # Frames of this module's own `forward`.
+    direct: FrameType | None = None  # Set where `forward` was called without `__call__`.
+    first_op: int = 0  # The first op that can use the inputs, whose edges follow.
+    edges: list[Edge | None] = field(default_factory=list)
+    aliased: list[tuple[Entry, ValueRecord]] = field(default_factory=list)
+
+
+class Stacks:
+    def __init__(self, top: Scope) -> None:
+        self.scopes = [top]
+        self.met_compiled = False
+        self.on_direct_call: Callable[[FrameType, nn.Module], bool]
+        self._codes: dict[int, LiveCode] = {}
+
+    def read(self, start: FrameType | None) -> Stack:
+        """The stack from `start` outwards. It walks no further than the innermost module call."""
+        scope = self.scopes[-1]
+        stop, frame = scope.frame, start
+        found = []
+        while frame is not stop and frame is not None:
+            code = self._codes.get(id(frame.f_code)) or self._meet(frame.f_code)
+            if code.is_forward and frame not in scope.forwards:
+                owner = frame.f_locals.get(frame.f_code.co_varnames[0])
+                is_other = isinstance(owner, nn.Module) and owner is not scope.module
+                if is_other and self.on_direct_call(frame, owner):  # type: ignore[arg-type]
+                    return self.read(start)
+                scope.forwards += (frame,)
+            if not code.hidden:
+                found.append((code, frame.f_lasti))
+            frame = frame.f_back
+        stack = scope.stack
+        while found:
+            code, offset = found.pop()
+            stack = (code, offset, stack)
+        return stack
+
+    def _meet(self, code: CodeType) -> LiveCode:
+        self.met_compiled |= is_compile_wrapper(code)
+        live = self._codes[id(code)] = LiveCode(code, is_hidden(code))
+        return live

@@ -1,0 +1,239 @@
+"""Statistics of tensors: computed where the tensors live, and read back in batches."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tracelab.capture import torch_internals as internals
+from tracelab.records import Stats
+
+BINS = 24
+_WIDE = (torch.float32, torch.float64)
+_SMALL = 2048  # Tensors up to this size are stacked, and summarised together.
+_CHUNK = 2**18  # Several passes over a chunk find it still in the cache.
+_SAMPLE = 4096  # The histogram of a larger tensor counts about this many elements.
+
+
+class _Moments(NamedTuple):
+    finite: float
+    low: float
+    high: float
+    mean: float
+    spread: float  # The sum of squared distances from the mean.
+    nan: float
+    inf: float
+    zeros: float
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """Keep tracelab's own arithmetic away from modes, transforms and autograd."""
+    with internals.no_torch_function(), internals.no_transforms(), torch.no_grad():
+        yield
+
+
+def summarise(tensors: Sequence[Tensor]) -> list[Stats | None]:
+    """Statistics for each tensor, or None for one whose elements cannot be read."""
+    with unobserved():
+        flats = [_elements(tensor) for tensor in tensors]
+        readable = {i: flat for i, flat in enumerate(flats) if flat is not None}
+        # A transpose or a reshape has the statistics of its base, so scan one of them.
+        first: dict[object, int] = {}
+        twin = {
+            i: first.setdefault((flat.device, flat.const_data_ptr(), len(flat), flat.dtype), i)
+            for i, flat in readable.items()
+        }
+        distinct = {i: readable[i] for i in first.values()}
+        moments = _all_moments(distinct)
+        histograms = _histograms(distinct, moments)
+        return [
+            _stats(moments[twin[i]], histograms.get(twin[i], ()), _implicit_zeros(t, readable[i]))
+            if i in readable
+            else None
+            for i, t in enumerate(tensors)
+        ]
+
+
+def rough_norms(tensors: Sequence[Tensor]) -> list[float]:
+    """Norms in one pass, not four. Squares may overflow or underflow, and NaN shows as NaN."""
+    with unobserved():
+        flats = [_elements(tensor) for tensor in tensors]
+        wide = (torch.zeros(0) if f is None else f if f.dtype in _WIDE else f.float() for f in flats)
+        squares = [torch.dot(flat, flat).double().view(1, 1) for flat in wide]
+        return [math.sqrt(rows[0][0]) for rows in _read_back(squares)]
+
+
+def flat_elements(tensor: Tensor | None) -> Tensor | None:
+    """The elements as one real row, in an order that does not depend on the strides."""
+    if tensor is None:
+        return None
+    if "sparse" in str(tensor.layout):
+        tensor = tensor.to_dense() if tensor.numel() < 2**24 else internals.stored_elements(tensor)
+    if tensor.layout == torch.strided and not tensor.is_nested:
+        tensor = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+        tensor = tensor.contiguous()
+    return _elements(tensor)
+
+
+def _elements(tensor: Tensor) -> Tensor | None:
+    """The elements as one real row, in any order."""
+    try:
+        if type(tensor) is not Tensor or tensor.layout != torch.strided or tensor.is_nested:
+            tensor = internals.stored_elements(tensor)
+        if tensor.is_meta or type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+            return None
+        if tensor.is_quantized:
+            tensor = tensor.dequantize()
+        if tensor.is_complex():
+            tensor = tensor.abs()
+        if tensor.device.type == "mps":  # It has no float64.
+            tensor = tensor.cpu()
+        if tensor.is_floating_point() and tensor.element_size() == 1:
+            tensor = tensor.float()
+        if not tensor.is_contiguous():
+            tensor = tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True))
+        return tensor.resolve_neg().contiguous().view(-1)
+    except (RuntimeError, TypeError):
+        return None
+
+
+def _implicit_zeros(tensor: Tensor, stored: Tensor) -> int:
+    return tensor.numel() - len(stored) if "sparse" in str(tensor.layout) else 0
+
+
+def _batches(flats: dict[int, Tensor]) -> Iterator[tuple[list[int], Tensor]]:
+    """Rows of the same length, stacked as float64 matrices of bounded size."""
+    alike = defaultdict(list)
+    for i, flat in flats.items():
+        alike[len(flat), flat.dtype, flat.device].append(i)
+    for (length, _, _), members in alike.items():
+        rows = max(1, _CHUNK // length)
+        for start in range(0, len(members), rows):
+            batch = members[start : start + rows]
+            yield batch, torch.stack([flats[i] for i in batch]).double()
+
+
+def _all_moments(flats: dict[int, Tensor]) -> dict[int, _Moments]:
+    moments = {i: _merge([]) for i, flat in flats.items() if not len(flat)}
+    large = {i: flat for i, flat in flats.items() if len(flat) > _SMALL}
+    small = {i: flat for i, flat in flats.items() if 0 < len(flat) <= _SMALL}
+    quick = [i for i, flat in large.items() if flat.is_floating_point()]
+    for i, rows in zip(quick, _read_back([_quick_sums(large[i]) for i in quick]), strict=True):
+        if found := _from_quick_sums(rows, len(large[i])):
+            moments[i] = found
+
+    batches = [(members, _exact_moments(matrix)) for members, matrix in _batches(small)]
+    careful = [i for i in large if i not in moments]
+    chunked = [
+        torch.cat([_exact_moments(chunk.double()[None]) for chunk in large[i].split(_CHUNK)])
+        for i in careful
+    ]
+    tables = _read_back([table for _, table in batches] + chunked)
+    for (members, _), rows in zip(batches, tables, strict=False):
+        moments.update(zip(members, map(_Moments._make, rows), strict=True))
+    for i, rows in zip(careful, tables[len(batches) :], strict=True):
+        moments[i] = _merge([_Moments(*row) for row in rows])
+    return moments
+
+
+def _quick_sums(flat: Tensor) -> Tensor:
+    sums, counts = [], []
+    chunk_size = _CHUNK if flat.is_cpu else _CHUNK * 64
+    with torch.autocast(flat.device.type, enabled=False):
+        for chunk in flat.split(chunk_size):
+            wide = chunk.float() if chunk.element_size() < 4 else chunk
+            sums += [*torch.aminmax(wide), wide.sum(), torch.dot(wide, wide)]
+            counts.append(torch.count_nonzero(wide))
+    return torch.cat([torch.stack(sums).view(-1, 4).double(), torch.stack(counts)[:, None]], 1)
+
+
+def _from_quick_sums(rows: list[list[float]], count: int) -> _Moments | None:
+    """The moments, unless single precision may have overflowed, underflowed or cancelled."""
+    lows, highs, sums, squares, nonzero = zip(*rows, strict=True)
+    total, square = sum(sums), sum(squares)
+    if not math.isfinite(total + square):
+        return None
+    spread = square - total * total / count
+    if any(nonzero) and (square < 1e-25 * count or spread < 0.02 * square):
+        return None
+    return _Moments(count, min(lows), max(highs), total / count, spread, 0, 0, count - sum(nonzero))
+
+
+def _exact_moments(matrix: Tensor) -> Tensor:
+    bad = ~matrix.isfinite()
+    finite = matrix.shape[1] - bad.sum(1)
+    mean = matrix.masked_fill(bad, 0).sum(1) / finite.clamp(min=1)
+    spread = (matrix - mean[:, None]).masked_fill_(bad, 0).square_().sum(1)
+    low = matrix.masked_fill(bad, math.inf).amin(1)
+    high = matrix.masked_fill(bad, -math.inf).amax(1)
+    nan = matrix.isnan().sum(1)
+    columns = [finite, low, high, mean, spread, nan, bad.sum(1) - nan, (matrix == 0).sum(1)]
+    return torch.stack([column.double() for column in columns], 1)
+
+
+def _merge(parts: list[_Moments]) -> _Moments:
+    finite = sum(part.finite for part in parts)
+    mean = sum(part.mean * part.finite for part in parts) / max(finite, 1)
+    return _Moments(
+        finite,
+        min((part.low for part in parts), default=math.inf),
+        max((part.high for part in parts), default=-math.inf),
+        mean,
+        sum(part.spread + part.finite * (part.mean - mean) * (part.mean - mean) for part in parts),
+        sum(part.nan for part in parts),
+        sum(part.inf for part in parts),
+        sum(part.zeros for part in parts),
+    )
+
+
+def _histograms(
+    flats: dict[int, Tensor], moments: dict[int, _Moments]
+) -> dict[int, tuple[int, ...]]:
+    # An odd stride does not fall in step with rows whose length is a power of two.
+    samples = {
+        i: flat if len(flat) <= _SAMPLE else flat[:: (len(flat) // _SAMPLE - 1) | 1][:_SAMPLE]
+        for i, flat in flats.items()
+        if 0 < moments[i].high - moments[i].low < math.inf
+    }
+    for i, sample in samples.items():
+        if _SAMPLE < len(flats[i]) < 16 * _SAMPLE and len(sample):
+            samples[i] = flats[i]  # Cutting so coarse a stride short would miss the tail.
+    order: list[int] = []
+    tables = []
+    for members, matrix in _batches(samples):
+        bounds = matrix.new_tensor([(moments[i].low, moments[i].high) for i in members])
+        low, high = bounds[:, :1], bounds[:, 1:]
+        bins = ((matrix - low) / (high - low) * BINS).nan_to_num_(0).clamp_(0, BINS - 1).long()
+        counts = matrix.new_zeros(len(members), BINS, dtype=torch.long)
+        tables.append(counts.scatter_add_(1, bins, matrix.isfinite().long()))
+        order += members
+    rows = (tuple(row) for table in _read_back(tables) for row in table)
+    return dict(zip(order, rows, strict=True))  # type: ignore[arg-type]
+
+
+def _read_back(tables: list[Tensor]) -> list[list[list[float]]]:
+    """The rows of each table, with one transfer for each device."""
+    on_device = defaultdict(list)
+    for table in tables:
+        on_device[table.device].append(table)
+    rows = {device: iter(torch.cat(group).tolist()) for device, group in on_device.items()}
+    return [[next(rows[table.device]) for _ in range(len(table))] for table in tables]
+
+
+def _stats(moments: _Moments, histogram: tuple[int, ...], implicit_zeros: int) -> Stats:
+    if implicit_zeros:
+        moments = _merge([moments, _Moments(implicit_zeros, 0, 0, 0, 0, 0, 0, implicit_zeros)])
+        histogram = ()
+    count, low, high, mean, spread, nan, inf, zeros = moments
+    if not count:
+        return Stats(None, None, None, None, 0.0, int(nan), int(inf), 0)
+    std = math.sqrt(spread / (count - 1)) if count > 1 else None
+    norm = math.hypot(math.sqrt(spread), math.sqrt(count) * mean)
+    return Stats(low, high, mean, std, norm, int(nan), int(inf), int(zeros), histogram)

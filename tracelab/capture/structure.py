@@ -1,0 +1,85 @@
+"""Finds the tensors in nested lists, tuples, dicts and dataclasses."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from torch import Tensor
+
+_ATOMS = frozenset({int, float, bool, str, bytes, type(None)})
+
+
+def children(obj: Any) -> Iterable[tuple[Any, Any]] | None:
+    """The keys and items of a container, or None for anything else."""
+    if type(obj) in _ATOMS:
+        return None
+    if isinstance(obj, list | tuple):
+        return enumerate(obj)
+    if isinstance(obj, Mapping):
+        return obj.items()
+    if dataclasses.is_dataclass(obj) and not isinstance(obj, type):
+        return [(f.name, getattr(obj, f.name, None)) for f in dataclasses.fields(obj)]
+    return None
+
+
+def accessor(container: Any, key: Any) -> str:
+    """How Python code would reach the item: `[0]`, `["image"]` or `.logits`."""
+    if fields := getattr(type(container), "_fields", None):
+        return f".{fields[key]}"
+    if isinstance(container, list | tuple | Mapping):
+        return f"[{json.dumps(key, ensure_ascii=False) if isinstance(key, str) else repr(key)}]"
+    return f".{key}"
+
+
+def flatten(
+    obj: Any, name: str, tensors: list[Tensor], names: list[str], around: tuple[int, ...] = ()
+) -> Any:
+    """Append the tensors in `obj` and their names. Return its nesting, with their places.
+
+    A container with no tensor in it becomes None, and a dataclass becomes a dict.
+    """
+    if isinstance(obj, Tensor):
+        tensors.append(obj)
+        names.append(name)
+        return len(tensors) - 1
+    items = children(obj)
+    if items is None or id(obj) in around:
+        return None
+    before, around = len(tensors), (*around, id(obj))
+    nesting = {
+        key: None
+        if type(item) in _ATOMS
+        else flatten(item, name + accessor(obj, key), tensors, names, around)
+        for key, item in items
+    }
+    if len(tensors) == before:
+        return None
+    if isinstance(obj, list | tuple):
+        return (list if isinstance(obj, list) else tuple)(nesting.values())
+    return nesting
+
+
+def tensors_in(obj: Any) -> list[Tensor]:
+    tensors: list[Tensor] = []
+    flatten(obj, "", tensors, [])
+    return tensors
+
+
+def result_tensors(result: Any) -> list[Tensor]:
+    """As `tensors_in`, but also looks into a plain object, such as a distribution."""
+    return tensors_in(result) or tensors_in(getattr(result, "__dict__", None))
+
+
+def outline(obj: Any, name: str, depth: int = 0) -> dict[str, Any]:
+    """Every leaf by its path, as it is now, with the class `Tensor` in place of each tensor."""
+    items = children(obj) if depth < 16 and not isinstance(obj, Tensor) else None
+    if items is None:
+        is_array = type(obj).__module__ == "numpy"
+        return {name: Tensor if isinstance(obj, Tensor) else obj.copy() if is_array else obj}
+    found: dict[str, Any] = {}
+    for key, item in items:
+        found |= outline(item, name + accessor(obj, key), depth + 1)
+    return found

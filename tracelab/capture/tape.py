@@ -1,0 +1,167 @@
+"""Remembers a training step cheaply, so that it can run again under a trace if it goes wrong.
+
+The tape holds each call of the model with its inputs, buffers and random state, and each op
+from there to `backward`: the loss. It holds results only weakly.
+"""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from tracelab.capture import torch_internals as internals
+from tracelab.capture.ops import Kind, describe
+from tracelab.capture.recorder import Args, Kwargs, autocast_state
+from tracelab.capture.results import Template
+from tracelab.capture.session import Session
+from tracelab.capture.source import LiveCode
+from tracelab.capture.stacks import user_frames
+from tracelab.capture.structure import tensors_in
+
+_LONGEST = 4096
+
+
+class State(NamedTuple):
+    """What a call of the model depends on, apart from its arguments and weights."""
+
+    random: list[tuple[Any, Tensor]]
+    buffers: list[tuple[Tensor, Tensor]]
+
+    @classmethod
+    def of(cls, buffers: list[Tensor], device: torch.device) -> State:
+        random = [(torch.set_rng_state, torch.get_rng_state())]
+        if device.type not in ("cpu", "meta"):
+            backend = torch.get_device_module(device)
+            random.append((lambda state: backend.set_rng_state(state, device), backend.get_rng_state(device)))
+        return cls(random, [(buffer, buffer.detach().clone()) for buffer in buffers])
+
+    def restore(self) -> None:
+        for put_back, state in self.random:
+            put_back(state)
+        for buffer, contents in self.buffers:
+            buffer.data.copy_(contents)
+
+
+class Entry(NamedTuple):
+    func: Callable[..., Any]
+    arguments: Any  # Builds (args, kwargs) from the sources.
+    sources: list[Any]  # Each a tensor from outside, or a place on the tape.
+    grad_enabled: bool
+    autocast: tuple[str, torch.dtype] | None
+    position: tuple[CodeType, int] | None
+    state: State | None
+
+
+class Tape(TorchFunctionMode):
+    def __init__(self, on_backward: Callable[[list[Tensor], Callable[[], Any]], Any]) -> None:
+        self.on_backward = on_backward
+        self.entries: list[Entry] = []
+        self.is_scaled = False  # Whether a GradScaler handled the loss.
+        self._places: dict[int, tuple[weakref.ref[Tensor], tuple[int, int]]] = {}
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
+        __tracebackhide__ = True
+        kwargs = kwargs or {}
+        if not self.entries or torch.compiler.is_compiling():
+            return func(*args, **kwargs)
+        info = describe(func)
+        if info.kind is Kind.BACKWARD:
+            return self.on_backward(tensors_in(args[0]), lambda: func(*args, **kwargs))
+        if info.kind not in (Kind.COMPUTE, Kind.FLAG, Kind.IMPORT, Kind.OPEN, Kind.GRAD):
+            return func(*args, **kwargs)
+        written = tensors_in(kwargs.get("out")) or (info.written(args, kwargs) if info.written else [])
+        if not info.name.endswith("_norm") and not all(map(self.place_of, written)):
+            return func(*args, **kwargs)  # `total += loss` must not happen twice.
+        frame = sys._getframe(1)
+        self.is_scaled |= frame.f_code.co_filename.endswith("grad_scaler.py")
+        return self.add(func, func, args, kwargs, frame, None)
+
+    def add(
+        self,
+        run_now: Callable[..., Any],
+        run_again: Callable[..., Any],
+        args: Args,
+        kwargs: Kwargs,
+        frame: FrameType,
+        state: State | None,
+    ) -> Any:
+        __tracebackhide__ = True
+        if len(self.entries) >= _LONGEST:
+            self.clear()
+        sources: list[Any] = []
+
+        def source_of(obj: Any) -> Any:
+            if isinstance(obj, Tensor):
+                place = self.place_of(obj)
+                # The model may write to its input, and a loader may use the memory again.
+                sources.append(place or (_copy(obj) if state else obj))
+                return True
+            return None
+
+        arguments = Template((args, kwargs), source_of).build
+        user = next(user_frames(frame), None)
+        device = next((s.device.type for s in sources if isinstance(s, Tensor)), "cpu")
+        autocast = autocast_state(device) if internals.any_autocast() else None
+        position = user and (user.f_code, user.f_lasti)
+        entry = Entry(run_again, arguments, sources, torch.is_grad_enabled(), autocast, position, state)
+        result = run_now(*args, **kwargs)
+        for number, tensor in enumerate(tensors_in(result)):
+            self._places[id(tensor)] = weakref.ref(tensor), (len(self.entries), number)
+        self.entries.append(entry)
+        return result
+
+    def place_of(self, tensor: Tensor) -> tuple[int, int] | None:
+        found = self._places.get(id(tensor))
+        return found[1] if found and found[0]() is tensor else None
+
+    def clear(self) -> None:
+        self.entries, self._places, self.is_scaled = [], {}, False
+
+    def run_again(self, session: Session, losses: list[Tensor]) -> list[Tensor]:
+        """Run the tape under a trace, and return its losses."""
+        results: list[list[Tensor]] = []
+        copies: dict[int, Tensor] = {}
+        top = session.recorder.stacks.scopes[0]
+        for entry in self.entries:
+            with internals.no_torch_function():
+                tensors = [
+                    copies.setdefault(id(s), _copy(s)) if isinstance(s, Tensor) else results[s[0]][s[1]]
+                    for s in entry.sources
+                ]
+                if entry.state:
+                    entry.state.restore()
+            if entry.position:
+                top.stack = (LiveCode(entry.position[0], False), entry.position[1], None)
+            args, kwargs = entry.arguments(tensors)
+            with ExitStack() as stack:
+                stack.enter_context(torch.set_grad_enabled(entry.grad_enabled))
+                if entry.autocast:
+                    stack.enter_context(torch.autocast(*entry.autocast))
+                results.append(tensors_in(entry.func(*args, **kwargs)))
+        places = [place for loss in losses if (place := self.place_of(loss))]
+        first_call = next(i for i, entry in enumerate(self.entries) if entry.state)
+        return [results[at][number] for at, number in places] or results[first_call]
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    if isinstance(tensor, nn.Parameter):
+        return tensor
+    return tensor.detach().clone().requires_grad_(tensor.requires_grad)
+
+
+@contextmanager
+def restoring(state: State) -> Iterator[None]:
+    try:
+        yield
+    finally:
+        state.restore()

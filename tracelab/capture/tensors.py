@@ -1,0 +1,275 @@
+"""Knows which Value each live tensor is, through views and in-place writes."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tracelab.capture import torch_internals as internals
+from tracelab.capture.contents import BORROW_ABOVE, Block, Held, Store
+from tracelab.capture.torch_internals import is_view, storage_address, version_of
+from tracelab.capture.wiring import OUTSIDE, Detour, Edge, Layout, Wiring, layout_of
+from tracelab.records import OpRecord, Role, Run, ValueRecord
+
+
+class Entry(weakref.ref[Tensor]):
+    """A tensor that is being tracked, and the state in which it was last seen."""
+
+    __slots__ = ("block", "edge", "value", "version", "writes")
+    block: Block
+    edge: Edge | None
+    value: ValueRecord
+    version: int
+    writes: int
+
+
+def address_of(tensor: Tensor) -> int | None:
+    try:
+        return storage_address(tensor)
+    except RuntimeError:  # Sparse tensors and wrappers have no storage.
+        return None
+
+
+def version_or_none(tensor: Tensor) -> int:
+    return -1 if tensor.is_inference() else version_of(tensor)
+
+
+def shape_of(tensor: Tensor) -> tuple[int | None, ...]:
+    if not tensor.is_nested:
+        return tensor.shape
+    if tensor.layout == torch.jagged:
+        return tuple(size if type(size) is int else None for size in tensor.shape)
+    columns = zip(*(part.shape for part in tensor.detach().unbind()), strict=True)
+    return tensor.size(0), *(sizes[0] if len(set(sizes)) == 1 else None for sizes in columns)
+
+
+class Tracker:
+    def __init__(self, run: Run, store: Store, wiring: Wiring) -> None:
+        self.run = run
+        self.store = store
+        self.wiring = wiring
+        self.entries: dict[int, Entry] = {}
+        self.blocks: dict[int | None, Block] = {}
+        self.externals: dict[int, Tensor] = {}  # By value: what a replay reads again.
+        self.wrappers: dict[int | None, Tensor] = {}  # Results inside torch.func, by storage.
+        # The recorder explains what the tracker cannot: a new tensor, and a silent write.
+        self.on_unknown: Callable[[Tensor], Entry]
+        self.on_silent_write: Callable[[Tensor, Entry], Entry]
+
+    def find(self, tensor: Tensor) -> Entry | None:
+        entry = self.entries.get(id(tensor))
+        return entry if entry is not None and entry() is tensor else None
+
+    def entry(self, tensor: Tensor) -> Entry:
+        """The up-to-date entry of a tensor."""
+        entry = self.entries.get(id(tensor))
+        if entry is None or entry() is not tensor:
+            return self.on_unknown(tensor)
+        if entry.writes != len(entry.block.writes):
+            return self._catch_up(tensor, entry)
+        if entry.version >= 0 and entry.version != version_of(tensor):
+            return self.on_silent_write(tensor, entry)
+        return entry
+
+    def add(self, tensor: Tensor, producer: int | None, block: Block | None = None) -> Entry:
+        """Make a new Value of a tensor as it is now."""
+        values = self.run.values
+        index = len(values)
+        try:
+            address: int | None = storage_address(tensor)
+        except RuntimeError:
+            if internals.is_wrapped(tensor):
+                return self._add_wrapped(tensor, producer)
+            address = None
+        viewing = is_view(tensor)
+        if block is None:
+            block = self._shared_block(tensor, address, viewing, producer) or Block(index)
+            self.blocks[address] = block
+        requires_grad = tensor.requires_grad
+        shape = shape_of(tensor) if tensor.is_nested else tensor.size()
+        value = ValueRecord(
+            index, shape, tensor.dtype, tensor.device, requires_grad, producer, block.number
+        )
+        values.append(value)
+        entry = self.entries[id(tensor)] = Entry(tensor)
+        entry.value = value
+        entry.block = block
+        entry.writes = len(block.writes)
+        entry.version = version = -1 if tensor.is_inference() else version_of(tensor)
+        entry.edge = self.link(tensor, value, producer, viewing) if requires_grad else None
+        value.contents = self.store.hold(tensor, block, version)
+        return entry
+
+    def add_outside(self, tensor: Tensor, role: Role, name: str) -> Entry:
+        address = address_of(tensor)
+        block = self.blocks.get(address) if address is not None else None
+        if block is None or block.sharing is None:
+            block = self.blocks[address] = Block(len(self.run.values))
+            is_large = role != "input" and tensor.numel() > BORROW_ABOVE
+            block.sharing = "borrowed" if is_large else "exposed"
+        with internals.no_transforms():
+            entry = self.add(tensor, None, block)
+        entry.value.role, entry.value.name = role, name
+        self.externals[entry.value.index] = tensor
+        return entry
+
+    def add_alias(self, entry: Entry, producer: int) -> ValueRecord:
+        """A Value for a tensor that an op returned untouched, so the graph runs through the op."""
+        old = entry.value
+        value = ValueRecord(
+            len(self.run.values), old.shape, old.dtype, old.device, old.requires_grad, producer
+        )
+        value.storage, value.contents, value.same_as = old.storage, old.contents, old.original
+        self.run.values.append(value)
+        entry.value = value
+        return value
+
+    def add_flag(self, tensor: Tensor, producer: int) -> ValueRecord:
+        """After `requires_grad_`: the same value, which now may get a gradient."""
+        entry = self.entry(tensor)
+        value = self.add_alias(entry, producer)
+        value.requires_grad = tensor.requires_grad
+        if tensor.requires_grad and not entry.edge and not internals.is_wrapped(tensor):
+            entry.edge = self.link(tensor, value.original, None, False)
+        return value
+
+    def expose(self, tensor: Tensor) -> None:
+        """From now on another library can write to this memory."""
+        block = self.entry(tensor).block
+        if block.sharing is None:
+            self.store.preserve(block)
+            block.sharing = "exposed"
+
+    def add_version(self, tensor: Tensor, entry: Entry, op: OpRecord) -> Entry:
+        """A Value for a tensor that `op` has written to."""
+        address = address_of(tensor)
+        moved = address is not None and self.blocks.get(address) is not entry.block
+        block = self.blocks.get(address) if moved else entry.block  # `x.data = y` moves it.
+        new = self.add(tensor, op.index, block)
+        old = entry.value.original
+        new.value.earlier = entry.value.index
+        if old.role != "result":
+            new.value.role, new.value.name = old.role, old.name
+        op.outputs.append(new.value)
+        return new
+
+    def link(
+        self, tensor: Tensor, value: ValueRecord, producer: int | None, viewing: bool
+    ) -> Edge | None:
+        edge = self.wiring.edge(tensor, OUTSIDE if producer is None else producer)
+        if edge:
+            edge[0].links.append((edge[1], value.index, producer or 0))
+            if viewing and not tensor.is_nested:
+                self.wiring.note_view(tensor, edge)
+        return edge
+
+    def log_write(self, tensor: Tensor, entry: Entry, op: OpRecord) -> None:
+        block = entry.block
+        if isinstance(block.writes, tuple):
+            block.writes = []
+        block.writes.append((op.index, _layout(tensor)))
+        op.writes += (block.number,)
+
+    def keep_again(self, tensor: Tensor, entry: Entry) -> None:
+        """Keep the tensor of a value that so far was held for its statistics only."""
+        held = entry.value.contents
+        if isinstance(held, Held) and held.reason:
+            entry.value.contents = self.store.hold(tensor, entry.block, entry.version)
+
+    def protect_reachable(self) -> None:
+        """Copy what the user's code still holds. After the trace, no write is announced."""
+        for entry in self.entries.values():
+            tensor = entry()
+            if tensor is not None and entry.block.helds and entry.block.sharing is None:
+                if internals.held_by_python(tensor, own_references=1):
+                    self.store.preserve(entry.block)
+
+    def _shared_block(
+        self, tensor: Tensor, address: int | None, viewing: bool, producer: int | None
+    ) -> Block | None:
+        """The block that a result lives in. An address alone may be that of a dead tensor."""
+        block = self.blocks.get(address)
+        if block is None or address is None or producer is None:
+            return None
+        if viewing and (base := self.find(internals.base_of(tensor))) is not None:
+            return base.block
+        for value in self.run.ops[producer].inputs:
+            if value.storage == block.number:
+                return block
+        siblings = self.run.ops[producer].outputs
+        return block if siblings and siblings[-1].storage == block.number else None
+
+    def _add_wrapped(self, tensor: Tensor, producer: int | None) -> Entry:
+        """Inside torch.func a tensor stands for a batch or a tangent, so only its shape is kept."""
+        index = len(self.run.values)
+        value = ValueRecord(index, tensor.shape, tensor.dtype, tensor.device, False, producer, index)
+        inner = internals.unwrapped(tensor)
+        value.requires_grad = inner.requires_grad
+        self.run.values.append(value)
+        entry = self.entries[id(tensor)] = Entry(tensor)
+        entry.value, entry.block, entry.edge = value, Block(index), None
+        entry.writes, entry.version = 0, -1
+        if producer is not None:
+            self.wrappers[address_of(inner)] = tensor
+            if inner.grad_fn is not None:
+                self.wiring.edge(inner, producer)
+        return entry
+
+    def _catch_up(self, tensor: Tensor, entry: Entry) -> Entry:
+        """Bring a tensor up to date with the writes made through other views of its memory."""
+        layout = _layout(tensor)
+        writes = entry.block.writes[entry.writes :]
+        writers = [self.run.ops[op] for op, written in writes if _overlap(layout, written)]
+        if not writers:
+            entry.writes, entry.version = len(entry.block.writes), version_or_none(tensor)
+            self._follow_new_edge(tensor, entry, writes[-1][0])
+            return entry
+        last = writers[-1]
+        carried = [entry.value, *(op.outputs[0] for op in writers[:-1] if op is not last)]
+        known = set(last.inputs)
+        last.inputs += [value for value in carried if value not in known]
+        return self.add_version(tensor, entry, last)
+
+    def _follow_new_edge(self, tensor: Tensor, entry: Entry, op: int) -> None:
+        """A write beside a view leaves its contents alone, but gives it a new autograd node."""
+        old = entry.edge
+        entry.edge = new = self.wiring.edge(tensor, op) if tensor.requires_grad else None
+        if old and new and new[0] is not old[0]:
+            new[0].detours += (Detour(old, len(self.run.ops), None, None),)
+            if is_view(tensor):
+                self.wiring.note_view(tensor, new)
+
+
+def _layout(tensor: Tensor) -> Any:
+    if tensor.layout != torch.strided or tensor.is_nested:
+        return None
+    return layout_of(tensor), tensor.element_size()
+
+
+def _overlap(a: tuple[Layout, int] | None, b: tuple[Layout, int] | None) -> bool:
+    """Whether two views of one storage share an element."""
+    if a is None or b is None or a[1] != b[1]:
+        return True
+    if 0 in a[0][0] or 0 in b[0][0]:
+        return False
+    ends = [
+        offset + sum((n - 1) * step for n, step in zip(size, stride, strict=True)) + 1
+        for size, stride, offset in (a[0], b[0])
+    ]
+    start = min(a[0][2], b[0][2])
+    if max(a[0][2], b[0][2]) >= min(ends):
+        return False
+    if a[0] == b[0]:
+        return True
+    with internals.no_transforms():  # Strided views can interleave, so paint one and look.
+        canvas = torch.zeros(max(ends) - start, dtype=torch.bool, device="cpu")
+        views = [
+            canvas.as_strided([n if step else 1 for n, step in zip(s, t, strict=True)], t, o - start)
+            for s, t, o in (a[0], b[0])
+        ]
+        views[0].fill_(True)
+        return bool(views[1].any())

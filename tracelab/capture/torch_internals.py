@@ -1,0 +1,163 @@
+"""Every private torch API that tracelab uses. tests/test_torch_internals.py pins each one."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_C: Any = torch._C
+
+no_torch_function = _C.DisableTorchFunction
+no_transforms = _C._DisableFuncTorch
+in_transform: Callable[[], bool] = _C._are_functorch_transforms_active
+any_autocast: Callable[[], bool] = _C._is_any_autocast_enabled
+storage_address: Callable[[Tensor], int] = _C._storage_address
+is_wrapped: Callable[[Tensor], bool] = _C._functorch.is_functorch_wrapped_tensor
+graph_task: Callable[[], int] = _C._current_graph_task_id
+current_node: Callable[[], Any] = _C._current_autograd_node
+is_view: Callable[[Tensor], bool] = _C.TensorBase._is_view
+version_of: Callable[[Tensor], int] = attrgetter("_version")
+base_of: Callable[[Tensor], Tensor] = attrgetter("_base")
+AccumulateGrad = _C._functions.AccumulateGrad
+
+# `Function.apply` is often bound at import. It calls this class's `apply` through super().
+FunctionBase: Any = torch.autograd.function._SingleLevelFunction
+ScriptFunction: Any = _C.ScriptFunction
+ScriptMethod: Any = _C.ScriptMethod
+
+
+def unwrapped(tensor: Tensor) -> Tensor:
+    """The ordinary tensor inside the wrappers of torch.func."""
+    while is_wrapped(tensor):
+        tensor = _C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call back when the running backward pass ends without an error."""
+    engine: Any = torch.autograd.Variable._execution_engine
+    engine.queue_callback(callback)
+
+
+def remove_mode(mode: object) -> None:
+    """Take a mode off the stack, even if the traced code left another above it."""
+    stack = [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())]
+    for other in reversed(stack):
+        if other is not mode:
+            _C._push_on_torch_function_stack(other)
+
+
+@contextmanager
+def without_mode(mode: object) -> Iterator[None]:
+    stack = [_C._get_function_stack_at(at) for at in range(_C._len_torch_function_stack())]
+    remove_mode(mode)
+    try:
+        yield
+    finally:
+        for _ in range(_C._len_torch_function_stack()):
+            _C._pop_torch_function_stack()
+        for each in stack:
+            _C._push_on_torch_function_stack(each)
+
+
+def held_by_python(tensor: Tensor, own_references: int) -> bool:
+    """Whether Python code holds the tensor, as opposed to autograd alone."""
+    held_by_cpp = tensor._use_count() > 1  # type: ignore[attr-defined]
+    # This function's argument and getrefcount's are the other two.
+    return sys.getrefcount(tensor) - 2 - own_references - held_by_cpp > 0
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def own_children(module: nn.Module) -> dict[str, Any]:
+    return module._modules
+
+
+def has_pre_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_pre_hooks or nn.modules.module._global_forward_pre_hooks)
+
+
+def accumulation_hooks(tensor: Tensor) -> dict[int, Any]:
+    return tensor._post_accumulate_grad_hooks or {}
+
+
+def written_by_schema(func: Any) -> tuple[tuple[int, str], ...]:
+    """The position and name of each argument that a `torch.ops` operator writes to."""
+    if isinstance(func, torch._ops.OpOverloadPacket):
+        func = getattr(func, "default", None)
+    schema = getattr(func, "_schema", None)
+    arguments = enumerate(schema.arguments if schema else ())
+    return tuple((i, a.name) for i, a in arguments if a.alias_info and a.alias_info.is_write)
+
+
+def is_compiler_loaded() -> bool:
+    """Loading the compiler takes seconds, and nothing is compiled until it is loaded."""
+    return "torch._dynamo" in sys.modules
+
+
+def is_compile_wrapper(code: Any) -> bool:
+    return bool(code.co_name == "compile_wrapper" and "_dynamo" in code.co_filename)
+
+
+def stored_elements(tensor: Tensor) -> Tensor:
+    """The elements of a sparse, nested, quantised or distributed tensor, as a plain one."""
+    if hasattr(tensor, "_local_tensor"):  # A DTensor: gathering it would start a collective.
+        return tensor._local_tensor  # type: ignore[no-any-return]
+    if tensor.is_nested and tensor.layout == torch.jagged:
+        return tensor._values  # type: ignore[attr-defined, no-any-return]
+    if tensor.is_nested:
+        return torch.cat([part.flatten() for part in tensor.unbind()])
+    if tensor.is_quantized:
+        return tensor.dequantize()
+    if tensor.is_mkldnn:
+        return tensor.to_dense()
+    if tensor.layout == torch.sparse_coo:
+        return tensor.coalesce().values()
+    return tensor if tensor.layout == torch.strided else tensor.values()
+
+
+def script_graph(callable_: Any) -> Any:
+    """The graph of a script function or method, as written: its calls are not inlined."""
+    return callable_.graph
+
+
+def script_child(module: Any, name: str) -> Any:
+    """A child of a C++ script module, or None where the attribute is something else."""
+    child = module.getattr(name)
+    return child if isinstance(child, _C.ScriptModule) else None
+
+
+def script_method(module: Any, name: str) -> Any:
+    return module._get_method(name)
+
+
+def is_batched(tensor: Tensor) -> bool:
+    return is_wrapped(tensor) or bool(_C._functorch.is_legacy_batchedtensor(tensor))
+
+
+def push_mode_below(mode: object) -> None:
+    """Modes that the user entered earlier pop the top of the stack when they end."""
+    others = [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())][::-1]
+    # torch insists that the default device stays at the very bottom.
+    place = int(bool(others) and type(others[0]).__name__ == "DeviceContext")
+    for each in [*others[:place], mode, *others[place:]]:
+        _C._push_on_torch_function_stack(each)
+
+
+def total_norm(tensors: list[Tensor]) -> float:
+    """The sum of many norms, in one kernel and one read-back where torch can."""
+    plain = [t if type(t) is Tensor and not t.is_sparse else stored_elements(t) for t in tensors]
+    norms = torch._foreach_norm(plain)
+    return float(torch.stack([norm.to(norms[0].device) for norm in norms]).sum())

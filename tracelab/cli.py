@@ -1,0 +1,122 @@
+"""The `tracelab` command."""
+
+from __future__ import annotations
+
+import argparse
+import shutil
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import tracelab
+from tracelab.config import KEEP_LEVELS
+from tracelab.script import trace_script
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("tracelab", description="A PyTorch debugger.")
+    parser.add_argument("--version", action="version", version=tracelab.__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    show = commands.add_parser("show", help="print a trace file's module tree and findings")
+    show.add_argument("file")
+    show.set_defaults(run=_show)
+
+    html = commands.add_parser("html", help="write a trace file as one HTML page")
+    html.add_argument("file")
+    html.add_argument("-o", "--output", help="the page (default: FILE with the suffix .html)")
+    html.set_defaults(run=_html)
+
+    diff = commands.add_parser("diff", help="compare two trace files; exit with 1 if they differ")
+    diff.add_argument("a")
+    diff.add_argument("b")
+    diff.add_argument("--rtol", type=float, help="relative tolerance (default: by dtype)")
+    diff.add_argument("--atol", type=float, help="absolute tolerance (default: by dtype)")
+    diff.set_defaults(run=_diff)
+
+    run = commands.add_parser(
+        "run",
+        help="run a script, and trace its first forward and backward pass",
+        epilog="Other arguments go to the script. Put them after -- if they look like these.",
+        allow_abbrev=False,
+    )
+    run.add_argument("script")
+    run.add_argument("-o", "--output", help="the trace file (default: SCRIPT with the suffix .tracelab)")
+    run.add_argument("--keep", choices=KEEP_LEVELS, default="auto")
+    run.set_defaults(run=_run)
+
+    tutorials = commands.add_parser("tutorials", help="copy the course into a folder")
+    tutorials.add_argument("dir")
+    tutorials.set_defaults(run=_tutorials)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    end = words.index("--") if words[:1] == ["run"] and "--" in words else len(words)
+    parser = _parser()
+    options, unknown = parser.parse_known_args(words[:end])
+    options.arguments = unknown + words[end + 1 :]
+    if options.run is _run:
+        if not Path(options.script).is_file():
+            parser.error(f"there is no script {options.script}")
+        return _run(options)  # The script's own errors keep their tracebacks.
+    if unknown:
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+    try:
+        return int(options.run(options))
+    except (OSError, ValueError) as error:
+        print(f"tracelab: {error}", file=sys.stderr)
+        return 2
+
+
+def _load_trace(path: str) -> tracelab.Trace:
+    loaded = tracelab.load(path)
+    if not isinstance(loaded, tracelab.Trace):
+        raise ValueError(f"{path} holds a training history, not one trace. Open it with tracelab.load.")
+    return loaded
+
+
+def _show(options: argparse.Namespace) -> int:
+    loaded = tracelab.load(options.file)
+    # A file's text must not steer the terminal.
+    print("".join(c if c.isprintable() or c in "\n\t" else ascii(c)[1:-1] for c in str(loaded)))
+    return 0
+
+
+def _html(options: argparse.Namespace) -> int:
+    target = Path(options.output or Path(options.file).with_suffix(".html"))
+    if target.resolve() == Path(options.file).resolve():
+        raise ValueError(f"The page would overwrite {options.file}. Name another with -o.")
+    print(_load_trace(options.file).to_html(target))
+    return 0
+
+
+def _diff(options: argparse.Namespace) -> int:
+    diff = _load_trace(options.a).diff(_load_trace(options.b), rtol=options.rtol, atol=options.atol)
+    print(diff)
+    return int(diff.first is not None)
+
+
+def _run(options: argparse.Namespace) -> int:
+    script = Path(options.script)
+    output = Path(options.output or script.with_suffix(".tracelab")).absolute()
+    if not output.parent.is_dir() or output.resolve() == script.resolve():
+        print(f"tracelab: cannot write the trace to {output}.", file=sys.stderr)
+        return 2
+    return trace_script(script, options.arguments, output, options.keep)
+
+
+def _tutorials(options: argparse.Namespace) -> int:
+    package = Path(__file__).parent
+    course = package / "notebooks" if (package / "notebooks").is_dir() else package.parent / "notebooks"
+    target = Path(options.dir)
+    target.mkdir(parents=True, exist_ok=True)
+    for lesson in sorted(course.glob("*.ipynb")):
+        try:
+            with lesson.open("rb") as original, (target / lesson.name).open("xb") as copy:
+                shutil.copyfileobj(original, copy)
+            print(f"wrote {target / lesson.name}")
+        except FileExistsError:
+            print(f"kept  {target / lesson.name}, which is there already")
+    return 0

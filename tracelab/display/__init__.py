@@ -1,0 +1,1 @@
+"""Shows a run: as text, as a static picture, and as the explorer."""

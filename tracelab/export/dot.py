@@ -1,0 +1,76 @@
+"""The graph as Graphviz DOT."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import graphviz
+
+from tracelab.analysis.describe import shape_text
+from tracelab.analysis.hierarchy import Hierarchy, Node
+from tracelab.analysis.picture import contents_of, first_open, visible
+from tracelab.records import Run, one_line
+
+_FILLS = {"input": "#e3f1e6", "output": "#e3f1e6", "op": "#f4f4f5", "inner": "#f4f4f5"}
+
+
+def to_graphviz(run: Run, depth: int | None) -> graphviz.Digraph:
+    tree = Hierarchy(run)
+    if depth is None:
+        opened = first_open(tree)
+        return draw(tree, lambda node: node.id in opened)
+    if isinstance(depth, bool) or not isinstance(depth, int) or depth < 0:
+        raise ValueError(f"depth must be None, or a whole number that is 0 or more, not {depth!r}.")
+
+    def is_open(node: Node) -> bool:
+        if node.kind != "call":
+            return node.kind in ("repeat", "group")
+        return sum(1 for _ in run.enclosing(node.ref)) <= depth
+
+    return draw(tree, is_open)
+
+
+def draw(tree: Hierarchy, is_open: Callable[[Node], bool]) -> graphviz.Digraph:
+    font = {"fontname": "Helvetica", "fontsize": "11"}
+    graph = graphviz.Digraph(
+        "trace",
+        graph_attr=font | {"ranksep": "0.28", "nodesep": "0.25", "labeljust": "l", "nslimit": "4"},
+        node_attr=font | {"shape": "box", "style": "rounded,filled", "height": "0.3", "color": "#8a8f98"},
+        edge_attr={"color": "#6b7280", "arrowsize": "0.6"},
+    )
+    shown, links = visible(tree, is_open)
+    names = {node: f"n{number}" for number, node in enumerate(shown)}
+    # Each entry is a subgraph being filled, and the nodes still to go into it.
+    filling = [(graph, contents_of(tree, tree.root)[::-1])]
+    clusters = 0
+    while filling:
+        target, waiting = filling[-1]
+        if not waiting:
+            filling.pop()
+            if filling:
+                filling[-1][0].subgraph(target)
+        elif (node := waiting.pop()) in names:
+            shapes = ", ".join(shape_text(value.shape) for value in tree.outputs(node)[:2])
+            label = _text(f"{_title(tree, node)}  {shapes}".strip())
+            target.node(names[node], label, fillcolor=_FILLS.get(node.kind, "#e4edfb"))
+        else:
+            clusters += 1
+            style = {"label": _text(_title(tree, node)), "style": "rounded", "color": "#b4bac4"}
+            cluster = graphviz.Digraph(f"cluster{clusters}", graph_attr=style)
+            filling.append((cluster, contents_of(tree, node)[::-1]))
+    for link in links:
+        graph.edge(names[link.source], names[link.target])
+    return graph
+
+
+def _title(tree: Hierarchy, node: Node) -> str:
+    if node.kind == "repeat":
+        return f"{node.label} ×{node.times}"
+    kind = tree.run.calls[node.ref or 0].module.type if node.kind == "call" else node.label
+    return node.label if kind == node.label else f"{node.label}: {kind}"
+
+
+def _text(label: str) -> str:
+    """Graphviz reads backslashes, entities and <...> as markup."""
+    printable = "".join(c if c.isprintable() else " " for c in one_line(label, 80))
+    return graphviz.escape(printable.replace("&", "&amp;"))  # type: ignore[no-any-return]

@@ -1,0 +1,384 @@
+"""Turns records into the JSON tables that the explorer and the trace file share.
+
+Tables are keyed by id and may be sparse, so the same schema serves a whole trace,
+a bounded summary, and a piece that the explorer asks for later.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any
+
+from tracelab.analysis import rules
+from tracelab.analysis.costs import running_totals
+from tracelab.analysis.dataflow import BOOKKEEPING
+from tracelab.analysis.describe import argument_text, dtype_text, variable_of
+from tracelab.analysis.hierarchy import Hierarchy, Node, Read
+from tracelab.analysis.modules import parameters_of
+from tracelab.capture.contents import prepare_stats
+from tracelab.config import check_metadata
+from tracelab.records import (
+    CallRecord,
+    Document,
+    FindingRecord,
+    ModuleRecord,
+    OpRecord,
+    Run,
+    SourceRange,
+    Stack,
+    ValueRecord,
+    source_of,
+)
+
+Json = Any
+TABLES = ("files", "sites", "stacks", "modules", "calls", "ops", "values", "steps", "nodes")
+_CONTEXT_LINES = 5
+_MOST_LISTED = 64  # Of one op's inputs or outputs, in a view.
+_TINY_GRAPH, _TINY_TENSOR, _WORKED_TENSOR = 60, 16, 64
+
+
+class Ids:
+    """What stays the same between the pieces of one trace."""
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self.tree = Hierarchy(run)
+        self.numbers: dict[str, dict[Any, int]] = {"files": {}, "sites": {}, "stacks": {}}
+        self.modules = {module: index for index, module in enumerate(run.modules)}
+        self.call_counts: Counter[ModuleRecord] = Counter()
+        self.nth = []  # For each call, how many of its module came before.
+        for call in run.calls:
+            self.nth.append(self.call_counts[call.module])
+            self.call_counts[call.module] += 1
+
+    @cached_property
+    def totals(self) -> dict[str, list[float]]:
+        return running_totals(self.run)
+
+    @cached_property
+    def steps(self) -> dict[int, list[int]]:
+        by_op: dict[int, list[int]] = {}
+        for index, step in enumerate(self.run.backward.steps if self.run.backward else ()):
+            by_op.setdefault(step.op, []).append(index)
+        return by_op
+
+    def forget_gradients(self) -> None:
+        vars(self).pop("steps", None)
+
+    def of(self, table: str, key: Any) -> int:
+        return self.numbers[table].setdefault(key, len(self.numbers[table]))
+
+
+class Encoder:
+    """Collects records, with all that they refer to. `exact` is for files: nothing is cut."""
+
+    def __init__(self, ids: Ids, exact: bool = False) -> None:
+        self.ids = ids
+        self.run = ids.run
+        self.tree = ids.tree
+        self.exact = exact
+        self.tables: dict[str, dict[Any, Json]] = {name: {} for name in TABLES}
+        self._values: dict[int, ValueRecord] = {}
+
+    def finish(self, scan: Iterable[ValueRecord] = ()) -> dict[str, Json]:
+        """The tables. Large parameters stay unscanned, except in a file or if named in `scan`."""
+        values = self._values.values()
+        wanted = [v for v in values if self.exact or not (v.contents and v.contents.is_deferred())]
+        prepare_stats([*wanted, *scan])
+        self.tables["values"] = {value.index: self._describe(value) for value in values}
+        return self.tables
+
+    def open(self, node: Node) -> list[Node]:
+        """Add a node with its children, which are returned."""
+        row = self.node(node)
+        if node.kind == "repeat":
+            return [self.tree.iteration(node, 0)]
+        children = self.tree.children(node)
+        row["children"] = [child.id for child in children]
+        for child in children:
+            self.node(child)
+        return children
+
+    def reveal(self, op: int | None = None, call: int | None = None) -> None:
+        for node in self.tree.path_to(op, call)[:-1]:
+            self.open(node)
+
+    def node(self, node: Node) -> Json:
+        if node.id in self.tables["nodes"]:
+            return self.tables["nodes"][node.id]
+        run, tree = self.run, self.tree
+        row: Json = {
+            "kind": node.kind,
+            "label": node.label,
+            "ops": [node.start, node.end],
+            "calls": [node.first_call, node.end_call],
+            "ref": node.ref,
+            "opens": tree.is_container(node),
+            "reads": [] if node is tree.root else self._reads(tree.reads(node)),
+            "outputs": self.values(tree.outputs(node)[:4]),
+        }
+        self.tables["nodes"][node.id] = row
+        if not node.start % 1 and not node.end % 1:
+            start, end = int(node.start), int(node.end)
+            row["cost"] = {k: self._number(t[end] - t[start]) for k, t in self.ids.totals.items()}
+            row["cost"]["parameters"] = self._parameters_in(node)
+        if node.kind == "op":
+            self.op(run.ops[node.ref or 0])
+            row["minor"] = node.label in BOOKKEEPING or any(
+                v.same_as or v.role == "number" for v in tree.outputs(node)
+            )
+        elif node.kind == "call":
+            self.call(run.calls[node.ref or 0])
+        elif node.kind == "repeat":
+            row["times"] = node.times
+            first = tree.iteration(node, 0)
+            kinds = {run.calls[i.ref or 0].module.type for i in tree.children(first) if i.kind == "call"}
+            row["label"] = node.label = ", ".join(sorted(kinds)[:3]) or "loop"
+            self.node(first)
+        elif node.kind == "pass":
+            repeat = tree.nodes[node.id.rpartition("/")[0]]
+            if (node.ref or 0) + 1 < repeat.times:
+                reads = tree.reads(tree.iteration(repeat, (node.ref or 0) + 1))
+                row["carries"] = self._reads([r for r in reads if r.position is not None and r.position >= node.start])
+        elif node.kind == "inner":
+            row["site"] = self.site((run.ops[int(node.start)].inner or [])[node.ref or 0].source)
+        return row
+
+    def op(self, op: OpRecord) -> None:
+        if op.index in self.tables["ops"]:
+            return
+        run = self.run
+        arguments = [argument_text(run, argument) for argument in op.args[:12]]
+        arguments += [f"{k}={argument_text(run, v)}" for k, v in (op.kwargs or {}).items() if v is not None and k[:1] != "_"]
+        row = self.tables["ops"][op.index] = {
+            "name": op.name,
+            "call": op.call,
+            "stack": self.stack(op.stack),
+            "inputs": self.values(op.inputs),
+            "outputs": self.values(op.outputs),
+            "arguments": ", ".join(arguments),
+            "grad_enabled": op.grad_enabled,
+            "opaque": op.opaque,
+            "error": op.error,
+            "steps": self.ids.steps.get(op.index, []),
+        }
+        if len(op.inputs) > len(row["inputs"]) or len(op.outputs) > len(row["outputs"]):
+            row["counts"] = [len(op.inputs), len(op.outputs)]
+        for index in row["steps"]:
+            assert run.backward is not None
+            step = run.backward.steps[index]
+            self.tables["steps"][index] = {
+                "op": step.op,
+                "node": step.node,
+                "incoming": self.values(step.incoming),
+                "outgoing": self.values(step.outgoing),
+                **({"after": step.after} if self.exact else {}),
+            }
+        if row["steps"] and (rule := op.rule or self._rule(op)):
+            row["rule"] = rule
+        if self.exact:
+            row["args"], row["kwargs"] = self._nested(op.args), self._nested(op.kwargs)
+            row["seconds"], row["writes"] = op.seconds, op.writes
+            if op.inner is not None:
+                row["inner"] = [[i.name, i.scope, self.site(i.source), i.after] for i in op.inner]
+
+    def call(self, call: CallRecord) -> None:
+        if call.index in self.tables["calls"]:
+            return
+        run = self.run
+        parameters = parameters_of(run, call)
+        row = self.tables["calls"][call.index] = {
+            "module": self.module(call.module),
+            "parent": call.parent,
+            "stack": self.stack(call.stack),
+            "ops": [call.start, call.end],
+            "training": call.training,
+            "nth": [self.ids.nth[call.index], self.ids.call_counts[call.module]],
+            "inputs": self.values(call.inputs),
+            "input_names": call.input_names[: None if self.exact else _MOST_LISTED],
+            "outputs": self.values(call.outputs),
+            "grad_inputs": self.values([run.port(call, "in", i) for i in range(len(call.inputs))]),
+            "grad_outputs": self.values([run.port(call, "out", i) for i in range(len(call.outputs))]),
+            "parameters": list(zip(parameters, self.values(list(parameters.values())), strict=False)),
+            "metadata": check_metadata(call.metadata),
+        }
+        if self.exact:
+            row["nesting"] = self._nested([call.args, call.kwargs, call.result])
+
+    def module(self, module: ModuleRecord) -> int:
+        index = self.ids.modules[module]
+        if index not in self.tables["modules"]:
+            row = self.tables["modules"][index] = {
+                "path": module.path,
+                "type": module.type,
+                "definition": self.site(module.definition),
+            }
+            if self.exact:
+                row["parameters"] = [[name, self.value(v)] for name, v in module.parameters.items()]
+                row["parameter_count"], row["trainable"] = module.parameter_count, module.trainable
+                row["registered"], row["root"] = module.registered, module.root
+        return index
+
+    def finding(self, finding: FindingRecord) -> Json:
+        return {
+            "kind": finding.kind,
+            "severity": finding.severity,
+            "message": finding.message,
+            "fix": finding.fix,
+            "op": finding.op,
+            "module": finding.module,
+            "site": self.site(finding.source),
+            "related": finding.related,
+        }
+
+    def value(self, value: ValueRecord) -> int:
+        if value.index not in self._values:
+            self._values[value.index] = value
+            if value.index >= 0 and (grad := self.run.grad(value)):
+                self._values[grad.index] = grad
+        return value.index
+
+    def values(self, values: Any) -> list[int | None]:
+        return [value and self.value(value) for value in values[: None if self.exact else _MOST_LISTED]]
+
+    def stack(self, stack: Stack) -> int | None:
+        frames = []
+        while stack:
+            frames.append(stack)
+            stack = stack[2]
+        outer = None
+        for frame in reversed(frames if self.exact else frames[:40]):
+            row = (self.site(source_of(frame)), outer)
+            outer = self.ids.of("stacks", row)
+            self.tables["stacks"][outer] = row
+        return outer
+
+    def site(self, source: SourceRange | None) -> int | None:
+        if source is None:
+            return None
+        document = source._document
+        span = (source.line, source.col, source.end_line, source.end_col)
+        index = self.ids.of("sites", (document, span))
+        if index not in self.tables["sites"]:
+            self.tables["sites"][index] = [self._file(document, source), *span, source._function]
+        return index
+
+    def _file(self, document: Document, source: SourceRange) -> int:
+        index = self.ids.of("files", document)
+        if index not in self.tables["files"]:
+            self.tables["files"][index] = {
+                "name": document.name,
+                "is_cell": document.is_cell,
+                "cell_id": document.cell_id,
+                "execution_count": document.execution_count,
+                "lines": dict(document.lines) if document.is_cell else {},
+            }
+        around = range(source.line - _CONTEXT_LINES, source.end_line + _CONTEXT_LINES + 1)
+        lines = self.tables["files"][index]["lines"]
+        lines.update((number, document.lines[number]) for number in around if number in document.lines)
+        return index
+
+    def _reads(self, reads: list[Read]) -> Json:
+        return [[position, value and self.value(value)] for position, value in reads]
+
+    def _parameters_in(self, node: Node) -> int:
+        ops = self.run.ops[int(node.start) : int(node.end)]
+        used = {v.name: v for op in ops for v in op.inputs if v.role == "parameter"}
+        return sum(value.numel for value in used.values())
+
+    def _describe(self, value: ValueRecord) -> Json:
+        contents = value.contents
+        grad = self.run.grad(value) if value.index >= 0 else None
+        row = {
+            "name": variable_of(self.run, value),
+            "role": value.role,
+            "shape": list(value.shape),
+            "dtype": dtype_text(value.dtype),
+            "device": str(value.device),
+            "requires_grad": value.requires_grad,
+            "producer": value.producer,
+            "grad": grad and grad.index,
+            "absence": contents.absence() if contents else _why_no_contents(value),
+        }
+        if contents and contents.is_deferred():
+            row["deferred"] = True
+        elif stats := value.stats:
+            numbers = map(self._number, (stats.min, stats.max, stats.mean, stats.std, stats.norm))
+            row["stats"] = [*numbers, stats.nan, stats.inf, stats.zeros]
+            row["histogram"] = stats._histogram
+        if len(self.run.ops) <= _TINY_GRAPH and value.numel <= _TINY_TENSOR:
+            if (data := self._elements(value.tensor)) is not None:
+                row["data"] = data
+        if value.role == "number" and value.producer is not None:
+            if (number := self.run.ops[value.producer].result) is not None:
+                row["data"] = [self._number(number)]
+        if self.exact:
+            row["storage"], row["earlier"] = value.storage, value.earlier
+        if value.same_as:
+            row["same_as"] = value.same_as.index
+        return row
+
+    def _elements(self, tensor: Any) -> Json:
+        if tensor is None or str(tensor.layout) != "torch.strided" or tensor.is_nested:
+            return None
+        if tensor.is_complex() or tensor.is_quantized or type(tensor).__name__ != "Tensor":
+            return None
+        return [self._number(float(number)) for number in tensor.flatten().tolist()]
+
+    def _rule(self, op: OpRecord) -> Json:
+        rule = rules.rule_for(op)
+        if not rule or not rule.backward:
+            return None
+        values = {k: v for k, v in rule.operands.items() if isinstance(v, ValueRecord)}
+        row = {
+            "forward": rule.forward,
+            "names": {letter: variable_of(self.run, value) for letter, value in values.items()},
+            "backward": rule.backward,
+        }
+        is_small = all(value.numel <= _WORKED_TENSOR for value in [*values.values(), *op.outputs])
+        if is_small and len(self.run.ops) <= _TINY_GRAPH and (worked := rules.work_out(self.run, op, rule)):
+            row["numbers"] = {name: self._array(n) for name, n in worked.numbers.items()}
+            row["results"] = {name: self._array(n) for name, n in worked.gradients.items()}
+        return row
+
+    def _array(self, number: Any) -> Json:
+        if isinstance(number, int | float):
+            return {"shape": [], "data": [self._number(number)]}
+        return {"shape": list(number.shape), "data": self._elements(number) or []}
+
+    def _number(self, number: float | None) -> Json:
+        """JSON has no NaN or inf, so they travel as strings."""
+        if number is None or isinstance(number, int):
+            return number
+        if not math.isfinite(number):
+            return str(number)
+        return number if self.exact else float(f"{number:.7g}")
+
+    def _nested(self, item: Any) -> Json:
+        """Arguments and nestings, with every container tagged so that its type survives."""
+        if isinstance(item, ValueRecord):
+            return {"value": item.index}
+        if isinstance(item, list):
+            return [self._nested(each) for each in item]
+        if isinstance(item, tuple):
+            return {"tuple": [self._nested(each) for each in item]}
+        if isinstance(item, dict):
+            return {"dict": [[self._nested(k), self._nested(v)] for k, v in item.items()]}
+        if isinstance(item, slice):
+            return {"slice": self._nested([item.start, item.stop, item.step])}
+        if isinstance(item, float) and not math.isfinite(item):
+            return {"float": str(item)}
+        if item is None or isinstance(item, bool | int | float | str):
+            return item
+        return {"text": argument_text(self.run, item)}
+
+
+def _why_no_contents(value: ValueRecord) -> str:
+    if value.role == "number":
+        return "It is a Python number."
+    if str(value.device) == "meta":
+        return "A meta tensor has no contents."
+    return "Only its shape was kept: the trace used keep='shapes', or it lies inside torch.func."

@@ -1,0 +1,99 @@
+"""Tensors in a trace file: one safetensors member each, read when they are asked for."""
+
+from __future__ import annotations
+
+import zipfile
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from tracelab.records import Stats, ValueRecord
+from tracelab.storage.archive import blaming
+
+_LAYOUTS = ("sparse_coo", "sparse_csr", "sparse_csc")
+
+
+def member_name(value: ValueRecord) -> str:
+    return f"tensors/{value.original.index}.safetensors"
+
+
+def is_storable(tensor: Tensor) -> bool:
+    layout = str(tensor.layout).removeprefix("torch.")
+    is_plain = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+    return tensor.is_nested or (is_plain and layout in ("strided", *_LAYOUTS) and not tensor.is_quantized)
+
+
+def to_bytes(tensor: Tensor) -> bytes:
+    layout = str(tensor.layout).removeprefix("torch.")
+    if tensor.is_nested:
+        parts = {f"{layout}.{row}": part for row, part in enumerate(tensor.unbind())}
+    elif layout in _LAYOUTS:
+        coo = tensor.to_sparse().coalesce()
+        parts = {"indices": coo.indices(), layout: coo.values()}
+    else:
+        parts = {"tensor": tensor}
+    for name, part in parts.items():
+        part = part.as_subclass(Tensor).cpu().resolve_conj().resolve_neg()
+        part = torch.view_as_real(part) if part.is_complex() else part
+        parts[name] = part.clone() if len(parts) > 1 and part.is_contiguous() else part.contiguous()
+    return safetensors.torch.save(parts)
+
+
+def _from_bytes(data: bytes, value: ValueRecord) -> Tensor:
+    try:
+        parts = safetensors.torch.load(data)
+    except safetensors.SafetensorError as error:
+        raise ValueError(str(error)) from error
+    indices = parts.pop("indices", None)
+    if value.dtype.is_complex:
+        parts = {name: torch.view_as_complex(part) for name, part in parts.items()}
+    name, first = next(iter(parts.items()))
+    layout: Any = {n: getattr(torch, n) for n in ("strided", "jagged", *_LAYOUTS)}.get(name.partition(".")[0])
+    if "." in name:
+        rows = [parts[f"{name.partition('.')[0]}.{row}"] for row in range(len(parts))]
+        return torch.nested.nested_tensor(rows, layout=layout)
+    if indices is not None:
+        shape: Any = value.shape
+        coo = torch.sparse_coo_tensor(indices, first, shape, check_invariants=True)
+        return coo.coalesce().to_sparse(layout=layout)
+    if (first.shape, first.dtype) != (value.shape, value.dtype):
+        raise ValueError(f"{member_name(value)} does not match its description")
+    return first
+
+
+class Stored:
+    """The contents of a loaded value."""
+
+    def __init__(
+        self, archive: zipfile.ZipFile, value: ValueRecord, stats: Stats | None, absence: str | None
+    ) -> None:
+        self._archive = archive
+        # A copy without contents, so that the record and this object form no cycle.
+        self._value = ValueRecord(value.original.index, value.shape, value.dtype, value.device)
+        self._stats = stats
+        self._absence = absence
+        if absence is None:
+            entry = archive.getinfo(member_name(value))
+            # The rows of a nested tensor are not described, so those must not be compressed.
+            most = value.numel * (8 * len(value.shape) + 16) + 4096
+            if entry.file_size > max(most, entry.compress_size):
+                raise ValueError(f"{entry.filename} is past the limit for a tensor of its shape")
+
+    def stats(self) -> Stats | None:
+        return self._stats
+
+    def tensor(self) -> Tensor | None:
+        if self._absence is not None:
+            return None
+        with blaming(self._archive.filename or ""):
+            entry = self._archive.getinfo(member_name(self._value))
+            with self._archive.open(entry) as file:
+                return _from_bytes(file.read(entry.file_size + 1), self._value)
+
+    def absence(self) -> str | None:
+        return self._absence
+
+    def is_deferred(self) -> bool:
+        return False

@@ -1,0 +1,194 @@
+"""The Trace: one recorded run."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tracelab.analysis.findings import findings_of
+from tracelab.config import parse_kinds, suggest
+from tracelab.display import text
+from tracelab.errors import ReplayError
+from tracelab.handles import Call, Finding, Metadata, Op, Owner, Value
+from tracelab.records import Run
+
+if TYPE_CHECKING:
+    import graphviz
+    from torch.fx import GraphModule
+
+    from tracelab.capture.session import Session
+    from tracelab.diff import Diff
+
+FilePath = str | os.PathLike[str]
+
+
+class Trace:
+    """One recorded run. Get one from `%trace -o`, `trace`, `record`, `last` or `load`."""
+
+    def __init__(self, run: Run, session: Session | None = None) -> None:
+        self._owner = Owner(run, session)
+        self._run = run
+        self._session = session
+        self._lists: dict[str, list[Any]] = {}
+        self.metadata = run.metadata
+        self.output: Any = None
+        """What the traced code returned."""
+        self.error: BaseException | None = None
+        """The exception that ended the traced code, if one did."""
+
+    @classmethod
+    def _load(cls, run: Run) -> Trace:
+        trace = cls(run)
+        for failure in run.failures:
+            if failure.during != "probe":  # A file cannot name a class to instantiate.
+                trace.error = RuntimeError(f"{failure.type}: {failure.message}")
+        return trace
+
+    @property
+    def ops(self) -> list[Op]:
+        """Every op, in run order."""
+        return self._handles("ops", Op, self._run.ops)
+
+    @property
+    def calls(self) -> list[Call]:
+        """Every module call, in the order in which they began."""
+        return self._handles("calls", Call, self._run.calls)
+
+    @property
+    def inputs(self) -> list[Value]:
+        """The tensors that came from outside, apart from those that modules own."""
+        return [Value._of(self._owner, value) for value in self._run.inputs]
+
+    @property
+    def findings(self) -> list[Finding]:
+        """What is wrong or worth knowing, the most serious first."""
+        return [Finding._of(self._owner, finding) for finding in findings_of(self._run)]
+
+    @property
+    def gradients(self) -> str | None:
+        """Where the gradients come from: "probe", "backward", or None if there are none."""
+        return self._run.backward and self._run.backward.kind
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """Your own notes, with the torch version, device, time and training mode."""
+        return self._run.metadata
+
+    @metadata.setter
+    def metadata(self, items: dict[str, Any]) -> None:
+        self._run.metadata = Metadata(items)
+
+    def __getitem__(self, key: str | tuple[str, int]) -> Call:
+        """`t["encoder.0"]` is that module's first call, and `t["cell", 2]` is its third."""
+        path, nth = key if isinstance(key, tuple) and len(key) == 2 else (key, 0)
+        if not isinstance(path, str) or not isinstance(nth, int):
+            raise TypeError(f'Index a trace as t["path"] or t["path", n], not with {key!r}.')
+        calls = [call for call in self._run.calls if call.module.path == path]
+        if not calls and any(module.path == path for module in self._run.modules):
+            inside = [c.module.path for c in self._run.calls if c.module.path.startswith(f"{path}.")]
+            hint = f" Its child {inside[0]!r} was." if inside else ""
+            raise KeyError(f"The module {path!r} was never called.{hint}")
+        if not calls:
+            paths = {call.module.path for call in self._run.calls}
+            ending = sorted(known for known in paths if known.endswith(f".{path}"))
+            hint = f" Did you mean {ending[0]!r}?" if ending else suggest(path, paths)
+            raise KeyError(f"No module {path!r} ran in this trace.{hint}")
+        if not -len(calls) <= nth < len(calls):
+            raise IndexError(f"{path!r} has calls 0 to {len(calls) - 1}, so there is no call {nth}.")
+        return Call._of(self._owner, calls[nth])
+
+    def __contains__(self, path: object) -> bool:
+        return any(call.module.path == path for call in self._run.calls)
+
+    __iter__ = None
+
+    def backward(self) -> None:
+        """Run the probe now. It leaves `.grad`, buffers and the random state as they are."""
+        probe = self._live("run a backward pass").probe
+        if probe is None:
+            raise RuntimeError("There is no output to start from: the run did not reach its end.")
+        if not probe.run():
+            raise RuntimeError(
+                "No output needs gradients. Trace outside torch.no_grad(), with parameters or "
+                "inputs that require grad."
+            )
+
+    def check(self, ignore: str | Iterable[str] = ()) -> None:
+        """Raise AssertionError if there is an error or a warning. For use in tests."""
+        __tracebackhide__ = True
+        silenced = parse_kinds(ignore)
+        found = [f for f in self.findings if f.severity != "note" and f.kind not in silenced]
+        if found:
+            raise AssertionError("\n\n".join(map(str, found)))
+
+    def diff(self, other: Trace, *, rtol: float | None = None, atol: float | None = None) -> Diff:
+        """Compare two runs op by op. The tolerances default to those of each dtype."""
+        from tracelab.diff import Diff
+
+        return Diff(self, other, rtol, atol)
+
+    def save(self, path: FilePath, *, tensors: bool = True) -> Path:
+        """Write a trace file. `{rank}` in the path becomes this process's rank."""
+        from tracelab.storage import archive, file
+
+        file.write(target := archive.expand(path), *file.prepare(self._run, tensors))
+        return target
+
+    def to_html(self, path: FilePath) -> Path:
+        """Write the explorer as one file that works offline."""
+        from tracelab.display.page import write_page
+
+        return write_page(self._run, path)
+
+    def to_graphviz(self, depth: int | None = None) -> graphviz.Digraph:
+        """The graph, with modules open to `depth`. The default is the explorer's first picture."""
+        from tracelab.export.dot import to_graphviz
+
+        return to_graphviz(self._run, depth)
+
+    def to_tensorboard(self, logdir: FilePath) -> None:
+        """Write the graph for TensorBoard's Graphs page. Needs the `tensorboard` extra."""
+        from tracelab.export.tensorboard import write_graph
+
+        write_graph(self._run, logdir)
+
+    def to_fx(self) -> GraphModule:
+        """The ops as a GraphModule that shares the model's parameters."""
+        from tracelab.export.fx import to_fx
+
+        return to_fx(self._live("be replayed"))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Run the recorded ops on new inputs. The result is eager's, or a ReplayError."""
+        return self._replay(*args, **kwargs)
+
+    @cached_property
+    def _replay(self) -> Any:
+        from tracelab.export.replay import Replay
+
+        return Replay(self._live("be replayed"))
+
+    def _live(self, action: str) -> Session:
+        if self._session is None:
+            error = ReplayError if "replay" in action else RuntimeError
+            raise error(f"A loaded trace holds no model and no code, so it cannot {action}.")
+        return self._session
+
+    def _handles(self, name: str, kind: Any, records: list[Any]) -> list[Any]:
+        if len(self._lists.get(name, ())) != len(records) or not records:
+            self._lists[name] = [kind._of(self._owner, record) for record in records]
+        return self._lists[name]
+
+    def __repr__(self) -> str:
+        return f"<Trace {text.headline(self._run)}>"
+
+    def __str__(self) -> str:
+        return text.report(self._run)
+
+    def _ipython_display_(self) -> None:
+        from tracelab.display.notebook import show_trace
+
+        show_trace(self._run, self._session, self)
