@@ -49,7 +49,8 @@ def test_parameter_gradients_are_pytorchs(name):
 
 @pytest.mark.parametrize("name", sorted(set(CASES) - NO_HOOKS))
 def test_module_gradients_equal_hooks(name):
-    assert assert_matches_hooks(CASES[name]) > 0
+    # The hooks of a module that calls itself fire in an order that says nothing about the calls.
+    assert assert_matches_hooks(CASES[name], skip=[""] if "recursion" in name else []) > 0
 
 
 @every_case

@@ -106,7 +106,7 @@ class Pass:
         self, total: Flow, flows: list[Flow], inside: tuple[int, ...], tap: Tap
     ) -> Flow | None:
         """As a share of known ops, plus whatever came from code after the trace."""
-        if len(inside) == len(flows):
+        if len(inside) == len(flows) or 0 in total.value.shape:
             return total
         with unobserved():
             if _same(_sum(flows), total.tensor):

@@ -91,12 +91,14 @@ class Outside:
         return entry
 
     def _stranger(self, tensor: Tensor, argument: str | None) -> Entry:
+        if tensor.is_meta and not argument:  # It has no contents to account for.
+            return self.tracker.add_outside(tensor, "buffer", "placeholder")
         frames = user_frames(sys._getframe(), self.recorder.stacks.scopes[0].frame)
         name = argument or variable_name(tensor, frames) or "tensor"
         entry = self._input(tensor, name, renameable=not argument)
         if not self.is_quiet:
             message = (
-                f"No recorded op made {name}. It comes from before the trace, or from code that "
+                f"No recorded op made {'a tensor here' if name == 'tensor' else name}. It comes from before the trace, or from code that "
                 "tracelab cannot see: another thread, NumPy or a C++ extension."
             )
             source = source_of(self.recorder.stacks.read(sys._getframe()))

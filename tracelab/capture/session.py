@@ -142,7 +142,7 @@ class Session:
         for key, module in recorder.modules.live.items():
             record = recorder.modules.records[key]
             self.modules[record.path] = module
-            self.model_state[record.path] = module.training, dict(internals.own_children(module))
+            self.model_state[record.path] = module.training, dict(internals.own_children(module).items())
             for name, parameter in internals.own_parameters(module).items():
                 if parameter is not None and (entry := tracker.find(parameter)):
                     record.parameters[name] = entry.value.original

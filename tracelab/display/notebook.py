@@ -64,7 +64,7 @@ class _Output:
     def _bundle(self, payload: str, plain: str) -> dict[str, Any]:
         model = self.widget.model_id
         return {
-            MIME: {"version": document.VERSION, "model_id": model, "payload": payload},
+            MIME: {"version": document.VERSION, "key": self.widget.key, "payload": payload},
             _WIDGET_MIME: {"version_major": 2, "version_minor": 0, "model_id": model},
             **({"image/svg+xml": self.picture} if self.picture else {}),
             "text/plain": plain,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gzip
+import secrets
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
@@ -47,6 +48,7 @@ def _bundle_id() -> str:
 
 class Explorer(anywidget.AnyWidget):
     payload = traitlets.Unicode().tag(sync=True)
+    key = traitlets.Unicode().tag(sync=True)  # By which a saved output finds its live widget.
     bundle = traitlets.Unicode().tag(sync=True)
     picture = traitlets.Unicode().tag(sync=True)  # Shown where there is no bundle.
 
@@ -56,7 +58,7 @@ class Explorer(anywidget.AnyWidget):
         self._esm = asset("loader.js")
         # A batch run such as nbconvert would store the bundle in the notebook.
         extra = {"bundle": _bundle_id()} if is_interactive else {"picture": picture}
-        super().__init__(payload=payload, **extra)
+        super().__init__(payload=payload, key=secrets.token_hex(8), **extra)
         self.answer: Callable[[Any], Reply] | None = answer
         self.on_msg(self._reply)
 

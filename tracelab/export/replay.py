@@ -36,7 +36,7 @@ class Replay:
             if module.training != training:
                 mode = "training" if training else "eval"
                 raise ReplayError(f"The trace is pinned to {name} being in {mode} mode. Trace again.")
-            if children != own_children(module):
+            if children != dict(own_children(module).items()):
                 raise ReplayError(f"The layers of {name} have changed since the trace. Trace again.")
 
     def _by_signature(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:

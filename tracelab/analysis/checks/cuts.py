@@ -110,18 +110,24 @@ def _is_straight_through(flow: Dataflow, cut: OpRecord) -> bool:
 
 
 def _report(run: Run, op: OpRecord, names: list[str]) -> FindingRecord:
-    severity: Severity = "warning"
     if op.grad_enabled:
         value = next(value for value in op.inputs if value.requires_grad)
         cause = f"{op.name} cuts {value_text(run, value)} {shape_text(value.shape)} off the graph"
         fix = "Keep to differentiable torch ops here."
     else:
         cause, fix = f"{op.name} runs with gradients disabled", "Move it out of torch.no_grad()."
-    owners = {m for m in run.modules if any(v.name in names for v in m.parameters.values())}
-    calls = [call for call in run.calls if call.module in owners]
-    is_apart = not op.grad_enabled or any(call.module.root not in {m.root for m in owners} for call in run.calls if call.module.trainable)
-    if calls and is_apart and not any(call.training for call in calls):
-        severity = "note"  # A teacher or a feature extractor, in eval mode.
-    message = f"{cause}, so {listing(names)} shape{'s' * (len(names) == 1)} the output but get{'s' * (len(names) == 1)} no gradient."
+    s = "s" * (len(names) == 1)
+    message = f"{cause}, so {listing(names)} shape{s} the output but get{s} no gradient."
     fix += " If this is meant, freeze the parameters with requires_grad_(False)."
+    severity: Severity = "note" if _is_teacher(run, op, set(names)) else "warning"
     return run.finding("gradient-cut", severity, op, message, fix)
+
+
+def _is_teacher(run: Run, cut: OpRecord, names: set[str]) -> bool:
+    """A part in eval mode, under no_grad or a model of its own, is not meant to learn."""
+    users = [op for op in run.ops if any(value.name in names for value in op.inputs)]
+    calls = [run.calls[op.call] for op in users if op.call is not None]
+    roots = {call.module.root for call in calls}
+    has_student = any(module.trainable and module.root not in roots for module in run.modules)
+    is_apart = has_student or not cut.grad_enabled
+    return bool(calls) and is_apart and not any(call.training for call in calls)

@@ -1,0 +1,9 @@
+declare module "*.css" {
+  const text: string;
+  export default text;
+}
+declare module "worker:code" {
+  const text: string;
+  export default text;
+}
+declare const VERSION: string;

@@ -1,0 +1,89 @@
+/** The entry point: draws a document into an element. */
+import { Component, render, type ComponentChildren } from "preact";
+import { useEffect, useState } from "preact/hooks";
+import { warmUp } from "./graph/layout";
+import type { Host } from "./host";
+import { unpack } from "./packing";
+import { parseDocument, type Doc, type WatchDoc } from "./schema";
+import styles from "./style.css";
+import type { Kernel } from "./transport";
+import { Explorer } from "./views/Explorer";
+import { Watch } from "./views/Watch";
+
+export { warmUp };
+
+export interface Options {
+  /** A packed document, or a document's JSON. */
+  payload: unknown;
+  kernel?: Kernel;
+  host?: Host;
+  /** Whether to take the element's whole height. */
+  fill?: boolean;
+}
+
+export interface Mounted {
+  update(changes: Partial<Options>): void;
+  dispose(): void;
+}
+
+export function mount(element: HTMLElement, first: Options): Mounted {
+  const sheet = `tracelab-styles-${VERSION}`;
+  if (!document.getElementById(sheet)) {
+    document.head.append(Object.assign(document.createElement("style"), { id: sheet, textContent: styles }));
+  }
+  warmUp();
+  let options = first;
+  const draw = () => render(<Root {...options} />, element);
+  draw();
+  return {
+    update(changes) {
+      const keys = Object.keys(changes) as (keyof Options)[];
+      if (keys.every((key) => options[key] === changes[key])) return;
+      options = { ...options, ...changes };
+      draw();
+    },
+    dispose: () => render(null, element),
+  };
+}
+
+function Root({ payload, ...rest }: Options) {
+  const [doc, setDoc] = useState<Doc | WatchDoc | Error>();
+  useEffect(() => {
+    let isCurrent = true;
+    (typeof payload === "string" ? unpack(payload) : Promise.resolve(payload))
+      .then(parseDocument)
+      .catch((error: Error) => error)
+      .then((result) => isCurrent && setDoc(result));
+    return () => void (isCurrent = false);
+  }, [payload]);
+  return (
+    // Without the attribute, JupyterLab would take keys such as "b" for its own shortcuts.
+    <div data-tracelab class={rest.fill ? "tl tl-fill" : "tl"} data-lm-suppress-shortcuts="true">
+      {doc instanceof Error ? (
+        <Damaged error={doc} />
+      ) : (
+        <Boundary>
+          {doc?.format === "tracelab" && <Explorer source={doc} {...rest} />}
+          {doc?.format === "tracelab-watch" && <Watch doc={doc} {...rest} />}
+        </Boundary>
+      )}
+    </div>
+  );
+}
+
+function Damaged({ error }: { error: Error }) {
+  return (
+    <p class="tl-damaged" role="alert">
+      tracelab cannot show this saved trace, which is damaged or too new: {error.message}. Run the
+      code again to replace it.
+    </p>
+  );
+}
+
+class Boundary extends Component<{ children: ComponentChildren }, { error?: Error }> {
+  static getDerivedStateFromError = (error: Error) => ({ error });
+
+  render() {
+    return this.state.error ? <Damaged error={this.state.error} /> : this.props.children;
+  }
+}

@@ -1,0 +1,108 @@
+/** What tracelab adds to a cell's CodeMirror editor. */
+import { StateEffect, StateField, type Text } from "@codemirror/state";
+import { Decoration, EditorView, hoverTooltip, type DecorationSet } from "@codemirror/view";
+import { toCharacters, toUnits, type Range } from "../graph/sources";
+import type { Annotation } from "../host";
+
+interface Listener {
+  onCursor(line: number, col: number): void;
+  onEdit(): void;
+}
+
+const setMark = StateEffect.define<DecorationSet>();
+const setAnnotations = StateEffect.define<DecorationSet>();
+const listeners = new WeakMap<EditorView, Set<Listener>>();
+
+/** Decorations that an edit clears, since they describe the text as it ran. */
+const untilEdited = (effect: typeof setMark) =>
+  StateField.define<DecorationSet>({
+    create: () => Decoration.none,
+    update: (decorations, { docChanged, effects }) =>
+      effects.findLast((each) => each.is(effect))?.value ?? (docChanged ? Decoration.none : decorations),
+    // Outer decorations wrap the syntax colours, so one range is one element.
+    provide: (field) => EditorView.outerDecorations.from(field),
+  });
+const annotations = untilEdited(setAnnotations);
+
+const findingOnHover = hoverTooltip((view, pos) => {
+  const texts: string[] = [];
+  view.state.field(annotations).between(pos, pos, (_from, _to, { spec }) => {
+    if (spec.message) texts.push(spec.message);
+  });
+  const dom = Object.assign(document.createElement("div"), { className: "tracelab-tooltip", textContent: texts.join("\n") });
+  return texts.length ? { pos, create: () => ({ dom }) } : null;
+});
+
+const report = EditorView.updateListener.of(({ view, state, docChanged, transactions }) => {
+  const { head, empty } = state.selection.main;
+  const line = state.doc.lineAt(head);
+  const hasMoved = empty && transactions.some((each) => each.isUserEvent("select"));
+  for (const listener of listeners.get(view) ?? []) {
+    if (docChanged) listener.onEdit();
+    else if (hasMoved) listener.onCursor(line.number, toCharacters(line.text, head - line.from));
+  }
+});
+
+const theme = EditorView.baseTheme({
+  ".tracelab-highlight": { background: "rgb(255 201 51 / 30%)", borderBottom: "2px solid #e0a800" },
+  ".tracelab-error": { textDecoration: "underline wavy var(--jp-error-color1)" },
+  ".tracelab-warning": { textDecoration: "underline wavy var(--jp-warn-color1)" },
+  ".tracelab-shape::after": {
+    content: "attr(data-shape)",
+    marginLeft: "1.5em",
+    color: "var(--jp-ui-font-color2)",
+    fontSize: "90%",
+    fontStyle: "italic",
+  },
+  ".tracelab-tooltip": {
+    maxWidth: "480px",
+    padding: "4px 8px",
+    background: "var(--jp-layout-color1)",
+    color: "var(--jp-ui-font-color0)",
+    fontFamily: "var(--jp-ui-font-family)",
+    whiteSpace: "pre-wrap",
+  },
+});
+
+function equip(view: EditorView): Set<Listener> {
+  let set = listeners.get(view);
+  if (!set) {
+    listeners.set(view, (set = new Set()));
+    const extensions = [untilEdited(setMark), annotations, findingOnHover, report, theme];
+    view.dispatch({ effects: StateEffect.appendConfig.of(extensions) });
+  }
+  return set;
+}
+
+export function offsetsOf(text: Text, { line, col, endLine, endCol }: Range): [number, number] {
+  const at = (number: number, column: number) => {
+    const found = text.line(Math.min(Math.max(number, 1), text.lines));
+    return found.from + toUnits(found.text, column);
+  };
+  return [at(line, col), at(endLine, endCol)];
+}
+
+export function listen(view: EditorView, listener: Listener): () => void {
+  const set = equip(view).add(listener);
+  return () => set.delete(listener);
+}
+
+export function mark(view: EditorView, range: Range | undefined): void {
+  equip(view);
+  const [from, to] = range ? offsetsOf(view.state.doc, range) : [0, 0];
+  const marks = from < to ? Decoration.mark({ class: "tracelab-highlight" }).range(from, to) : [];
+  view.dispatch({ effects: setMark.of(Decoration.set(marks)) });
+}
+
+export function annotate(view: EditorView, list: Annotation[]): void {
+  equip(view);
+  const { doc } = view.state;
+  const ranges = list.flatMap(({ range, kind, text }) => {
+    const [from, to] = offsetsOf(doc, range);
+    if (kind === "shape") {
+      return Decoration.line({ class: "tracelab-shape", attributes: { "data-shape": text } }).range(doc.lineAt(to).from);
+    }
+    return from < to ? Decoration.mark({ class: `tracelab-${kind}`, message: text }).range(from, to) : [];
+  });
+  view.dispatch({ effects: setAnnotations.of(Decoration.set(ranges, true)) });
+}

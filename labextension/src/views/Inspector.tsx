@@ -1,0 +1,136 @@
+/** Everything about the selected node: its source, its tensors, and its gradients. */
+import { useEffect, useRef } from "preact/hooks";
+import { formatNumber, plural } from "../format";
+import { METRICS } from "../graph/metrics";
+import { placesOf, rangeOf } from "../graph/sources";
+import { callOf, moduleOf, nameOf, opOf } from "../graph/tree";
+import { lookup, type Node, type Op } from "../schema";
+import { BackwardStep, Gradients, LocalRule } from "./Gradients";
+import { Excerpt, Source } from "./Source";
+import { useStore } from "./state";
+import { Values, type Row } from "./Values";
+
+const OPAQUE: Record<string, string> = {
+  function: "A custom autograd.Function. Its gradient comes from its own backward.",
+  script: "TorchScript. Open it to see its ops. Values and gradients show at its boundary only.",
+  numpy: "Data passes through NumPy, where tracelab cannot follow it. The edges are a guess.",
+  thread: "This ran on another thread, which tracelab does not record.",
+  "torch.func": "The border of a torch.func transform. Inside, tracelab records shapes only.",
+  unknown: "Work that tracelab could not see, such as a C++ extension or another thread.",
+};
+
+export function Inspector() {
+  const store = useStore();
+  const { doc, selected, finding, step } = store.state;
+  const element = useRef<HTMLDivElement>(null);
+  const range = rangeOf(doc, finding?.site);
+  useEffect(() => element.current?.scrollTo(0, 0), [step === undefined]);
+  return (
+    <div ref={element} class="tl-inspector" data-panel="inspector" role="group" aria-label="Inspector" tabIndex={0}>
+      {store.node ? (
+        <Details key={selected} node={store.node} />
+      ) : (
+        <>
+          {range && <Source key={finding?.site} places={[{ label: range.function, range }]} />}
+          <h4>This run</h4>
+          <Facts facts={doc.metadata} />
+          <p class="tl-quiet">Click a node to see its source, its tensors and its gradients.</p>
+          <p class="tl-quiet">
+            Keys: arrows move and open, <kbd>/</kbd> searches, and <kbd>s</kbd>, <kbd>n</kbd> and <kbd>r</kbd> step into, over and out (back, with Shift).
+          </p>
+          {!store.kernel && <p class="tl-remark">This is a snapshot. Tensor contents need a re-run.</p>}
+        </>
+      )}
+    </div>
+  );
+}
+
+function Details({ node }: { node: Node }) {
+  const store = useStore();
+  const { doc, light, step } = store.state;
+  const [op, call, module] = [opOf(doc, node), callOf(doc, node), moduleOf(doc, node)];
+  const rows = (ids: (number | null)[], fallback: string, names: string[] = []): Row[] =>
+    ids.map((id, at) => {
+      const own = lookup(doc.values, id)?.name;
+      return { id, name: names[at] ?? own ?? (ids.length > 1 ? `${fallback} ${at}` : fallback) };
+    });
+  const isTerminal = node.kind === "input" || node.kind === "output";
+  const given = op?.inputs ?? call?.inputs ?? (isTerminal ? [] : node.reads.flatMap(([, id]) => id ?? []));
+  const inputs = rows(given, "input", call?.input_names);
+  const outputs = rows(op?.outputs ?? call?.outputs ?? node.outputs, "output");
+  const parameters = call?.parameters.map(([name, id]) => ({ name, id })) ?? [];
+  const facts = [
+    module?.path ? module.type : op && lookup(doc.modules, lookup(doc.calls, op.call)?.module)?.path,
+    call && `call ${call.nth[0] + 1} of ${call.nth[1]}`,
+    call && (call.training ? "train" : "eval"),
+    op ? `op ${node.ref}` : !isTerminal && node.cost && plural(node.ops[1] - node.ops[0], "op"),
+    ...(["time", "flops"] as const).map((name) => {
+      const figure = METRICS[name].of(doc, node);
+      return figure && METRICS[name].format(figure) + (name === "flops" ? " FLOPs" : "");
+    }),
+  ];
+  return (
+    <>
+      <div class="tl-subject">
+        <h3>{nameOf(doc, node)}</h3>
+        {(["upstream", "downstream"] as const).map((direction) => (
+          <button aria-pressed={light === direction} title={`Light up what is ${direction}`} onClick={() => store.set({ light: light === direction ? undefined : direction })}>
+            {direction === "upstream" ? "Upstream" : "Downstream"}
+          </button>
+        ))}
+      </div>
+      <p class="tl-quiet">{facts.filter(Boolean).join(" · ")}</p>
+      {op?.error && <p class="tl-remark tl-error">{op.error}</p>}
+      {op?.opaque && <p class="tl-remark">{OPAQUE[op.opaque]}</p>}
+      {op?.diff && <Difference diff={op.diff} />}
+      {(op || call || node.kind === "inner") && <Source places={placesOf(doc, node)} />}
+      {op?.diff && <OtherSource diff={op.diff} />}
+      {step !== undefined && <BackwardStep index={step} />}
+      {call && <Facts facts={call.metadata} />}
+      <section data-panel="forward">
+        <h4>Forward</h4>
+        {op && <code class="tl-signature">{`${op.name}(${op.arguments})`}</code>}
+        <Values title="Inputs" rows={inputs} total={op?.counts?.[0]} />
+        <Values title={isTerminal ? "" : "Outputs"} rows={outputs} total={op?.counts?.[1]} />
+        <Values title="Parameters" rows={parameters} />
+      </section>
+      <Gradients node={node} inputs={inputs} outputs={outputs} parameters={parameters} />
+      {op?.rule && step === undefined && <LocalRule rule={op.rule} />}
+    </>
+  );
+}
+
+function Difference({ diff }: { diff: NonNullable<Op["diff"]> }) {
+  const errors = `Relative error ${formatNumber(diff.error, 3)}, and of the gradients ${formatNumber(diff.grad_error, 3)}.`;
+  return (
+    <p class={diff.reason ? "tl-remark tl-warning" : "tl-remark"} data-panel="diff">
+      {diff.reason ? `Differs by ${diff.reason}: ${diff.message}.` : `The same within the tolerance, by their ${diff.basis}.`} {errors}
+    </p>
+  );
+}
+
+function OtherSource({ diff }: { diff: NonNullable<Op["diff"]> }) {
+  const range = rangeOf(useStore().state.doc, diff.site);
+  return (
+    <section data-panel="other-source">
+      <h4>
+        Second run <span class="tl-quiet">{range && `${range.file.name}:${range.line}`}</span>
+      </h4>
+      {range ? <Excerpt range={range} /> : <p class="tl-quiet">It has no op in this place.</p>}
+    </section>
+  );
+}
+
+function Facts({ facts }: { facts: Record<string, unknown> }) {
+  const entries = Object.entries(facts).filter(([, value]) => value !== null);
+  return entries.length ? (
+    <dl class="tl-facts" data-panel="metadata">
+      {entries.map(([key, value]) => (
+        <>
+          <dt>{key}</dt>
+          <dd>{typeof value === "string" ? value : JSON.stringify(value)}</dd>
+        </>
+      ))}
+    </dl>
+  ) : null;
+}

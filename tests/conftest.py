@@ -1,0 +1,15 @@
+import pytest
+import torch
+
+import tracelab
+
+
+@pytest.fixture(autouse=True)
+def repeatable():
+    """TorchScript optimises a graph on its second run, which would make twins differ."""
+    torch.manual_seed(0)
+    before = {name: getattr(tracelab.settings, name) for name in tracelab.settings.__slots__}
+    with torch.jit.optimized_execution(False):
+        yield
+    for name, value in before.items():
+        setattr(tracelab.settings, name, value)
