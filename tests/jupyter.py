@@ -182,7 +182,7 @@ class Notebook:
         """The explorer in a cell's output, once it has drawn its graph."""
         errors = [output for output in self.outputs(index) if output["output_type"] == "error"]
         assert len(errors) < max(len(self.outputs(index)), 1), "\n".join(errors[0]["traceback"])
-        self.evaluate("void panel.content.scrollToItem(argument, 'end').catch(() => {})", index)
+        self.evaluate("void panel.content.scrollToItem(argument, 'start').catch(() => {})", index)
         root = self.cell(index).locator("[data-tracelab]")
         settle(root)
         return root
@@ -203,7 +203,9 @@ class Notebook:
 
     def set_theme(self, name):
         self.command("apputils:change-theme", {"theme": f"JupyterLab {name}"})
-        self.page.wait_for_selector(f'body[data-jp-theme-name="JupyterLab {name}"]', state="attached")
+        self.page.wait_for_selector(
+            f'body[data-jp-theme-name="JupyterLab {name}"]', state="attached"
+        )
         self.page.wait_for_selector("#jupyterlab-splash", state="detached")
 
 

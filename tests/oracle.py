@@ -92,7 +92,8 @@ def assert_matches_hooks(build, skip=()):
             for ours, theirs in ((call.grad_input, grad_input), (call.grad_output, grad_output)):
                 assert len(ours) == len(theirs), path
                 for value, tensor in zip(ours, theirs):
-                    if tensor is not None:
+                    # The hooks report zeros for a tensor that gets no gradient.
+                    if tensor is not None and (value or dense(tensor).any()):
                         assert value is not None, path
                         torch.testing.assert_close(dense(value.tensor), dense(tensor), msg=path)
                         compared += 1

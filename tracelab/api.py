@@ -13,7 +13,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from tracelab.breaking import Breaker, BreakOn
-from tracelab.capture.names import closure_of
+from tracelab.capture.names import closure_of, locals_of
 from tracelab.capture.recorder import Recorder
 from tracelab.capture.session import Session, hide_own_frames
 from tracelab.capture.source import LiveCode
@@ -43,7 +43,9 @@ class Recording:
             raise TypeError('break_on must be "nan", a module path glob, or a function of an Op.')
         self._keep = parse_keep(keep)
         if break_on == "nan" and self._keep == "shapes":
-            raise ValueError('To stop at a NaN tracelab must read the tensors, so keep cannot be "shapes".')
+            raise ValueError(
+                'To stop at a NaN tracelab must read the tensors, so keep cannot be "shapes".'
+            )
         self._backward, self._symbolic, self._break_on = backward, symbolic, break_on
         self._metadata = Metadata(metadata)
         self._ignore = settings.ignore | parse_kinds(ignore)
@@ -51,7 +53,9 @@ class Recording:
 
     def __enter__(self) -> Trace:
         frame = sys._getframe(1)
-        trace = self._begin("with tracelab.record()", frame.f_back, None, [frame.f_locals, frame.f_globals])
+        trace = self._begin(
+            "with tracelab.record()", frame.f_back, None, [locals_of(frame), frame.f_globals]
+        )
         self._session.start()
         return trace
 
@@ -79,7 +83,9 @@ class Recording:
         self._session.recorder.on_op = self._breaker or None
         return self._trace
 
-    def _run(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _run(
+        self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
         __tracebackhide__ = True
         try:
             self._session.start()
@@ -156,7 +162,9 @@ def _check_call(fn: Any, args: Any, kwargs: Any, unknown: dict[str, Any], caller
             f"To pass it to the traced function, write kwargs={{{name!r}: ...}}."
         )
     if fn is None or LiveCode(caller.f_code, False).is_decorating(caller.f_lasti, fn):
-        raise TypeError("trace is not a decorator: it runs a function once. Write tracelab.trace(fn, args).")
+        raise TypeError(
+            "trace is not a decorator: it runs a function once. Write tracelab.trace(fn, args)."
+        )
     if not callable(fn):
         raise TypeError(
             f"trace() needs a function or a module, not a {type(fn).__name__}. "
@@ -171,7 +179,11 @@ def _check_call(fn: Any, args: Any, kwargs: Any, unknown: dict[str, Any], caller
         raise TypeError(f"args must be one tensor or an iterable. Write args=({args!r:.30},).")
     if kwargs is not None and not isinstance(kwargs, Mapping):
         raise TypeError("kwargs must be a dict. Pass several arguments as trace(fn, (a, b)).")
-    return type(fn).__name__ if isinstance(fn, nn.Module) else getattr(fn, "__name__", type(fn).__name__)
+    return (
+        type(fn).__name__
+        if isinstance(fn, nn.Module)
+        else getattr(fn, "__name__", type(fn).__name__)
+    )
 
 
 def record(

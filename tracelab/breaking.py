@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-import pdb
+import bdb
 import sys
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+from tracelab.analysis.checks.non_finite import has_infinite_argument
 from tracelab.analysis.describe import op_text
 from tracelab.capture.contents import non_finite
 from tracelab.capture.modules import matches
+from tracelab.capture.patches import paused
 from tracelab.capture.source import ipython_shell
 from tracelab.capture.stacks import user_frames
 from tracelab.handles import Op, Owner
-from tracelab.analysis.checks.non_finite import has_infinite_argument
 from tracelab.records import OpRecord
 
 BreakOn = str | Callable[[Op], object]
@@ -60,9 +61,18 @@ def _makes_non_finite(op: OpRecord) -> bool:
 
 
 def _debug(frame: FrameType) -> None:
+    import pdb
+
     shell = ipython_shell()
     kind: Any = shell.InteractiveTB.debugger_cls if shell else pdb.Pdb
-    debugger = kind(skip=["tracelab", "tracelab.*"])
+
+    class Debugger(kind):  # type: ignore[misc]
+        def interaction(self, *args: Any) -> None:
+            """What the user evaluates at the prompt is no part of the run."""
+            with paused():
+                super().interaction(*args)
+
+    debugger = Debugger(skip=["tracelab", "tracelab.*"])
     # `set_trace` alone would stop on the next line to run. Prompt here, then hand over to it.
     debugger.reset()
     outer: FrameType | None = frame
@@ -72,6 +82,6 @@ def _debug(frame: FrameType) -> None:
     debugger.set_step()
     debugger.interaction(frame, None)
     if debugger.quitting:
-        raise pdb.bdb.BdbQuit  # type: ignore[attr-defined]
+        raise bdb.BdbQuit
     if debugger.breaks or debugger.stoplineno != -1 or debugger.stopframe is not debugger.botframe:
         sys.settrace(debugger.trace_dispatch)

@@ -41,7 +41,9 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     run.add_argument("script")
-    run.add_argument("-o", "--output", help="the trace file (default: SCRIPT with the suffix .tracelab)")
+    run.add_argument(
+        "-o", "--output", help="the trace file (default: SCRIPT with the suffix .tracelab)"
+    )
     run.add_argument("--keep", choices=KEEP_LEVELS, default="auto")
     run.set_defaults(run=_run)
 
@@ -73,7 +75,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _load_trace(path: str) -> tracelab.Trace:
     loaded = tracelab.load(path)
     if not isinstance(loaded, tracelab.Trace):
-        raise ValueError(f"{path} holds a training history, not one trace. Open it with tracelab.load.")
+        raise ValueError(
+            f"{path} holds a training history, not one trace. Open it with tracelab.load."
+        )
     return loaded
 
 
@@ -109,7 +113,9 @@ def _run(options: argparse.Namespace) -> int:
 
 def _tutorials(options: argparse.Namespace) -> int:
     package = Path(__file__).parent
-    course = package / "notebooks" if (package / "notebooks").is_dir() else package.parent / "notebooks"
+    course = (
+        package / "notebooks" if (package / "notebooks").is_dir() else package.parent / "notebooks"
+    )
     target = Path(options.dir)
     target.mkdir(parents=True, exist_ok=True)
     for lesson in sorted(course.glob("*.ipynb")):

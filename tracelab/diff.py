@@ -37,7 +37,9 @@ class Diff:
 
     def __init__(self, a: Trace, b: Trace, rtol: float | None, atol: float | None) -> None:
         if type(b) is not type(a):
-            raise TypeError(f"diff needs another Trace, not a {type(b).__name__}. For a file, load it first.")
+            raise TypeError(
+                f"diff needs another Trace, not a {type(b).__name__}. For a file, load it first."
+            )
         if any(not limit >= 0 for limit in (rtol, atol) if limit is not None):
             raise ValueError(f"rtol and atol must be 0 or more, not {rtol} and {atol}.")
         self._a, self._b = a, b
@@ -58,14 +60,20 @@ class Diff:
 
     def _change(self, comparison: Comparison, following: list[int]) -> Change:
         ops = []
-        for trace, op, at in zip((self._a, self._b), (comparison.a, comparison.b), following, strict=True):
+        for trace, op, at in zip(
+            (self._a, self._b), (comparison.a, comparison.b), following, strict=True
+        ):
             records = trace._run.ops
             op = op or (records[min(at, len(records) - 1)] if records else None)
             ops.append(op and Op._of(trace._owner, op))
         change = Change(ops)
         trace, op = (self._a, comparison.a) if comparison.a else (self._b, comparison.b)
         assert op is not None and comparison.reason is not None
-        change.reason, change.basis, change.error = comparison.reason, comparison.gap.basis, comparison.gap.error
+        change.reason, change.basis, change.error = (
+            comparison.reason,
+            comparison.gap.basis,
+            comparison.gap.error,
+        )
         change.message = f"{op_text(trace._run, op)}: {comparison.message}"
         return change
 

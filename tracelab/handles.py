@@ -7,7 +7,7 @@ from typing import Any, Generic, Self, TypeVar
 
 from torch import Size, Tensor
 
-from tracelab.analysis.describe import dtype_text, module_text, shape_text, variable_of
+from tracelab.analysis.describe import dtype_text, module_text, shapes_text, variable_of
 from tracelab.analysis.modules import parameters_of
 from tracelab.config import check_metadata
 from tracelab.records import (
@@ -78,8 +78,10 @@ class Value(_Handle[ValueRecord]):
         return variable_of(self._owner.run, self._record)
 
     @property
-    def shape(self) -> tuple[int | None, ...]:
-        """A `torch.Size`, or for a nested tensor a tuple with None for the ragged size."""
+    def shape(self) -> tuple[int | None, ...] | None:
+        """A `torch.Size`. A nested tensor has None for a ragged size. Inside TorchScript, None."""
+        if self._record.role == "inlined":
+            return None
         shape = self._record.shape
         return shape if None in shape else Size(shape)  # type: ignore[arg-type]
 
@@ -114,7 +116,7 @@ class Value(_Handle[ValueRecord]):
 
     def __repr__(self) -> str:
         name = self.name or ("gradient" if self._record.role == "gradient" else None)
-        facts = [name, shape_text(self.shape), dtype_text(self.dtype)]
+        facts = [name, shapes_text([self._record]), dtype_text(self.dtype)]
         return f"<Value {' '.join(filter(None, facts))}>"
 
 
@@ -237,7 +239,7 @@ class Call(_Handle[CallRecord]):
         return grad and Value._of(self._owner, grad)
 
     def __repr__(self) -> str:
-        shapes = ", ".join(shape_text(value.shape) for value in self._record.outputs[:3])
+        shapes = shapes_text(self._record.outputs)
         return f"<Call {module_text(self._record.module)}{' -> ' * bool(shapes)}{shapes}>"
 
 

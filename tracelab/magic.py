@@ -10,7 +10,13 @@ from typing import Any
 
 from IPython.core.completer import CompletionContext, SimpleCompletion, context_matcher
 from IPython.core.error import UsageError
-from IPython.core.magic import Magics, line_cell_magic, magics_class, needs_local_scope, no_var_expand
+from IPython.core.magic import (
+    Magics,
+    line_cell_magic,
+    magics_class,
+    needs_local_scope,
+    no_var_expand,
+)
 from torch import nn
 
 from tracelab.api import Recording
@@ -146,15 +152,21 @@ class TraceMagics(Magics):
         shell: Any = self.shell
         options, returns, code = parse_options(line)
         if cell is not None and code and not code.startswith("#"):
-            raise UsageError(f"%%trace takes only options on its first line. Move {code!r} below it.")
+            raise UsageError(
+                f"%%trace takes only options on its first line. Move {code!r} below it."
+            )
         if running_recorder():
-            raise UsageError("A trace is already running, and traces cannot be nested. Remove the inner one.")
+            raise UsageError(
+                "A trace is already running, and traces cannot be nested. Remove the inner one."
+            )
         try:
             recording = Recording(**options)
         except (TypeError, ValueError) as error:
             raise UsageError(str(error)) from None
         namespace = shell.user_ns if local_ns is None else local_ns
-        program = _Program(shell, self.running_cell, code if cell is None else cell, cell is not None)
+        program = _Program(
+            shell, self.running_cell, code if cell is None else cell, cell is not None
+        )
         title = one_line(code if cell is None else cell.strip().split("\n")[0], 80)
         trace = recording._begin(title, sys._getframe(), None, [namespace, shell.user_ns])
         try:
@@ -180,7 +192,9 @@ class _Program:
             tree = ast.parse(text, filename)
         except SyntaxError as error:
             where = f" on line {line + blank + (error.lineno or 1) - 1}" if is_cell else ""
-            raise UsageError(f"%trace found a SyntaxError{where}: {error.msg}: {(error.text or code).strip()}") from None
+            raise UsageError(
+                f"%trace found a SyntaxError{where}: {error.msg}: {(error.text or code).strip()}"
+            ) from None
         if not tree.body:
             raise UsageError("%trace needs code to run, as in: %trace model(x)")
         first = source.split_lines(code.lstrip("\n"))[0]
@@ -215,12 +229,18 @@ def _place(running_cell: str, code: str, is_cell: bool) -> tuple[str, int, int]:
     cell = "\n".join(found.document.lines.values()) if caller and found else running_cell
     lines = source.split_lines(cell)
     if is_cell:
-        start = next((n for n, text in enumerate(lines, 1) if text.lstrip().startswith("%%trace")), 0)
+        start = next(
+            (n for n, text in enumerate(lines, 1) if text.lstrip().startswith("%%trace")), 0
+        )
         if start and "\n".join(lines[start:]).strip() == code.strip():
             return cell, start + 1, 0
         return code, 1, 0
     near = caller.f_lineno if caller else 1
-    places = [n for n, text in enumerate(lines, 1) if "trace" in text and code and text.rstrip().endswith(code.rstrip())]
+    places = [
+        n
+        for n, text in enumerate(lines, 1)
+        if "trace" in text and code and text.rstrip().endswith(code.rstrip())
+    ]
     if not places:
         return code, 1, 0
     number = min(places, key=lambda n: (n < near, abs(n - near)))
@@ -250,7 +270,10 @@ def completions(shell: Any, line: str) -> tuple[str, list[str]]:
     if previous in ("--keep", "--break"):
         models = [v for k, v in shell.user_ns.items() if isinstance(v, nn.Module) and k[0] != "_"]
         paths = [path for model in models for path, _ in model.named_modules() if path]
-        return word.rpartition(",")[2], [*(KEEP_LEVELS if previous == "--keep" else ["nan"]), *paths]
+        return word.rpartition(",")[2], [
+            *(KEEP_LEVELS if previous == "--keep" else ["nan"]),
+            *paths,
+        ]
     return word, [*_FLAGS, *_VALUED] if word.startswith("-") else []
 
 

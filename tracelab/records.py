@@ -8,10 +8,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, Literal, Protocol, TypeAlias
+from typing import Any, Literal, Protocol, TypeAlias, final
 
 Severity: TypeAlias = Literal["error", "warning", "note"]
-Role: TypeAlias = Literal["input", "parameter", "buffer", "result", "gradient", "number"]
+Role: TypeAlias = Literal["input", "parameter", "buffer", "result", "gradient", "number", "inlined"]
 Side: TypeAlias = Literal["in", "out"]
 
 
@@ -30,7 +30,9 @@ class Document:
         lines[-1] = lines[-1][:end_col]
         lines[0] = lines[0][col:]
         text = "\n".join(lines)
-        return SourceRange(self.name, self.cell_id, line, col, end_line, end_col, text, function, self)
+        return SourceRange(
+            self.name, self.cell_id, line, col, end_line, end_col, text, function, self
+        )
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -68,6 +70,19 @@ class Code(Protocol):
         """The variables that take the result of the expression."""
 
 
+@dataclass(eq=False)
+class KnownSites:
+    """Stands in for a code object where the ranges are known: an offset is a place in the list."""
+
+    ranges: list[SourceRange]
+
+    def locate(self, offset: int) -> SourceRange | None:
+        return self.ranges[offset] if offset >= 0 else None
+
+    def assigned(self, offset: int) -> tuple[str, ...]:
+        return ()
+
+
 # Innermost frame first. Callers are shared between ops, so a stack costs one tuple.
 Stack: TypeAlias = "tuple[Code, int, Stack] | None"
 
@@ -86,6 +101,7 @@ def sources_of(stack: Stack) -> list[SourceRange]:
     return found[::-1]
 
 
+@final
 @dataclass(frozen=True, slots=True, repr=False)
 class Stats:
     """The first five describe the finite elements, and are None where there are too few."""
@@ -122,6 +138,7 @@ class Contents(Protocol):
         """Whether `stats` would have to scan a large parameter."""
 
 
+@final
 @dataclass(eq=False, slots=True)
 class ValueRecord:
     index: int  # Gradients count down from -1.
@@ -157,6 +174,7 @@ class ValueRecord:
         return self.contents.tensor() if self.contents else None
 
 
+@final
 @dataclass(eq=False, slots=True)
 class OpRecord:
     index: int
@@ -176,18 +194,7 @@ class OpRecord:
     result: Any = None  # What `item`, `bool` and their like returned.
     unpacked: int | None = None  # How many tensors it returned, if in a tuple or a list.
     error: str | None = None
-    inner: list[InnerOp] | None = None
     rule: dict[str, Any] | None = None  # Of a loaded op: its backward rule, as it was saved.
-
-
-@dataclass(frozen=True, slots=True)
-class InnerOp:
-    """An op inside TorchScript, read from its graph. It has no values."""
-
-    name: str
-    scope: str
-    source: SourceRange | None
-    after: tuple[int, ...]  # Earlier inner ops, or ~i for the outer op's input i.
 
 
 @dataclass(eq=False, slots=True)
@@ -206,6 +213,7 @@ class ModuleRecord:
         return self.define() if self.define else None
 
 
+@final
 @dataclass(eq=False, slots=True)
 class CallRecord:
     index: int
@@ -237,6 +245,7 @@ class Step:
     after: list[int]  # The steps that fed it.
 
 
+@final
 @dataclass(eq=False, slots=True)
 class Backward:
     kind: Literal["probe", "backward"]
@@ -292,6 +301,7 @@ class Signature:
     names: list[str]
 
 
+@final
 @dataclass(eq=False)
 class Run:
     title: str = ""
@@ -338,7 +348,13 @@ class Run:
             call = self.calls[call].parent
 
     def finding(
-        self, kind: str, severity: Severity, op: OpRecord, message: str, fix: str = "", *related: int
+        self,
+        kind: str,
+        severity: Severity,
+        op: OpRecord,
+        message: str,
+        fix: str = "",
+        *related: int,
     ) -> FindingRecord:
         """A finding that blames an op."""
         return FindingRecord(

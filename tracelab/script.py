@@ -87,5 +87,8 @@ def trace_script(script: Path, arguments: list[str], output: Path, keep: str) ->
             raise
         first.finish(None, None)
     if first.trace is None:
-        print(f"tracelab: {script} called no module with parameters, so there is no trace.", file=sys.stderr)
+        print(
+            f"tracelab: {script} called no module with parameters, so there is no trace.",
+            file=sys.stderr,
+        )
     return int(first.trace is None)

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, final
 
 from tracelab.analysis.findings import findings_of
 from tracelab.config import parse_kinds, suggest
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 FilePath = str | os.PathLike[str]
 
 
+@final
 class Trace:
     """One recorded run. Get one from `%trace -o`, `trace`, `record`, `last` or `load`."""
 
@@ -88,7 +89,9 @@ class Trace:
             raise TypeError(f'Index a trace as t["path"] or t["path", n], not with {key!r}.')
         calls = [call for call in self._run.calls if call.module.path == path]
         if not calls and any(module.path == path for module in self._run.modules):
-            inside = [c.module.path for c in self._run.calls if c.module.path.startswith(f"{path}.")]
+            inside = [
+                c.module.path for c in self._run.calls if c.module.path.startswith(f"{path}.")
+            ]
             hint = f" Its child {inside[0]!r} was." if inside else ""
             raise KeyError(f"The module {path!r} was never called.{hint}")
         if not calls:
@@ -97,7 +100,9 @@ class Trace:
             hint = f" Did you mean {ending[0]!r}?" if ending else suggest(path, paths)
             raise KeyError(f"No module {path!r} ran in this trace.{hint}")
         if not -len(calls) <= nth < len(calls):
-            raise IndexError(f"{path!r} has calls 0 to {len(calls) - 1}, so there is no call {nth}.")
+            raise IndexError(
+                f"{path!r} has calls 0 to {len(calls) - 1}, so there is no call {nth}."
+            )
         return Call._of(self._owner, calls[nth])
 
     def __contains__(self, path: object) -> bool:

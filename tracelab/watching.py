@@ -44,7 +44,9 @@ class Watch:
         The metrics are mean, std, zeros, grad_output, grad_input and update_ratio.
         """
         rows = self._history.series.items()
-        return {path: {metric: list(numbers) for metric, numbers in row.items()} for path, row in rows}
+        return {
+            path: {metric: list(numbers) for metric, numbers in row.items()} for path, row in rows
+        }
 
     def __getitem__(self, step: int) -> Trace:
         """The trace of a sampled step, with statistics but no tensors."""
@@ -117,7 +119,9 @@ class Watch:
 def watch(model: nn.Module, every: int = 50) -> Watch:
     """`with tracelab.watch(model) as w:` goes around a training loop, and samples every few steps."""
     if not isinstance(model, nn.Module):
-        raise TypeError(f"watch needs the nn.Module that the loop calls, not a {type(model).__name__}.")
+        raise TypeError(
+            f"watch needs the nn.Module that the loop calls, not a {type(model).__name__}."
+        )
     if isinstance(every, bool) or not isinstance(every, int) or every < 1:
         raise ValueError(f"every must be a whole number of steps, 1 or more, not {every!r}.")
     return Watch(model, History(every))

@@ -12,22 +12,30 @@ export function formatNumber(number: number | null | undefined, digits = 4): str
 }
 
 function scaled(number: number, base: number, units: string[]): string {
-  const power = Math.min(Math.max(Math.floor(Math.log(number) / Math.log(base)), 0), units.length - 1);
+  const power = Math.min(
+    Math.max(Math.floor(Math.log(number) / Math.log(base)), 0),
+    units.length - 1,
+  );
   return `${Number((number / base ** power).toPrecision(3))}${units[power]}`;
 }
 
 export const formatCount = (count: number) => scaled(count, 1000, ["", "K", "M", "B", "T", "P"]);
 export const formatFlops = (count: number) => scaled(count, 1000, ["", "K", "M", "G", "T", "P"]);
-export const formatBytes = (bytes: number) => scaled(bytes, 1024, [" B", " KB", " MB", " GB", " TB"]);
+export const formatBytes = (bytes: number) =>
+  scaled(bytes, 1024, [" B", " KB", " MB", " GB", " TB"]);
 export const formatSeconds = (seconds: number) => scaled(seconds * 1e6, 1000, [" µs", " ms", " s"]);
-export const plural = (count: number, noun: string) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
-export const clip = (text: string, most: number) => (text.length > most ? `${text.slice(0, most - 1)}…` : text);
+export const plural = (count: number, noun: string) =>
+  `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
+export const clip = (text: string, most: number) =>
+  text.length > most ? `${text.slice(0, most - 1)}…` : text;
 
-export function formatShape(value: Pick<Value, "shape">): string {
+export function formatShape(value: Pick<Value, "shape" | "role">): string {
+  if (value.role === "inlined") return "?";
   return value.shape.length ? value.shape.map((size) => size ?? "ragged").join("×") : "scalar";
 }
 
-export const numel = (value: Pick<Value, "shape">) => value.shape.reduce<number>((count, size) => count * (size ?? 0), 1);
+export const numel = (value: Pick<Value, "shape">) =>
+  value.shape.reduce<number>((count, size) => count * (size ?? 0), 1);
 
 export function formatData(data: number[]): string {
   const numbers = data.map((number) => formatNumber(number, data.length > 1 ? 3 : 4));

@@ -15,5 +15,9 @@ export interface Host {
   goTo(range: Range): void;
   annotate(annotations: Annotation[]): void;
   /** Reports the cursor in these cells, and edits to them, until the returned function is called. */
-  watch(files: File[], onCursor: (file: File, line: number, col: number) => void, onEdit: () => void): () => void;
+  watch(
+    files: File[],
+    onCursor: (file: File, line: number, col: number) => void,
+    onEdit: () => void,
+  ): () => void;
 }

@@ -29,7 +29,9 @@ export interface Mounted {
 export function mount(element: HTMLElement, first: Options): Mounted {
   const sheet = `tracelab-styles-${VERSION}`;
   if (!document.getElementById(sheet)) {
-    document.head.append(Object.assign(document.createElement("style"), { id: sheet, textContent: styles }));
+    document.head.append(
+      Object.assign(document.createElement("style"), { id: sheet, textContent: styles }),
+    );
   }
   warmUp();
   let options = first;

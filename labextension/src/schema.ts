@@ -17,25 +17,32 @@ const real = v.union([
   ),
 ]);
 const maybeReal = v.nullable(real);
-const span = v.tuple([v.number(), v.number()]);
+const span = v.tuple([count, count]);
 const table = <Row extends v.GenericSchema>(row: Row) => v.record(v.string(), row);
 const array = v.object({ shape: v.array(count), data: v.array(real) });
-const reads = v.array(v.tuple([v.nullable(v.number()), id]));
 
 const node = v.object({
-  kind: v.picklist(["root", "input", "output", "op", "call", "repeat", "pass", "group", "scope", "inner"]),
+  kind: v.picklist([
+    "root",
+    "input",
+    "output",
+    "op",
+    "call",
+    "repeat",
+    "pass",
+    "group",
+  ]),
   label: v.string(),
   ops: span,
   calls: span,
   ref: id,
   opens: v.boolean(),
-  reads,
+  reads: ids,
   outputs: ids,
-  carries: v.optional(reads),
+  carries: v.optional(ids),
   children: v.optional(v.array(v.string())),
   times: v.optional(v.pipe(whole, v.minValue(1))),
   minor: v.optional(v.boolean()),
-  site: v.optional(id),
   error: v.optional(maybeReal),
   cost: v.optional(v.object({ seconds: real, bytes: real, flops: real, parameters: real })),
 });
@@ -182,7 +189,10 @@ export type File = v.InferOutput<typeof file>;
 export type Finding = v.InferOutput<typeof finding>;
 export type NumberArray = v.InferOutput<typeof array>;
 
-function check<Schema extends v.GenericSchema>(schema: Schema, json: unknown): v.InferOutput<Schema> {
+function check<Schema extends v.GenericSchema>(
+  schema: Schema,
+  json: unknown,
+): v.InferOutput<Schema> {
   const result = v.safeParse(schema, json, { abortEarly: true });
   if (result.success) return result.output;
   throw new Error(`${v.getDotPath(result.issues[0]) ?? "the top level"} is not as the format says`);
@@ -242,6 +252,9 @@ export function merge(doc: Doc, more: Piece): Doc {
   };
 }
 
-export function lookup<Row>(rows: Record<string, Row>, key: number | null | undefined): Row | undefined {
+export function lookup<Row>(
+  rows: Record<string, Row>,
+  key: number | null | undefined,
+): Row | undefined {
   return key === null || key === undefined ? undefined : rows[key];
 }

@@ -73,7 +73,9 @@ export function connect(model: WidgetModel): Connection {
       announce();
     },
   };
-  model.on("msg:custom", (answer: Answer, buffers: DataView[]) => waiting.get(answer.id)?.(answer, buffers));
+  model.on("msg:custom", (answer: Answer, buffers: DataView[]) =>
+    waiting.get(answer.id)?.(answer, buffers),
+  );
   model.on("change:payload", announce);
   model.on("comm:close comm_live_update", connection.close);
   registry.connections.set(key, connection);
@@ -85,7 +87,9 @@ export function connect(model: WidgetModel): Connection {
 export function follow(key: string, explorer: Mounted): () => void {
   const update = () => {
     const connection = registry.connections.get(key);
-    explorer.update(connection ? { kernel: connection, payload: connection.payload() } : { kernel: undefined });
+    explorer.update(
+      connection ? { kernel: connection, payload: connection.payload() } : { kernel: undefined },
+    );
   };
   registry.listeners.add(update);
   update();

@@ -46,7 +46,11 @@ def align(a: Run, b: Run) -> list[Pair]:
             continue
         # Between two pairs, what is left on one side stands against what is left on the other.
         at = max(at, partner[op.index]) if op else len(b.ops)
-        others = [b.ops[extra.popleft()] for _ in range(len(extra)) if extra[0] < at] if extra and extra[0] < at else []
+        others = (
+            [b.ops[extra.popleft()] for _ in range(len(extra)) if extra[0] < at]
+            if extra and extra[0] < at
+            else []
+        )
         pairs += zip_longest(lonely, others)
         lonely = []
         if op:

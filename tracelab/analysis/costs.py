@@ -13,7 +13,7 @@ from tracelab.analysis.dataflow import argument
 from tracelab.records import OpRecord, Run
 
 
-def _product(a: Any, b: Any, out: Any) -> int:
+def _product(a: Any, b: Any, out: Any, /) -> int:
     """Any matrix product is one `mm` whose rows are the elements of the result."""
     return int(flop_counter.mm_flop((math.prod(out), a[-1]), (a[-1], 1)))
 
@@ -21,12 +21,14 @@ def _product(a: Any, b: Any, out: Any) -> int:
 def _convolution(transposed: bool) -> Callable[..., int]:
     def count(x: Any, weight: Any, out: Any) -> int:
         batch = (1,) * (len(weight) - len(x))
-        return int(flop_counter.conv_flop_count([*batch, *x], list(weight), [*batch, *out], transposed))
+        return int(
+            flop_counter.conv_flop_count([*batch, *x], list(weight), [*batch, *out], transposed)
+        )
 
     return count
 
 
-def _attention(query: Any, key: Any, out: Any) -> int:
+def _attention(query: Any, key: Any, out: Any, /) -> int:
     heads = math.prod(query[:-2])
     shapes = [query[-2:], key[-2:], (key[-2], out[-1])]
     return int(flop_counter.sdpa_flop_count(*((1, heads, *shape) for shape in shapes)))
@@ -42,7 +44,7 @@ _FORMULAS: dict[str, Callable[..., int]] = {
 
 def flops(op: OpRecord) -> int:
     """By torch's formulas, which count matrix products, convolutions and attention."""
-    if op.name not in _FORMULAS or not op.outputs or len(op.inputs) < 2:
+    if op.name not in _FORMULAS or not op.outputs or len(op.inputs) < 2 or op.opaque:
         return 0
     first = int(op.name in ("addmm", "baddbmm"))
     operands = [argument(op, first + i, "") for i in (0, 1)]

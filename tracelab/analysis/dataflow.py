@@ -55,7 +55,8 @@ class Dataflow:
     def by_name(self) -> dict[str, list[OpRecord]]:
         ops = defaultdict(list)
         for op in self.run.ops:
-            ops[op.name].append(op)
+            if op.opaque != "inlined":
+                ops[op.name].append(op)
         return dict(ops)
 
     @cached_property

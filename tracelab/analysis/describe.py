@@ -5,12 +5,26 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from tracelab.records import CallRecord, ModuleRecord, OpRecord, Run, ValueRecord, one_line, source_of
+from tracelab.records import (
+    CallRecord,
+    ModuleRecord,
+    OpRecord,
+    Run,
+    ValueRecord,
+    one_line,
+    source_of,
+)
 
 
 def shape_text(shape: Sequence[int | None]) -> str:
     sizes = ["ragged" if size is None else str(size) for size in shape]
     return f"({', '.join(sizes)}{',' * (len(sizes) == 1)})"
+
+
+def shapes_text(values: Sequence[ValueRecord]) -> str:
+    """The first two shapes. Those inside TorchScript are not known."""
+    shapes = [shape_text(value.shape) for value in values if value.role != "inlined"]
+    return ", ".join(shapes[:2]) + ", …" * (len(shapes) > 2)
 
 
 def dtype_text(dtype: Any) -> str:
@@ -86,4 +100,8 @@ def argument_text(run: Run, argument: Any) -> str:
         return ("[{}]" if isinstance(argument, list) else "({})").format(", ".join(items))
     if isinstance(argument, int | float | str | None) or type(argument).__module__ == "torch":
         return one_line(repr(argument), 40)
-    return "..." if argument is ... else str(getattr(argument, "_text", f"<{type(argument).__name__}>"))
+    return (
+        "..."
+        if argument is ...
+        else str(getattr(argument, "_text", f"<{type(argument).__name__}>"))
+    )

@@ -22,6 +22,7 @@ _TOLERANCES = {
     "complex64": (1.3e-6, 1e-5),
     "complex128": (1e-7, 1e-7),
 }
+_LEAVES = ("input", "parameter", "buffer")
 _CHUNK = 2**20
 
 
@@ -60,36 +61,57 @@ class Comparer:
     def _forward(self, a: OpRecord | None, b: OpRecord | None) -> Comparison:
         if not (a and b and _same_op(a, b)):
             names = [op.name if op else "nothing" for op in (a, b)]
-            return Comparison(a, b, "op", "the first runs {}, and the second {}".format(*names), _UNMEASURED)
+            return Comparison(
+                a, b, "op", "the first runs {}, and the second {}".format(*names), _UNMEASURED
+            )
         outputs = list(zip(a.outputs, b.outputs, strict=False))
         gap = _widest([self._gap(x, y) for x, y in outputs])
         if bool(a.error) != bool(b.error):
             return Comparison(a, b, "op", f"only one of them raised {a.error or b.error}", gap)
         for x, y in outputs:
             if tuple(x.shape) != tuple(y.shape):
-                return Comparison(a, b, "shape", f"{shape_text(x.shape)} against {shape_text(y.shape)}", gap)
+                return Comparison(
+                    a, b, "shape", f"{shape_text(x.shape)} against {shape_text(y.shape)}", gap
+                )
             if str(x.dtype) != str(y.dtype):
-                return Comparison(a, b, "dtype", f"{dtype_text(x.dtype)} against {dtype_text(y.dtype)}", gap)
+                return Comparison(
+                    a, b, "dtype", f"{dtype_text(x.dtype)} against {dtype_text(y.dtype)}", gap
+                )
         settings = _settings(self.a, a), _settings(self.b, b)
-        unlike = "" if settings[0] == settings[1] else "the arguments are ({}) and ({})".format(*settings)
+        unlike = (
+            ""
+            if settings[0] == settings[1]
+            else "the arguments are ({}) and ({})".format(*settings)
+        )
         if not gap.differs:
             return Comparison(a, b, "op" if unlike and gap.error is None else None, unlike, gap)
         for x, y in zip(a.inputs, b.inputs, strict=False):
             is_lost = any(v.contents and v.contents.absence() == CHANGED for v in (x, y))
-            if x.producer is None and (is_lost or self._gap(x, y).differs):
+            if x.role in _LEAVES and (is_lost or self._gap(x, y).differs):
                 reason = "input" if x.role == "input" else "parameter"
                 return Comparison(a, b, reason, f"the {x.role} {x.name} differs, {_size(gap)}", gap)
-        return Comparison(a, b, "value", ", ".join(filter(None, [unlike or "the results differ", _size(gap)])), gap)
+        return Comparison(
+            a,
+            b,
+            "value",
+            ", ".join(filter(None, [unlike or "the results differ", _size(gap)])),
+            gap,
+        )
 
     def _backward(self, a: OpRecord, b: OpRecord) -> Comparison | None:
-        leaves = [(x, y) for x, y in zip(a.inputs, b.inputs, strict=False) if x.producer is None]
-        pairs = [(self.a.grad(x), self.b.grad(y)) for x, y in [*zip(a.outputs, b.outputs, strict=False), *leaves]]
+        leaves = [(x, y) for x, y in zip(a.inputs, b.inputs, strict=False) if x.role in _LEAVES]
+        pairs = [
+            (self.a.grad(x), self.b.grad(y))
+            for x, y in [*zip(a.outputs, b.outputs, strict=False), *leaves]
+        ]
         if not (self.a.backward and self.b.backward and any(x or y for x, y in pairs)):
             return None
         gap = _widest([self._gap(x, y) for x, y in pairs if x and y])
         if any(bool(x) != bool(y) for x, y in pairs):
             return Comparison(a, b, "gradient", "only one of them has a gradient", gap)
-        return Comparison(a, b, "gradient" if gap.differs else None, f"the gradients differ, {_size(gap)}", gap)
+        return Comparison(
+            a, b, "gradient" if gap.differs else None, f"the gradients differ, {_size(gap)}", gap
+        )
 
     def _gap(self, x: ValueRecord, y: ValueRecord) -> Gap:
         if (x, y) not in self._gaps:
@@ -126,7 +148,9 @@ def _settings(run: Run, op: OpRecord) -> str:
 
 
 def _widest(gaps: list[Gap]) -> Gap:
-    return max(gaps, key=lambda gap: (gap.differs, gap.error is not None, gap.error), default=_UNMEASURED)
+    return max(
+        gaps, key=lambda gap: (gap.differs, gap.error is not None, gap.error), default=_UNMEASURED
+    )
 
 
 def _size(gap: Gap) -> str:
@@ -156,7 +180,13 @@ def _stats_gap(x: Stats, y: Stats, count: int, rtol: float, atol: float) -> Gap:
     if (x.nan, x.inf) != (y.nan, y.inf):
         return Gap(True, math.inf, "statistics")
     root = math.sqrt(max(count, 1))
-    pairs = [(x.min, y.min), (x.max, y.max), (x.mean, y.mean), (x.std, y.std), (x.norm / root, y.norm / root)]
+    pairs = [
+        (x.min, y.min),
+        (x.max, y.max),
+        (x.mean, y.mean),
+        (x.std, y.std),
+        (x.norm / root, y.norm / root),
+    ]
     known = [(p, q) for p, q in pairs if p is not None and q is not None]
     scale = max(x.norm, y.norm) / root
     differs = any(abs(p - q) > atol + rtol * max(abs(q), scale) for p, q in known)

@@ -10,12 +10,12 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from tracelab.analysis.repeats import stretches
 from tracelab.records import CallRecord, OpRecord, Run, ValueRecord
 
-Kind = Literal["root", "input", "output", "op", "call", "repeat", "pass", "group", "scope", "inner"]
+Kind = Literal["root", "input", "output", "op", "call", "repeat", "pass", "group"]
 _MOST_CHILDREN = 40
 _MOST_TERMINALS = 8  # Input nodes, and output nodes.
 _MOST_READS = 32
@@ -25,21 +25,14 @@ _MOST_READS = 32
 class Node:
     id: str
     kind: Kind
-    start: float  # Ops inside TorchScript take fractions of their outer op's place.
-    end: float
+    start: int
+    end: int
     first_call: int = 0
     end_call: int = 0
     ref: int | None = None  # Its op, call or value; for a pass, its number.
     label: str = ""
     items: Sequence[Any] = ()  # What its children are made from.
     times: int = 0
-
-
-class Read(NamedTuple):
-    """A tensor that a node takes from outside itself."""
-
-    position: float | None  # Where it was made, or None for an input of the trace.
-    value: ValueRecord | None
 
 
 Item = OpRecord | CallRecord | Node
@@ -65,7 +58,9 @@ class Hierarchy:
                 ends[call.parent] = max(ends[call.parent], ends[call.index])
             inside = tuple(map(self._key, self._items(call)))
             name = re.sub(r"\d+", "", call.module.path.rpartition(".")[2])
-            self._call_keys[call.index] = self._intern((name, call.module.type, _site(call), inside))
+            self._call_keys[call.index] = self._intern(
+                (name, call.module.type, _site(call), inside)
+            )
 
     def is_container(self, node: Node) -> bool:
         if node.kind == "call":
@@ -90,67 +85,50 @@ class Hierarchy:
 
     def path_to(self, op: int | None = None, call: int | None = None) -> list[Node]:
         """The nodes from the root down to an op's or a call's own."""
+        wanted = op if call is None else call
+        assert wanted is not None
+
+        def span(node: Node) -> range:
+            return range(node.start, node.end) if call is None else range(node.first_call, node.end_call)
+
         path = [self.root]
-        while (path[-1].kind, path[-1].ref) not in (("op", op), ("call", call)):
-            node = path[-1]
-            spans = lambda n: (n.start, n.end) if call is None else (n.first_call, n.end_call)  # noqa: E731
-            wanted = op if call is None else call
-            assert wanted is not None
+        while ((node := path[-1]).kind, node.ref) not in (("op", op), ("call", call)):
             if node.kind == "repeat":
-                low, high = spans(node)
-                path.append(self.iteration(node, int((wanted - low) * node.times // (high - low))))
+                number = span(node).index(wanted) * node.times // len(span(node))
+                path.append(self.iteration(node, number))
             else:
-                path.append(next(c for c in self.children(node) if spans(c)[0] <= wanted < spans(c)[1]))
+                path.append(next(child for child in self.children(node) if wanted in span(child)))
         return path
 
-    def reads(self, node: Node) -> list[Read]:
+    def reads(self, node: Node) -> list[ValueRecord]:
+        """The tensors that a node takes from outside itself, apart from the model's own."""
         run = self.run
-        if node.kind in ("scope", "inner") or node.start % 1 or node.end % 1:
-            return self._script_reads(node)
         if node.kind == "output":
             values = [run.values[node.ref or 0]]
         elif node.kind == "call" and node.start == node.end:
             values = run.calls[node.ref or 0].inputs
         else:
-            values = [value for op in run.ops[int(node.start) : int(node.end)] for value in op.inputs]
+            values = [value for op in run.ops[node.start : node.end] for value in op.inputs]
+            if node.kind == "op" and run.ops[node.start].opaque == "script":
+                values = [value for value in values if value.role == "inlined"] or values
         outside = [
             value
             for value in dict.fromkeys(values)
             if (value in self._inputs if value.producer is None else value.producer < node.start)
         ]
         if len(outside) > _MOST_READS:
-            outside = outside[: _MOST_READS // 2] + outside[-_MOST_READS // 2 :]
-        return [self._read(value) for value in outside]
+            return outside[: _MOST_READS // 2] + outside[-_MOST_READS // 2 :]
+        return outside
 
     def outputs(self, node: Node) -> list[ValueRecord]:
         if node.kind in ("input", "output"):
             return [self.run.values[node.ref or 0]]
         if node.kind == "call":
             return self.run.calls[node.ref or 0].outputs
-        if node.kind in ("scope", "inner") or node.end % 1 or node.end == node.start:
-            return []
-        return self.run.ops[int(node.end) - 1].outputs
-
-    def _read(self, value: ValueRecord) -> Read:
-        if value.producer is None:
-            return Read(None, value)
-        inner = self.run.ops[value.producer].inner
-        return Read(value.producer + (1 - 0.5 / len(inner) if inner else 0), value)
-
-    def _script_reads(self, node: Node) -> list[Read]:
-        op = self.run.ops[int(node.start)]
-        inner = op.inner or []
-        first, end = (round((edge - op.index) * len(inner)) for edge in (node.start, node.end))
-        sources = dict.fromkeys(s for each in inner[first:end] for s in each.after if s < first)
-        return [
-            Read(op.index + (s + 0.5) / len(inner), None) if s >= 0 else self._read(op.inputs[~s])
-            for s in list(sources)[:_MOST_READS]
-        ]
+        return self.run.ops[node.end - 1].outputs if node.end > node.start else []
 
     def _make_children(self, node: Node) -> list[Node]:
-        if node.kind in ("op", "scope"):
-            return self._split(self._script_nodes(node))
-        if node.kind == "repeat":
+        if node.kind == "repeat" or not self.is_container(node):
             return []
         if node.kind == "group":
             return self._split(node.items)
@@ -166,7 +144,9 @@ class Hierarchy:
         ]
         outputs = [
             Node(f"out{i}", "output", end, end, ref=v.index, label=name)
-            for i, (v, name) in enumerate(zip(run.outputs[:_MOST_TERMINALS], run.output_names, strict=False))
+            for i, (v, name) in enumerate(
+                zip(run.outputs[:_MOST_TERMINALS], run.output_names, strict=False)
+            )
         ]
         return inputs + nodes + outputs
 
@@ -175,7 +155,7 @@ class Hierarchy:
         ops = self.run.ops
         at, end = (call.start, call.end) if call else (0, len(ops))
         items: list[Item] = []
-        for inner in self._inner_calls.get(call and call.index, ()):
+        for inner in self._inner_calls.get(call.index if call else None, ()):
             items += ops[at : inner.start]
             items.append(inner)
             at = inner.end
@@ -201,14 +181,24 @@ class Hierarchy:
                 node = self._span("", "repeat", items[start:stop])
                 if stop - start >= 12 or node.end - node.start >= 36:
                     node.id = f"r{node.start}-{node.end}-{node.first_call}-{node.end_call}x{times}"
-                    node.times = times
-                    self._node_keys[node] = self._intern((tuple(keys[start : start + period]), times))
+                    node.times, node.label = times, self._types_in(items[start : start + period])
+                    self._node_keys[node] = self._intern(
+                        (tuple(keys[start : start + period]), times)
+                    )
                     folded += [*items[at:start], node]
                     at = stop
             if not folded:
                 break
             items = folded + list(items[at:])
         return items
+
+    def _types_in(self, items: Sequence[Item]) -> str:
+        types = [
+            item.module.type if isinstance(item, CallRecord) else item.label
+            for item in items
+            if not isinstance(item, OpRecord)
+        ]
+        return ", ".join(list(dict.fromkeys(types))[:3]) or "loop"
 
     def _gather_loose_ops(self, items: Sequence[Item]) -> Sequence[Item]:
         """Among modules, a long run of bare ops is detail: masks, positions and the like."""
@@ -237,7 +227,11 @@ class Hierarchy:
     def _span(self, key: str, kind: Kind, items: Sequence[Item]) -> Node:
         first, last = self._node(items[0]), self._node(items[-1])
         with_calls = [i for i in items if not isinstance(i, OpRecord) and self._has_calls(i)]
-        calls = (self._node(with_calls[0]).first_call, self._node(with_calls[-1]).end_call) if with_calls else (0, 0)
+        calls = (
+            (self._node(with_calls[0]).first_call, self._node(with_calls[-1]).end_call)
+            if with_calls
+            else (0, 0)
+        )
         label = self._node(with_calls[0]).label if with_calls else first.label
         return Node(key, kind, first.start, last.end, *calls, label=label, items=items)
 
@@ -250,39 +244,21 @@ class Hierarchy:
             return item
         index = item.index
         if isinstance(item, OpRecord):
-            inner = range(len(item.inner or ()))
-            return Node(f"o{index}", "op", index, index + 1, ref=index, label=item.name, items=inner)
+            return Node(f"o{index}", "op", index, index + 1, ref=index, label=item.name)
         around = self.run.calls[item.parent].module.path if item.parent is not None else ""
         path = item.module.path
         label = path.removeprefix(f"{around}.") if around else path
         end_call = self._call_ends[index]
-        return Node(f"c{index}", "call", item.start, item.end, index, end_call, index, label or item.module.type)
-
-    def _script_nodes(self, node: Node) -> list[Node]:
-        op = self.run.ops[int(node.start)]
-        inner = op.inner or []
-        prefix = f"{node.label}." if node.kind == "scope" else ""
-
-        def child_scope(at: int) -> str:
-            below = inner[at].scope[len(prefix) :] if inner[at].scope.startswith(prefix) else ""
-            return below.partition(".")[0]
-
-        def place(at: int) -> float:
-            return op.index + at / len(inner)
-
-        nodes = []
-        for name, group in groupby(node.items, child_scope):
-            members = list(group)
-            if name:
-                start, end = place(members[0]), place(members[-1] + 1)
-                key = f"s{op.index}-{members[0]}-{prefix.count('.')}"
-                nodes.append(Node(key, "scope", start, end, label=prefix + name, items=members))
-            else:
-                nodes += [
-                    Node(f"i{op.index}-{at}", "inner", place(at), place(at + 1), ref=at, label=inner[at].name)
-                    for at in members
-                ]
-        return nodes
+        return Node(
+            f"c{index}",
+            "call",
+            item.start,
+            item.end,
+            index,
+            end_call,
+            index,
+            label or item.module.type,
+        )
 
 
 def _site(record: OpRecord | CallRecord) -> tuple[int, int] | None:

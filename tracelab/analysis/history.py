@@ -37,7 +37,9 @@ class History:
         self.graphs[step] = run
         if len(self.graphs) > MOST_GRAPHS:  # Drop the one that leaves the smallest gap.
             kept = sorted(self.graphs)
-            del self.graphs[min(zip(kept, kept[1:], kept[2:], strict=False), key=lambda s: s[2] - s[0])[1]]
+            del self.graphs[
+                min(zip(kept, kept[1:], kept[2:], strict=False), key=lambda s: s[2] - s[0])[1]
+            ]
 
 
 def _measure(run: Run, ratios: dict[str, float]) -> dict[str, list[float | None]]:

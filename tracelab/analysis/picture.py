@@ -17,7 +17,7 @@ _MOST_ROWS = 18  # What fits the explorer's height at a size that can be read.
 class Link(NamedTuple):
     source: Node
     target: Node
-    value: ValueRecord | None
+    value: ValueRecord
 
 
 def contents_of(tree: Hierarchy, node: Node) -> list[Node]:
@@ -41,13 +41,13 @@ def visible(tree: Hierarchy, is_open: Callable[[Node], bool]) -> tuple[list[Node
     starts = [node.start for node in working]
     links: dict[tuple[Node, Node], Link] = {}
     for target in shown:
-        for position, value in tree.reads(target):
-            if position is None:
-                source = inputs.get(value.index) if value else None
+        for value in tree.reads(target):
+            if (position := value.producer) is None:
+                source = inputs.get(value.index)
             else:
                 for repeat in repeats:  # What a later pass made is drawn from the first.
                     if repeat.start <= position < repeat.end:
-                        length = (repeat.end - repeat.start) / repeat.times
+                        length = (repeat.end - repeat.start) // repeat.times
                         position = repeat.start + (position - repeat.start) % length
                 source = working[bisect_right(starts, position) - 1]
             if source and source is not target:
@@ -58,13 +58,12 @@ def visible(tree: Hierarchy, is_open: Callable[[Node], bool]) -> tuple[list[Node
 def first_open(tree: Hierarchy) -> set[str]:
     """Open the biggest nodes first, for as long as the picture stays readable."""
     opened: set[str] = set()
-    queue: list[tuple[float, str]] = []
+    queue: list[tuple[int, str]] = []
 
     def offer(parent: Node) -> None:
         for node in contents_of(tree, parent):
             is_leaf_module = node.end - node.start <= 1 and node.end_call - node.first_call <= 1
-            is_lone_call = parent is tree.root and node.end - node.start == parent.end
-            if tree.is_container(node) and (not is_leaf_module or (is_lone_call and node.items)):
+            if tree.is_container(node) and not is_leaf_module:
                 heapq.heappush(queue, (node.start - node.end, node.id))
 
     offer(tree.root)

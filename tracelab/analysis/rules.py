@@ -138,7 +138,9 @@ def rule_for(op: OpRecord) -> Rule | None:
     if any("complex" in str(value.dtype) or None in value.shape for value in op.inputs):
         return None
     rule = make(op)
-    if rule is None or not all(isinstance(o, ValueRecord | int | float) for o in rule.operands.values()):
+    if rule is None or not all(
+        isinstance(o, ValueRecord | int | float) for o in rule.operands.values()
+    ):
         return None
     needed = {
         name: formula
@@ -157,7 +159,9 @@ def work_out(run: Run, op: OpRecord, rule: Rule) -> Worked | None:
         for name, source in sources.items()
         if name in used
     }
-    if any(n is None or getattr(n, "layout", torch.strided) != torch.strided for n in numbers.values()):
+    if any(
+        n is None or getattr(n, "layout", torch.strided) != torch.strided for n in numbers.values()
+    ):
         return None
     try:
         gradients = {

@@ -14,11 +14,11 @@ from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from tracelab.capture import torch_internals as internals
-from tracelab.capture.modules import matches
+from tracelab.capture.modules import is_sharded, matches
 from tracelab.capture.names import positional_names
 from tracelab.capture.stacks import Scope
-from tracelab.capture.structure import flatten
-from tracelab.capture.tensors import Entry
+from tracelab.capture.structure import flatten, tensors_in
+from tracelab.capture.tensors import Entry, address_of
 from tracelab.capture.wiring import ONWARD, Edge, Port
 from tracelab.records import CallRecord, Side
 
@@ -48,9 +48,10 @@ class Calls:
             scope = self._enter(module, sys._getframe(), args, kwargs)
         if scope is None:
             return original(module, *args, **kwargs)
-        result = None
-        hook = self._after_pre_hooks(scope, module) if internals.has_pre_hooks(module) else None
+        result = hook = None
         try:
+            if internals.has_pre_hooks(module):
+                hook = self._after_pre_hooks(scope, module, tensors_in([args, kwargs]))
             result = original(module, *args, **kwargs)
             return result
         finally:
@@ -137,22 +138,37 @@ class Calls:
         scope.edges = [entry.edge for entry in entries]
         scope.first_op = len(self.run.ops)
 
-    def _after_pre_hooks(self, scope: Scope, module: nn.Module) -> Any:
+    def _after_pre_hooks(self, scope: Scope, module: nn.Module, given: list[Tensor]) -> Any:
         """PyTorch takes grad_input at what `forward` receives, after the user's pre-hooks."""
 
         def read(called: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-            if self.scopes[-1] is scope and threading.get_ident() == thread:
-                handle.remove()
-                self.recorder.busy = self.run.truncated
-                with internals.no_torch_function():
-                    self.modules.read(called)
-                    self._read_inputs(scope, args, kwargs)
+            if self.scopes[-1] is not scope or threading.get_ident() != thread:
+                return
+            handle.remove()
+            self.recorder.busy = self.run.truncated
+            with internals.no_torch_function():
+                self.modules.read(called)
+                if sharded:
+                    self._read_gathered(scope, given, tensors_in([args, kwargs]))
+                self._read_inputs(scope, args, kwargs)
 
-        thread = threading.get_ident()
+        thread, sharded = threading.get_ident(), is_sharded(module)
         handle = module.register_forward_pre_hook(read, with_kwargs=True)
-        # A lazy module makes its parameters in a pre-hook. That is construction, not the run.
-        self.recorder.busy = isinstance(module, LazyModuleMixin) and module.has_uninitialized_params()
+        # Such pre-hooks make or gather the parameters. That is no part of the model's work.
+        is_lazy = isinstance(module, LazyModuleMixin) and module.has_uninitialized_params()
+        self.recorder.busy = sharded or is_lazy
         return handle
+
+    def _read_gathered(self, scope: Scope, given: list[Tensor], received: list[Tensor]) -> None:
+        """FSDP swaps in whole parameters, and wraps each input to learn of its gradient."""
+        assert scope.module is not None and scope.call is not None
+        for inner in scope.module.modules():
+            if id(inner) in self.modules.records:
+                self.modules.read(inner)
+        self._read_parameters(scope.call, scope.module)
+        for old, new in zip(given, received, strict=False):
+            if new is not old and address_of(new) == address_of(old):
+                self.tracker.add_stand_in(new, old)
 
     def _exit(self, scope: Scope, result: Any) -> None:
         call, module = scope.call, scope.module
@@ -177,13 +193,15 @@ class Calls:
             if scope.direct and not any(open_scope.direct for open_scope in self.scopes):
                 self._profiling = False
                 sys.setprofile(None)
+            scope.frame, scope.direct, scope.forwards = None, None, ()  # They refer to the scope.
 
     def _read_parameters(self, call: CallRecord, module: nn.Module) -> None:
         for name, parameter in internals.own_parameters(module).items():
-            if parameter is not None and (entry := self.tracker.find(parameter)):
-                call.parameters[name] = entry.value.original
-            elif parameter is not None and self.modules.owner(parameter):
-                call.parameters[name] = self.tracker.entry(parameter).value
+            if parameter is None or name in call.parameters:
+                continue
+            if self.tracker.find(parameter) or self.modules.owner(parameter):
+                value = self.tracker.entry(parameter).value.original
+                call.parameters[name] = call.module.parameters[name] = value
 
     def _wire(self, scope: Scope, call: CallRecord, outputs: list[Edge | None]) -> None:
         if self.in_checkpoint:

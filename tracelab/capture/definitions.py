@@ -176,7 +176,9 @@ def _argument(call: ast.Call, name: str) -> ast.expr | None:
 
 
 def _is_pair(node: ast.expr) -> bool:
-    return isinstance(node, ast.Tuple) and bool(node.elts) and isinstance(node.elts[0], ast.Constant)
+    return (
+        isinstance(node, ast.Tuple) and bool(node.elts) and isinstance(node.elts[0], ast.Constant)
+    )
 
 
 def _callee(node: ast.AST) -> str:

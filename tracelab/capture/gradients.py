@@ -17,6 +17,7 @@ from tracelab.capture.tensors import address_of, shape_of, version_or_none
 from tracelab.capture.wiring import ONWARD, OUTSIDE, Detour, Edge, Tap, Wiring
 from tracelab.records import Backward, Failure, Run, Step, ValueRecord
 
+Wants = Callable[[int], bool] | None  # With keep=[globs], whether an op's gradients are kept.
 Gradients = tuple[Tensor | None, ...]
 
 
@@ -34,15 +35,18 @@ class Flow(NamedTuple):
 class Pass:
     """One backward pass, while it runs."""
 
-    def __init__(self, task: int, backward: Backward, run: Run, store: Store) -> None:
+    def __init__(self, task: int, backward: Backward, run: Run, store: Store, wants: Wants) -> None:
         self.task = task
         self.backward = backward
         self.run = run
         self.store = store
+        self.wants = wants
         self.waiting: dict[Tap, dict[int, list[Flow]]] = {}
 
     def visit(self, tap: Tap, name: str, outgoing: Gradients, incoming: Gradients) -> None:
         arrived = self.waiting.pop(tap, {})
+        if self.wants:
+            self.store.wanted = self.wants(tap.op)
         after = sorted({flow.step for flows in arrived.values() for flow in flows})
         totals = [self.settle(tap, nr, g, arrived.get(nr, [])) for nr, g in enumerate(incoming)]
         steps = self.backward.steps
@@ -59,6 +63,8 @@ class Pass:
             if edge is None or grad is None:
                 step.outgoing.append(None)
                 continue
+            if self.wants:
+                self.store.wanted = self.wants(tap.op) or self.wants(edge[0].op)
             op = sender if slot == 0 else tap.op
             flow = self.flow(grad, op, totals, len(steps), self._feeds_parameter(edge, grad))
             step.outgoing.append(flow.value)
@@ -163,11 +169,11 @@ class Pass:
 class Listener:
     """Owns the hooks of one trace. They refer to it weakly, so they keep nothing alive."""
 
-    def __init__(self, run: Run, store: Store, wiring: Wiring, globs: Callable[[int], bool] | None):
+    def __init__(self, run: Run, store: Store, wiring: Wiring, wants: Wants) -> None:
         self.run = run
         self.store = store
         self.wiring = wiring
-        self.wants = globs  # With keep=[globs], whether an op's gradients are kept.
+        self.wants = wants
         self.probe_seed: str | None = None
         self.muted = False
         self.observers: list[Callable[[], None]] = []
@@ -213,7 +219,7 @@ class Listener:
             self.store.refresh()
             seed = self.probe_seed
             backward = Backward("backward" if seed is None else "probe", seed or "")
-            self.current = Pass(task, backward, self.run, self.store)
+            self.current = Pass(task, backward, self.run, self.store, self.wants)
             internals.after_backward(partial(_on_end, self._ref, task))
         return self.current
 
@@ -275,8 +281,6 @@ def _on_node(
         return
     current = listener.current if nested else listener.begin()
     if current:
-        if listener.wants:
-            listener.store.wanted = listener.wants(tap.op)
         with internals.no_torch_function():
             current.visit(tap, name, outgoing, incoming)
 

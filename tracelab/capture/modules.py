@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from tracelab.capture import torch_internals as internals
 from tracelab.capture.definitions import Origin
-from tracelab.capture.names import index_names, variable_name
+from tracelab.capture.names import index_names, locals_of, variable_name
 from tracelab.capture.stacks import user_frames
 from tracelab.records import ModuleRecord, Role, Run
 
@@ -54,7 +54,7 @@ class Modules:
             return
         # In `model.generate(x)` the root is the model, whichever child runs first.
         for outer in reversed(frames):
-            owner = outer.f_locals.get("self")
+            owner = locals_of(outer).get("self")
             if isinstance(owner, nn.Module) and any(m is module for m in owner.modules()):
                 self.adopt_root(owner, outer.f_back)
                 self._adopt_new_children(owner)
@@ -92,7 +92,8 @@ class Modules:
             return
         around = self.records[id(parent)]
         name = index_names({"": parent}, 3).get(id(module), "").removeprefix(".")
-        if not name and frames and id(module) in index_names(frames[0].f_globals, 0):
+        is_model = not name and next(module.parameters(), None) is not None
+        if is_model and frames and id(module) in index_names(frames[0].f_globals, 0):
             self.adopt_root(module, frames[0])  # A global model, used by this one.
             return
         origin = Origin(type(module), name, around.define, caller)  # type: ignore[arg-type]

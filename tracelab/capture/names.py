@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from itertools import islice
@@ -57,10 +58,21 @@ def _members(obj: Any) -> Iterable[tuple[str, Any]]:
     return [(f".{key}", item) for key, item in attributes.items()]
 
 
+def locals_of(frame: FrameType) -> Mapping[str, Any]:
+    """A frame's variables. Before Python 3.13 the frame would keep this snapshot of them alive."""
+    snapshot = frame.f_locals
+    if not frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+        return snapshot
+    copy = dict(snapshot)
+    if sys.version_info < (3, 13) and sys.getrefcount(snapshot) == 3:  # Nobody else holds it.
+        snapshot.clear()
+    return copy
+
+
 def variable_name(obj: object, frames: Iterable[FrameType]) -> str | None:
     """The variable that holds `obj`, in the innermost frame that has one."""
     frames = list(frames)
-    namespaces = [frame.f_locals for frame in frames] + [frame.f_globals for frame in frames[:1]]
+    namespaces = [locals_of(frame) for frame in frames] + [frame.f_globals for frame in frames[:1]]
     for depth in (0, 2):
         for namespace in namespaces:
             name = index_names(namespace, depth).get(id(obj))
@@ -74,7 +86,9 @@ def closure_of(function: Any) -> dict[str, Any]:
     found = {"self": function.__self__} if inspect.ismethod(function) else {}
     function = getattr(function, "__func__", function)
     if inspect.isfunction(function):
-        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        for name, cell in zip(
+            function.__code__.co_freevars, function.__closure__ or (), strict=True
+        ):
             try:
                 found[name] = cell.cell_contents
             except ValueError:  # The variable has no value yet.
@@ -84,7 +98,9 @@ def closure_of(function: Any) -> dict[str, Any]:
 
 def positional_names(function: Callable[..., Any], count: int) -> list[str]:
     """The names of the parameters that take the first `count` arguments."""
-    while hasattr(getattr(function, "__self__", None), "_orig_mod") or hasattr(function, "_orig_mod"):
+    while hasattr(getattr(function, "__self__", None), "_orig_mod") or hasattr(
+        function, "_orig_mod"
+    ):
         function = getattr(function, "__self__", function)._orig_mod  # torch.compile
     if isinstance(function, nn.Module):
         function = function.forward

@@ -96,7 +96,7 @@ class Outside:
         frames = user_frames(sys._getframe(), self.recorder.stacks.scopes[0].frame)
         name = argument or variable_name(tensor, frames) or "tensor"
         entry = self._input(tensor, name, renameable=not argument)
-        if not self.is_quiet:
+        if not self.is_quiet and entry.value.role != "parameter":  # A layer under construction.
             message = (
                 f"No recorded op made {'a tensor here' if name == 'tensor' else name}. It comes from before the trace, or from code that "
                 "tracelab cannot see: another thread, NumPy or a C++ extension."
@@ -148,7 +148,9 @@ class Outside:
                 continue
             for depth in (1, 3):
                 if name := index_names({"": scope.module}, depth).get(id(tensor)):
-                    role: Role = "parameter" if tensor.requires_grad and tensor.is_leaf else "buffer"
+                    role: Role = (
+                        "parameter" if tensor.requires_grad and tensor.is_leaf else "buffer"
+                    )
                     return modules.owner(tensor) or (role, join(scope.call.module.path, name[1:]))
         return None
 

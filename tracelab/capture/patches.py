@@ -57,6 +57,17 @@ def listening() -> Recorder | None:
     return None if recorder is None or recorder.busy else recorder
 
 
+@contextmanager
+def paused() -> Iterator[None]:
+    if recorder := listening():
+        recorder.busy = True
+    try:
+        yield
+    finally:
+        if recorder:
+            recorder.busy = False
+
+
 def _install() -> None:
     _patch(nn.Module, "__call__", _module_call)
     _patch(internals.FunctionBase, "apply", _function_apply)

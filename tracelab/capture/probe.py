@@ -104,7 +104,9 @@ class Probe:
         ]
         with ExitStack() as stack:
             stack.enter_context(torch.random.fork_rng(devices=[]))
-            for device in {root.device for root in roots if root.device.type not in ("cpu", "meta")}:
+            for device in {
+                root.device for root in roots if root.device.type not in ("cpu", "meta")
+            }:
                 stack.enter_context(torch.random.fork_rng([device], device_type=device.type))
             stack.enter_context(_grads_set_aside(self.retaining))
             try:
@@ -143,10 +145,16 @@ def _cotangents(roots: list[Tensor]) -> list[Tensor]:
         like = root.detach().clone() if sparse else torch.empty_like(root)
         if not root.is_meta:
             with torch.no_grad():
-                parts = like.unbind() if root.is_nested else [like._values() if root.is_sparse else like.values() if sparse else like]
+                parts = (
+                    like.unbind()
+                    if root.is_nested
+                    else [like._values() if root.is_sparse else like.values() if sparse else like]
+                )
                 for part in parts:
                     dtype = torch.cfloat if part.is_complex() else torch.float
-                    part.copy_(torch.randn(part.shape, generator=generator, dtype=dtype, device="cpu"))
+                    part.copy_(
+                        torch.randn(part.shape, generator=generator, dtype=dtype, device="cpu")
+                    )
         cotangents.append(like)
     return cotangents
 

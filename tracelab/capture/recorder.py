@@ -205,6 +205,7 @@ class Recorder(TorchFunctionMode):
         sure = info.written(args, kwargs) if info.written else []
         if kwargs:
             sure = sure or written_by_keyword(args, kwargs, info.name)
+            op.name += "_" * bool(sure and kwargs.get("inplace"))
         maybe = info.touched(args, kwargs) if info.touched else []
         if not sure and not maybe:
             return None if info.kind is _COMPUTE else []
@@ -305,7 +306,9 @@ class Recorder(TorchFunctionMode):
             entry = self.tracker.find(args[0])
             if entry and entry.value.role not in ("parameter", "buffer"):
                 stack = self.stacks.read(sys._getframe(1))
-                read = SizeRead(len(self.run.ops), entry.value, func, args[1:], kwargs, result, stack)
+                read = SizeRead(
+                    len(self.run.ops), entry.value, func, args[1:], kwargs, result, stack
+                )
                 self.run.size_reads.append(read)
         return result
 

@@ -38,9 +38,13 @@ class Template:
             return {key: build for key, build in found if build}
 
         is_sequence = isinstance(obj, list | tuple)
-        items = builders(enumerate(obj) if is_sequence else obj.items() if isinstance(obj, dict) else ())
+        items = builders(
+            enumerate(obj) if is_sequence else obj.items() if isinstance(obj, dict) else ()
+        )
         names = [*getattr(obj, "__dict__", ()), *getattr(type(obj), "__slots__", ())]
-        fields = builders((n, getattr(obj, n, None)) for n in names if not is_sequence and n[:2] != "__")
+        fields = builders(
+            (n, getattr(obj, n, None)) for n in names if not is_sequence and n[:2] != "__"
+        )
         if not items and not fields:
             return None
 

@@ -1,138 +1,194 @@
-"""Records a TorchScript call as one op, and reads the ops inside it from its graph."""
+"""Records a TorchScript call: the ops of its graph, and then one op that stands for the call.
+
+The inner ops are read, not seen running. So their values have no shapes or contents, both
+branches of an `if` show, and a loop's body shows once.
+"""
 
 from __future__ import annotations
 
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Generator
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from torch import jit
+import torch
+from torch import Tensor, jit, nn
 
 from tracelab.capture import torch_internals as internals
-from tracelab.capture.modules import join
 from tracelab.capture.names import positional_names
 from tracelab.capture.ops import Kind, OpInfo, every_argument
 from tracelab.capture.structure import tensors_in
-from tracelab.records import Document, InnerOp, SourceRange
+from tracelab.records import CallRecord, Document, KnownSites, OpRecord, Stack, ValueRecord
 
 if TYPE_CHECKING:
     from tracelab.capture.recorder import Recorder
 
-Sources = tuple[int, ...]  # The inner ops, or ~inputs, that a graph value comes from.
-_PLUMBING = ("prim::", "aten::__", "aten::format")
+Values = tuple[ValueRecord, ...]  # What one value of the graph holds, or was computed from.
+Walk = Generator[Any, Values, Values]
+_PLUMBING = ("prim::", "aten::__")
 _LOCATION = re.compile(r'File "(?P<file>.*?)", line (?P<line>\d+)(?:, in (?P<function>.*))?')
+_IN_TORCH = re.compile(r"[\\/]torch[\\/]nn[\\/]")
 
 
 def record_script(
     recorder: Recorder, script: Any, call: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     __tracebackhide__ = True
-    run = recorder.run
-    module = recorder.stacks.scopes[-1].module
-    owner = getattr(script, "owner", None)
+    run, frame = recorder.run, sys._getframe(2)
     with internals.no_torch_function():
-        state = [*module.parameters(), *module.buffers()] if isinstance(module, jit.ScriptModule) else []
+        stack = recorder.stacks.read(frame)
+        scope = recorder.stacks.scopes[-1]
+        module = scope.module if isinstance(scope.module, jit.ScriptModule) else None
+        state = [*module.parameters(), *module.buffers()] if module is not None else []
         used = [recorder.tracker.entry(tensor).value for tensor in state]
-    info = OpInfo(script.name, Kind.COMPUTE, None, lambda a, k: every_argument(a, k) + state)
-    result = recorder.record(info, partial(call, script), args, kwargs, sys._getframe(2), "script")
-    if not run.truncated:
-        op = run.ops[-1]
-        op.inputs += used
         named = dict(zip(positional_names(script, len(args)), args, strict=True)) | kwargs
-        places = iter(range(len(op.inputs)))
-        passed = {name: tuple(~next(places) for _ in tensors_in(a)) for name, a in named.items()}
-        names = [argument.name for argument in script.schema.arguments]
-        op.inner = Inliner().run(script, owner, [passed.get(name, ()) for name in names])
-    return result
+        arguments = [
+            tuple(recorder.tracker.entry(t).value for t in tensors_in(named.get(argument.name)))
+            for argument in script.schema.arguments
+        ]
+        place = _Place(getattr(script, "owner", None), module, scope.call, stack)
+        results = _Inliner(recorder).run(script, place, arguments)
+    info = OpInfo("script", Kind.COMPUTE, None, lambda a, k: every_argument(a, k) + state)
+    index = len(run.ops)
+    try:
+        return recorder.record(info, partial(call, script), args, kwargs, frame, "script")
+    finally:
+        for op in run.ops[index : index + 1]:
+            op.inputs += [*used, *(value for value in results if value.role == "inlined")]
 
 
-class Inliner:
-    """Walks each graph once for each call of it. TorchScript's own inliner copies every
-    callee into every caller, which takes time quadratic in the depth."""
+class _Place(NamedTuple):
+    owner: Any  # The C++ module, if this is a method.
+    module: nn.Module | None
+    call: CallRecord | None
+    stack: Stack
 
-    def __init__(self) -> None:
-        self.ops: list[InnerOp] = []
+
+class _Inliner:
+    """Walks a graph once for each call of it. torch's inliner copies each callee into each of
+    its callers in turn, which takes time quadratic in the depth."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self.recorder = recorder
+        self.sites = KnownSites([])
+        self._offsets: dict[str, int | None] = {}
         self._documents: dict[str, Document] = {}
-        self._ranges: dict[str, SourceRange | None] = {}
 
-    def run(self, script: Any, owner: Any, arguments: list[Sources]) -> list[InnerOp]:
+    def run(self, script: Any, place: _Place, arguments: list[Values]) -> Values:
         # Generators stand in for recursion, so that deep nesting meets no limit.
-        frames = [self._graph(internals.script_graph(script), owner, "", arguments)]
+        walks = [self._graph(script, place, arguments)]
         returned: Any = None
-        while frames:
+        while walks:
             try:
-                frames.append(frames[-1].send(returned))  # type: ignore[attr-defined]
+                walks.append(walks[-1].send(returned))
                 returned = None
             except StopIteration as stop:
-                frames.pop()
+                walks.pop()
                 returned = stop.value
-        return self.ops
+        return returned  # type: ignore[no-any-return]
 
-    def _graph(self, graph: Any, owner: Any, scope: str, arguments: list[Sources]) -> Iterator[Any]:
+    def _graph(self, script: Any, place: _Place, arguments: list[Values]) -> Walk:
+        graph = internals.script_graph(script)
         inputs = [value.unique() for value in graph.inputs()]
-        sources = dict(zip(inputs, arguments, strict=False))
-        modules = {inputs[0]: (owner, scope)} if owner is not None else {}
-        return self._block(graph, scope, sources, modules)
+        modules = {} if place.owner is None else {inputs[0]: (place.owner, place.module)}
+        return self._block(graph, place, dict(zip(inputs, arguments, strict=False)), modules)
 
     def _block(
-        self, block: Any, scope: str, sources: dict[int, Sources], modules: dict[int, Any]
-    ) -> Any:
+        self, block: Any, place: _Place, values: dict[int, Values], modules: dict[int, Any]
+    ) -> Walk:
         for node in block.nodes():
             kind = node.kind()
             inputs = [value.unique() for value in node.inputs()]
-            arguments = [sources.get(value, ()) for value in inputs]
-            result = tuple(dict.fromkeys(source for each in arguments for source in each))
+            arguments = [values.get(value, ()) for value in inputs]
+            result = _joined(arguments)
             if kind == "prim::GetAttr" and inputs[0] in modules:
-                parent, path = modules[inputs[0]]
-                if (child := internals.script_child(parent, node.s("name"))) is not None:
-                    modules[node.output().unique()] = child, join(path, node.s("name"))
+                owner, module = modules[inputs[0]]
+                child = internals.script_child(owner, node.s("name"))
+                attribute = getattr(module, node.s("name"), None)
+                if child is not None:
+                    modules[node.output().unique()] = child, attribute
+                elif isinstance(attribute, Tensor):
+                    result = (self.recorder.tracker.entry(attribute).value,)
             elif kind == "prim::CallMethod" and inputs[0] in modules:
-                child, path = modules[inputs[0]]
-                graph = internals.script_graph(internals.script_method(child, node.s("name")))
-                result = yield self._graph(graph, child, path, arguments)
-            elif kind in ("prim::CallFunction", "prim::CallMethod", "prim::PythonOp"):
-                result = self._add(node, _callee(node), scope, result)
+                result = yield self._method(node, place, *modules[inputs[0]], arguments)
             elif kind in ("prim::If", "prim::Loop"):
-                result = () if kind == "prim::If" else result
+                ends = [] if kind == "prim::If" else [result]
                 for branch in node.blocks():
                     carried = zip(list(branch.inputs())[1:], arguments[2:], strict=False)
-                    sources.update((value.unique(), each) for value, each in carried)
-                    result += yield self._block(branch, scope, sources, modules)
-            elif not kind.startswith(_PLUMBING) and _makes_tensor(node):
-                result = self._add(node, kind.partition("::")[2], scope, result)
-            sources.update((value.unique(), result) for value in node.outputs())
-        returned = (source for value in block.outputs() for source in sources.get(value.unique(), ()))
-        return tuple(dict.fromkeys(returned))
+                    values.update((value.unique(), each) for value, each in carried)
+                    ends.append((yield self._block(branch, place, values, modules)))
+                result = _joined(ends)
+            elif name := _op_name(node):
+                result = self._op(node, name, place, result)
+            elif not kind.startswith(_PLUMBING):
+                result = ()  # A size or a flag.
+            values.update((value.unique(), result) for value in node.outputs())
+        return _joined([values.get(value.unique(), ()) for value in block.outputs()])
 
-    def _add(self, node: Any, name: str, scope: str, after: Sources) -> Sources:
+    def _method(
+        self, node: Any, around: _Place, owner: Any, module: Any, arguments: list[Values]
+    ) -> Walk:
+        run = self.recorder.run
+        method = internals.script_method(owner, node.s("name"))
+        place = _Place(owner, module, around.call, self._stack(node, around))
+        record = self.recorder.modules.records.get(id(module))
+        if record is None or module is around.module or around.call is None:
+            return (yield self._graph(method, place, arguments))
+        start, training = len(run.ops), module.training
+        call = CallRecord(len(run.calls), record, around.call.index, place.stack, start, 0, training)
+        run.calls.append(call)
+        call.inputs = list(_joined(arguments))
+        call.input_names = positional_names(method, len(call.inputs))
+        call.outputs = list((yield self._graph(method, place._replace(call=call), arguments)))
+        call.args, call.result = tuple(range(len(call.inputs))), tuple(range(len(call.outputs)))
+        call.end = len(run.ops)
+        return tuple(call.outputs)
+
+    def _op(self, node: Any, name: str, place: _Place, inputs: Values) -> Values:
+        run = self.recorder.run
+        value = ValueRecord(len(run.values), (), "unknown", torch.device("meta"), role="inlined")
+        value.producer, value.requires_grad = len(run.ops), any(v.requires_grad for v in inputs)
+        call = place.call.index if place.call else None
+        op = OpRecord(len(run.ops), name, call, self._stack(node, place), list(inputs), [value])
+        op.opaque, op.args = "inlined", inputs
+        run.values.append(value)
+        run.ops.append(op)
+        return (value,)
+
+    def _stack(self, node: Any, place: _Place) -> Stack:
         text = node.sourceRange()
-        if text not in self._ranges:
-            self._ranges[text] = self._parse_range(text)
-        self.ops.append(InnerOp(name, scope, self._ranges[text], after))
-        return (len(self.ops) - 1,)
+        if text not in self._offsets:
+            self._offsets[text] = self._parse_range(text)
+        offset = self._offsets[text]
+        return place.stack if offset is None else (self.sites, offset, place.stack)
 
-    def _parse_range(self, text: str) -> SourceRange | None:
+    def _parse_range(self, text: str) -> int | None:
         """TorchScript gives a range only as text: an excerpt, with tildes under the expression."""
         lines = text.splitlines()
         marker = next((i for i, line in enumerate(lines) if line.endswith("~ <--- HERE")), None)
         location = _LOCATION.search(text)
-        if not marker or not location:
+        if not marker or not location or _IN_TORCH.search(location["file"]):
             return None
         file, number = location["file"], int(location["line"])
         document = self._documents.setdefault(file, Document(file, {}))
-        code = lines[marker - 1]
-        document.lines[number] = code
-        start, end = lines[marker].index("~"), lines[marker].rindex("~") + 1
-        start, end = (len(code.encode()[:at].decode(errors="ignore")) for at in (start, end))
-        return document.range(number, start, number, end, location["function"] or "")
+        code = document.lines[number] = lines[marker - 1]
+        bounds = lines[marker].index("~"), lines[marker].rindex("~") + 1
+        start, end = (len(code.encode()[:at].decode(errors="ignore")) for at in bounds)
+        self.sites.ranges.append(document.range(number, start, number, end, location["function"] or ""))
+        return len(self.sites.ranges) - 1
 
 
-def _callee(node: Any) -> str:
-    constant = next(node.inputs()).node() if node.kind() == "prim::CallFunction" else node
-    return str(constant.s("name")) if constant.hasAttribute("name") else "python"
+def _joined(groups: list[Values]) -> Values:
+    return tuple(dict.fromkeys(value for group in groups for value in group))
 
 
-def _makes_tensor(node: Any) -> bool:
-    return any("Tensor" in str(value.type()) for value in node.outputs())
+def _op_name(node: Any) -> str | None:
+    """None for a node that makes no tensor, or only moves tensors about."""
+    kind = node.kind()
+    if not any("Tensor" in str(value.type()) for value in node.outputs()):
+        return None
+    if kind in ("prim::CallFunction", "prim::CallMethod", "prim::PythonOp"):
+        named = next(node.inputs()).node() if kind == "prim::CallFunction" else node
+        return str(named.s("name")) if named.hasAttribute("name") else "python"
+    return None if kind.startswith(_PLUMBING) else str(kind.partition("::")[2])

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from datetime import UTC, datetime
 from types import FrameType, TracebackType
-from typing import Any
+from typing import Any, final
 
 import torch
 from torch import Tensor, nn
@@ -18,12 +18,12 @@ from tracelab.capture.checkpoints import Checkpoints
 from tracelab.capture.contents import Store
 from tracelab.capture.gradients import Listener
 from tracelab.capture.modules import matches
+from tracelab.capture.names import positional_names
 from tracelab.capture.ops import Kind, OpInfo
 from tracelab.capture.patches import recording, running_recorder
 from tracelab.capture.probe import Probe
 from tracelab.capture.recorder import Args, Kwargs, Recorder, autocast_state
 from tracelab.capture.results import Template
-from tracelab.capture.names import positional_names
 from tracelab.capture.source import LiveCode
 from tracelab.capture.stacks import TRACELAB_DIR, Scope, is_hidden, user_frames
 from tracelab.capture.structure import flatten, outline, result_tensors, tensors_in
@@ -31,6 +31,7 @@ from tracelab.config import suggest
 from tracelab.records import Failure, FindingRecord, Run, Signature, Stack, source_of
 
 
+@final
 class Session:
     """`stop` is the frame above the traced code. `caller`, if given, stands for that code."""
 
@@ -142,13 +143,19 @@ class Session:
         for key, module in recorder.modules.live.items():
             record = recorder.modules.records[key]
             self.modules[record.path] = module
-            self.model_state[record.path] = module.training, dict(internals.own_children(module).items())
+            self.model_state[record.path] = (
+                module.training,
+                dict(internals.own_children(module).items()),
+            )
             for name, parameter in internals.own_parameters(module).items():
                 if parameter is not None and (entry := tracker.find(parameter)):
-                    record.parameters[name] = entry.value.original
+                    record.parameters.setdefault(name, entry.value.original)
         for index, tensor in tracker.externals.items():  # A later root may have changed paths.
             if owned := recorder.modules.owner(tensor):
                 run.values[index].role, run.values[index].name = owned
+        for value in run.values:
+            if value.earlier is not None and value.role != "result":
+                value.name = run.values[value.earlier].original.name
         run.inputs = [value for value in run.inputs if not self._is_owned(value.index)]
         tracker.protect_reachable()
         retaining = recorder.retaining
@@ -176,7 +183,7 @@ class Session:
                 "in the last digits from those of the compiled kernels.",
             )
         devices = {value.device for value in run.values[:1000]}
-        facts = {
+        facts: dict[str, Any] = {
             "torch": str(torch.__version__),
             "device": ", ".join(sorted(map(str, devices))) or "cpu",
             "time": datetime.now(UTC).isoformat(timespec="seconds"),
@@ -221,7 +228,9 @@ class Session:
         listener.muted = is_inner
         try:
             if info.kind is Kind.GRAD:
-                return recorder.record(info._replace(kind=Kind.COMPUTE), func, args, kwargs, sys._getframe())
+                return recorder.record(
+                    info._replace(kind=Kind.COMPUTE), func, args, kwargs, sys._getframe()
+                )
             recorder.busy = True
             return func(*args, **kwargs)
         except Exception as error:
@@ -243,7 +252,7 @@ class _Wants:
         self.globs = globs
 
     def __call__(self, op: int) -> bool:
-        calls = self.run.enclosing(self.run.ops[op].call) if op < len(self.run.ops) else ()
+        calls = self.run.enclosing(self.run.ops[op].call) if 0 <= op < len(self.run.ops) else ()
         return any(matches(call.module.path, self.globs) for call in calls)
 
 

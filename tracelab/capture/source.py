@@ -125,7 +125,11 @@ class LiveCode:
 
     def is_decorating(self, offset: int, function: Any) -> bool:
         """Whether the call at `offset` applies a decorator to `function`, just defined here."""
-        code = getattr(inspect.unwrap(function), "__code__", None) if inspect.isfunction(function) else None
+        code = (
+            getattr(inspect.unwrap(function), "__code__", None)
+            if inspect.isfunction(function)
+            else None
+        )
         if code is None or not any(code is constant for constant in self.code.co_consts):
             return False
         line = self._positions[offset // 2][0]

@@ -65,7 +65,9 @@ def rough_norms(tensors: Sequence[Tensor]) -> list[float]:
     """Norms in one pass, not four. Squares may overflow or underflow, and NaN shows as NaN."""
     with unobserved():
         flats = [_elements(tensor) for tensor in tensors]
-        wide = (torch.zeros(0) if f is None else f if f.dtype in _WIDE else f.float() for f in flats)
+        wide = (
+            torch.zeros(0) if f is None else f if f.dtype in _WIDE else f.float() for f in flats
+        )
         squares = [torch.dot(flat, flat).double().view(1, 1) for flat in wide]
         return [math.sqrt(rows[0][0]) for rows in _read_back(squares)]
 

@@ -12,7 +12,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from tracelab.capture import patches
 from tracelab.capture import torch_internals as internals
@@ -45,7 +48,9 @@ class Follower:
         self._updated = True
         self._skips = 0
         self._sample: Session | None = None
-        self._weights: list[tuple[str, Tensor, Tensor]] = []  # Of a sampled step, before its update.
+        self._weights: list[
+            tuple[str, Tensor, Tensor]
+        ] = []  # Of a sampled step, before its update.
         self._parameters: list[Tensor] = []
         self._buffers: list[tuple[dict[str, Any], str]] = []
         self._sentinel: Any = None
@@ -190,7 +195,9 @@ class Follower:
             sums = squares.setdefault(name.rpartition(".")[0], [0.0, 0.0])
             sums[0] += change * change
             sums[1] += size * size
-        ratios = {path: math.sqrt(change / size) for path, (change, size) in squares.items() if size}
+        ratios = {
+            path: math.sqrt(change / size) for path, (change, size) in squares.items() if size
+        }
         self.on_sample(self.step, sample.run, ratios)
 
 

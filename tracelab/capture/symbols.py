@@ -25,8 +25,6 @@ from tracelab.records import OpRecord, ValueRecord
 class Symbol:
     """A number that knows which op made it. After the trace it acts as the plain number."""
 
-    __slots__ = ("number", "run_key", "value")
-
     def __init__(self, number: float, value: ValueRecord, run_key: object) -> None:
         self.number = number
         self.value = value
@@ -36,16 +34,27 @@ class Symbol:
     def __class__(self) -> type:
         return type(self.number)  # So that `isinstance(n, int)` takes the same branch.
 
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:
-        return func(*plain(args), **plain(kwargs or {}))
-
     def __getattr__(self, name: str) -> Any:
+        if name == "__torch_function__" and not listening():
+            return _call_with_plain.__get__(self)
         getattr(self.number, name)
         return getattr(_apply(_itself, (self,), guard=True), name)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return type(self.number), (_apply(_itself, (self,), guard=True),)
+
+
+# torch's argument parser lets these two through, and the recorder replaces them before any use.
+class IntSymbol(Symbol, torch.SymInt):
+    pass
+
+
+class FloatSymbol(Symbol, torch.SymFloat):
+    pass
+
+
+def _call_with_plain(_: Symbol, func: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:
+    return func(*plain(args), **plain(kwargs or {}))
 
 
 class SymbolicSize(tuple[Any, ...]):
@@ -76,17 +85,25 @@ def _itself(number: float) -> float:
 def plain(obj: Any) -> Any:
     """`obj`, with numbers in place of symbols. It is the same object if it has none."""
     kind = type(obj)
-    if kind is Symbol:
+    if issubclass(kind, Symbol):
         return obj.number
     if kind is SymbolicSize:
         return torch.Size(map(plain, obj))
     if kind not in (tuple, list, dict, slice):
         return obj
-    old = [obj.start, obj.stop, obj.step] if kind is slice else [*obj.values()] if kind is dict else obj
+    old = (
+        [obj.start, obj.stop, obj.step]
+        if kind is slice
+        else [*obj.values()]
+        if kind is dict
+        else obj
+    )
     new = [plain(item) for item in old]
     if all(a is b for a, b in zip(old, new, strict=True)):
         return obj
-    return slice(*new) if kind is slice else kind(zip(obj, new, strict=True) if kind is dict else new)
+    return (
+        slice(*new) if kind is slice else kind(zip(obj, new, strict=True) if kind is dict else new)
+    )
 
 
 def _apply(func: Callable[..., Any], args: Args, guard: bool) -> Any:
@@ -137,9 +154,11 @@ class SymbolicRecorder(Recorder):
         result = func(*plain(args), **plain(kwargs or {}))
         if not isinstance(result, torch.Size):
             args = (*args, *(kwargs or {}).values())
-            return self.add_number(name, func, args, result, type(result) not in (int, float))
+            return self.add_number(name, func, args, result)
         super().__torch_function__(Tensor.dim, types, args[:1])  # The rank stays pinned.
-        sizes = (self.add_number("size", Tensor.size, (args[0], dim), n) for dim, n in enumerate(result))
+        sizes = (
+            self.add_number("size", Tensor.size, (args[0], dim), n) for dim, n in enumerate(result)
+        )
         return SymbolicSize(sizes)
 
     def add_number(self, name: str, func: Any, args: Args, result: Any, guard: bool = False) -> Any:
@@ -151,26 +170,27 @@ class SymbolicRecorder(Recorder):
                 return result
             op: OpRecord = self.add_op("guard" if func is _itself else name, inputs, None)
         op.args, op.func, op.result = recorded, func, result
-        if guard:
+        if guard or type(result) not in (int, float):
             return result
         value = ValueRecord(len(self.run.values), (), type(result).__name__, torch.device("cpu"))
         value.producer, value.role = op.index, "number"
         self.run.values.append(value)
         op.outputs.append(value)
-        return Symbol(result, value, self.tracker.wiring.key)
+        kind = IntSymbol if type(result) is int else FloatSymbol
+        return kind(result, value, self.tracker.wiring.key)
 
     def callable_with(self, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
         return plain(args), plain(kwargs)
 
     def value_of(self, obj: Any) -> ValueRecord | None:
-        if type(obj) is Symbol and obj.run_key is self.tracker.wiring.key:
+        if isinstance(obj, Symbol) and obj.run_key is self.tracker.wiring.key:
             return obj.value
         return super().value_of(obj)
 
     def _other_argument(self, obj: Any, inputs: list[ValueRecord]) -> Any:
         if type(obj) is SymbolicSize:
             return self._with_values(tuple(obj), inputs)
-        if type(obj) is not Symbol:
+        if not isinstance(obj, Symbol):
             return super()._other_argument(obj, inputs)
         if (value := self.value_of(obj)) is None:
             return obj.number

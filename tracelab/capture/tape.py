@@ -40,7 +40,9 @@ class State(NamedTuple):
         random = [(torch.set_rng_state, torch.get_rng_state())]
         if device.type not in ("cpu", "meta"):
             backend = torch.get_device_module(device)
-            random.append((lambda state: backend.set_rng_state(state, device), backend.get_rng_state(device)))
+            random.append(
+                (lambda state: backend.set_rng_state(state, device), backend.get_rng_state(device))
+            )
         return cls(random, [(buffer, buffer.detach().clone()) for buffer in buffers])
 
     def restore(self) -> None:
@@ -79,7 +81,9 @@ class Tape(TorchFunctionMode):
             return self.on_backward(tensors_in(args[0]), lambda: func(*args, **kwargs))
         if info.kind not in (Kind.COMPUTE, Kind.FLAG, Kind.IMPORT, Kind.OPEN, Kind.GRAD):
             return func(*args, **kwargs)
-        written = tensors_in(kwargs.get("out")) or (info.written(args, kwargs) if info.written else [])
+        written = tensors_in(kwargs.get("out")) or (
+            info.written(args, kwargs) if info.written else []
+        )
         if not info.name.endswith("_norm") and not all(map(self.place_of, written)):
             return func(*args, **kwargs)  # `total += loss` must not happen twice.
         frame = sys._getframe(1)
@@ -113,7 +117,9 @@ class Tape(TorchFunctionMode):
         device = next((s.device.type for s in sources if isinstance(s, Tensor)), "cpu")
         autocast = autocast_state(device) if internals.any_autocast() else None
         position = user and (user.f_code, user.f_lasti)
-        entry = Entry(run_again, arguments, sources, torch.is_grad_enabled(), autocast, position, state)
+        entry = Entry(
+            run_again, arguments, sources, torch.is_grad_enabled(), autocast, position, state
+        )
         result = run_now(*args, **kwargs)
         for number, tensor in enumerate(tensors_in(result)):
             self._places[id(tensor)] = weakref.ref(tensor), (len(self.entries), number)
@@ -135,7 +141,9 @@ class Tape(TorchFunctionMode):
         for entry in self.entries:
             with internals.no_torch_function():
                 tensors = [
-                    copies.setdefault(id(s), _copy(s)) if isinstance(s, Tensor) else results[s[0]][s[1]]
+                    copies.setdefault(id(s), _copy(s))
+                    if isinstance(s, Tensor)
+                    else results[s[0]][s[1]]
                     for s in entry.sources
                 ]
                 if entry.state:

@@ -128,6 +128,14 @@ class Tracker:
         entry.value = value
         return value
 
+    def add_stand_in(self, tensor: Tensor, original: Tensor) -> None:
+        """Track another tensor object as the same value, with an autograd edge of its own."""
+        old = self.entry(original)
+        entry = self.entries[id(tensor)] = Entry(tensor)
+        entry.value, entry.block, entry.writes = old.value, old.block, old.writes
+        entry.version = version_or_none(tensor)
+        entry.edge = self.wiring.edge(tensor, len(self.run.ops)) if tensor.requires_grad else None
+
     def add_flag(self, tensor: Tensor, producer: int) -> ValueRecord:
         """After `requires_grad_`: the same value, which now may get a gradient."""
         entry = self.entry(tensor)
@@ -206,7 +214,9 @@ class Tracker:
     def _add_wrapped(self, tensor: Tensor, producer: int | None) -> Entry:
         """Inside torch.func a tensor stands for a batch or a tangent, so only its shape is kept."""
         index = len(self.run.values)
-        value = ValueRecord(index, tensor.shape, tensor.dtype, tensor.device, False, producer, index)
+        value = ValueRecord(
+            index, tensor.shape, tensor.dtype, tensor.device, False, producer, index
+        )
         inner = internals.unwrapped(tensor)
         value.requires_grad = inner.requires_grad
         self.run.values.append(value)
@@ -268,7 +278,9 @@ def _overlap(a: tuple[Layout, int] | None, b: tuple[Layout, int] | None) -> bool
     with internals.no_transforms():  # Strided views can interleave, so paint one and look.
         canvas = torch.zeros(max(ends) - start, dtype=torch.bool, device="cpu")
         views = [
-            canvas.as_strided([n if step else 1 for n, step in zip(s, t, strict=True)], t, o - start)
+            canvas.as_strided(
+                [n if step else 1 for n, step in zip(s, t, strict=True)], t, o - start
+            )
             for s, t, o in (a[0], b[0])
         ]
         views[0].fill_(True)

@@ -90,7 +90,8 @@ def has_pre_hooks(module: nn.Module) -> bool:
 
 
 def accumulation_hooks(tensor: Tensor) -> dict[int, Any]:
-    return tensor._post_accumulate_grad_hooks or {}
+    hooks = tensor._post_accumulate_grad_hooks
+    return {} if hooks is None else hooks
 
 
 def written_by_schema(func: Any) -> tuple[tuple[int, str], ...]:

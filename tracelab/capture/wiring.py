@@ -114,6 +114,9 @@ class Wiring:
             if tap := self.known(node):
                 chain.append((tap, output_nr))
             node, output_nr = node.next_functions[0]
+        if chain and base.grad_fn is not None:
+            # The op that made the view may have made its base too, as `linear` does in 3-D.
+            self.tap(base.grad_fn, chain[-1][0].op)
         return chain
 
     def reroute(self, view: Tensor, chain: list[Edge], op: int) -> None:

@@ -15,14 +15,21 @@ _MOST_POINTS = 300
 
 class DiffAnswers(Answers):
     def __init__(
-        self, run: Run, trace: Any, forward: list[Comparison], backward: list[Comparison], verdict: str
+        self,
+        run: Run,
+        trace: Any,
+        forward: list[Comparison],
+        backward: list[Comparison],
+        verdict: str,
     ) -> None:
         super().__init__(run, trace)
         self.verdict = verdict
         self.gradients = {c.a.index: c for c in backward if c.a}
         self.pairs: dict[int, Comparison] = {}
         extra: Comparison | None = None
-        for comparison in forward:  # An op that only the second run has shows at the next of the first.
+        for (
+            comparison
+        ) in forward:  # An op that only the second run has shows at the next of the first.
             if comparison.a is None:
                 extra = extra or comparison
             else:
@@ -31,14 +38,16 @@ class DiffAnswers(Answers):
         if extra and run.ops:
             self.pairs[len(run.ops) - 1] = extra
         changed = [op for op, c in self.pairs.items() if c.reason]
-        self.first = next(iter(changed or [op for op, c in self.gradients.items() if c.reason]), None)
+        self.first = next(
+            iter(changed or [op for op, c in self.gradients.items() if c.reason]), None
+        )
 
     def extend(self, encoder: Encoder) -> Json:
         if self.first is not None:
             encoder.reveal(op=self.first)
         measured = [(op, c.gap.error) for op, c in self.pairs.items() if c.gap.error is not None]
         for node in encoder.tables["nodes"].values():
-            inside = (self.pairs.get(op) for op in range(*map(int, node["ops"])))
+            inside = (self.pairs.get(op) for op in range(*node["ops"]))
             errors = [c.gap.error for c in inside if c and c.gap.error is not None]
             node["error"] = _number(max(errors, default=None))
         for index, row in encoder.tables["ops"].items():
@@ -55,7 +64,10 @@ class DiffAnswers(Answers):
                 }
         names = self.run.ops
         points = measured[:: len(measured) // _MOST_POINTS + 1]
-        depth = [["op", op, self.run.path_of(names[op]) or names[op].name, _number(e)] for op, e in points]
+        depth = [
+            ["op", op, self.run.path_of(names[op]) or names[op].name, _number(e)]
+            for op, e in points
+        ]
         return {"diff": {"verdict": self.verdict, "first": self.first}, "depth": depth}
 
 

@@ -22,7 +22,6 @@ from tracelab.export.dot import draw
 from tracelab.records import Run
 from tracelab.storage import document
 from tracelab.storage import history as history_format
-from tracelab.traces import Trace
 
 MIME = "application/vnd.tracelab+json"
 _WIDGET_MIME = "application/vnd.jupyter.widget-view+json"
@@ -84,7 +83,7 @@ def static_picture(answers: Answers) -> str:
     return " ".join(svg[svg.index("<svg") :].split("\n"))
 
 
-def show_trace(run: Run, session: Session | None, trace: Trace) -> None:
+def show_trace(run: Run, session: Session | None, trace: object) -> None:
     if not _in_kernel():
         print(text.report(run))
         return
@@ -118,7 +117,7 @@ def _refresh_stale() -> None:
 
 
 def show_diff(
-    run: Run, forward: list[Comparison], backward: list[Comparison], report: str, trace: Trace
+    run: Run, forward: list[Comparison], backward: list[Comparison], report: str, trace: object
 ) -> None:
     if not _in_kernel():
         print(report)

@@ -33,7 +33,13 @@ class Answers:
 
     def answer(self, request: Json) -> Reply:
         match request:
-            case {"type": "slice", "value": index, "starts": starts, "counts": counts, "axes": axes}:
+            case {
+                "type": "slice",
+                "value": index,
+                "starts": starts,
+                "counts": counts,
+                "axes": axes,
+            }:
                 tensor = tensor_window.readable(self.run.value(index))
                 shape, data = tensor_window.window(tensor, starts, counts, axes)
                 return {"shape": shape}, [data]
@@ -41,7 +47,9 @@ class Answers:
                 tensor = tensor_window.readable(self.run.value(index))
                 return {"index": tensor_window.first_non_finite(tensor)}, []
             case {"type": "expression", "value": index}:
-                return {"text": f"{self._variable()}{self._route(self.run.value(index))}.tensor"}, []
+                return {
+                    "text": f"{self._variable()}{self._route(self.run.value(index))}.tensor"
+                }, []
         return self._piece(request), []
 
     def _piece(self, request: Json) -> Json:
@@ -50,7 +58,9 @@ class Answers:
         match request:
             case {"type": "open", "node": key}:
                 repeat, _, number = key.rpartition("/")
-                node = tree.iteration(tree.nodes[repeat], int(number)) if repeat else tree.nodes[key]
+                node = (
+                    tree.iteration(tree.nodes[repeat], int(number)) if repeat else tree.nodes[key]
+                )
                 for child in encoder.open(node):
                     if child.kind == "pass":
                         encoder.open(child)
@@ -75,7 +85,11 @@ class Answers:
 
         def matches(name: str, record: Any) -> bool:
             source = source_of(record.stack)
-            texts = [name, source.text if source else "", *(shape_text(v.shape) for v in record.outputs)]
+            texts = [
+                name,
+                source.text if source else "",
+                *(shape_text(v.shape) for v in record.outputs),
+            ]
             return any(wanted in _searchable(each) for each in texts)
 
         calls = (c for c in self.run.calls if matches(f"{c.module.path} {c.module.type}", c))
@@ -96,7 +110,10 @@ class Answers:
     def _route(self, value: ValueRecord) -> str:
         """The attributes that lead from the Trace to a value."""
         run = self.run
-        for suffix, is_it in (("", lambda v: v is value), (".grad", lambda v: run.grad(v) is value)):
+        for suffix, is_it in (
+            ("", lambda v: v is value),
+            (".grad", lambda v: run.grad(v) is value),
+        ):
             for side in ("outputs", "inputs"):
                 for op in run.ops:
                     for place, candidate in enumerate(getattr(op, side)):
@@ -104,7 +121,11 @@ class Answers:
                             return f".ops[{op.index}].{side}[{place}]{suffix}"
         for (index, side), port in _ports_of(run, value):
             call = run.calls[index]
-            nestings = {"grad_input": call.args, "grad_kwargs": call.kwargs} if side == "in" else {"grad_output": call.result}
+            nestings = (
+                {"grad_input": call.args, "grad_kwargs": call.kwargs}
+                if side == "in"
+                else {"grad_output": call.result}
+            )
             for attribute, nesting in nestings.items():
                 if (path := _path_in(nesting, port)) is not None:
                     return f".calls[{index}].{attribute}{path}"

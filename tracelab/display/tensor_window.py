@@ -16,13 +16,19 @@ _CHUNK = 2**22
 def readable(value: ValueRecord) -> Tensor:
     tensor = value.tensor
     if tensor is None:
-        raise ValueError((value.contents and value.contents.absence()) or "Only its shape was kept.")
+        raise ValueError(
+            (value.contents and value.contents.absence()) or "Only its shape was kept."
+        )
     if tensor.is_nested or type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
-        raise ValueError("The viewer cannot show a nested or a wrapped tensor. Copy its expression.")
+        raise ValueError(
+            "The viewer cannot show a nested or a wrapped tensor. Copy its expression."
+        )
     return tensor.as_subclass(Tensor) if tensor.layout == torch.strided else tensor.to_sparse()  # type: ignore[no-any-return]
 
 
-def window(tensor: Tensor, starts: list[int], counts: list[int], axes: list[int]) -> tuple[list[int], bytes]:
+def window(
+    tensor: Tensor, starts: list[int], counts: list[int], axes: list[int]
+) -> tuple[list[int], bytes]:
     """A box of elements as float64, with `axes` first. A complex tensor gives magnitudes."""
     for dim, (start, count) in enumerate(zip(starts, counts, strict=True)):
         count = min(count, tensor.shape[dim] - start)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Iterator
 
-from tracelab.analysis.describe import count_text, shape_text
+from tracelab.analysis.describe import count_text, shapes_text
 from tracelab.analysis.findings import findings_of
 from tracelab.analysis.hierarchy import Hierarchy, Node
 from tracelab.analysis.modules import parameter_count
@@ -69,8 +69,7 @@ def _rows(
             outputs, grad = [], None
         stats = grad and grad.stats
         norm = "" if not stats else "non-finite" if stats.nan + stats.inf else f"{stats.norm:.3g}"
-        shapes = ", ".join(shape_text(value.shape) for value in outputs[:2]) + ", …" * (len(outputs) > 2)
-        yield indent + branch + one_line(label, 60), shapes, norm
+        yield indent + branch + one_line(label, 60), shapes_text(outputs), norm
         if tree.is_container(node) and depth > 1:
             below = "" if parent is None else "   " if is_last else "│  "
             yield from _rows(tree, depth - 1, node, indent + below)

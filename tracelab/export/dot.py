@@ -6,12 +6,12 @@ from collections.abc import Callable
 
 import graphviz
 
-from tracelab.analysis.describe import shape_text
+from tracelab.analysis.describe import shapes_text
 from tracelab.analysis.hierarchy import Hierarchy, Node
 from tracelab.analysis.picture import contents_of, first_open, visible
 from tracelab.records import Run, one_line
 
-_FILLS = {"input": "#e3f1e6", "output": "#e3f1e6", "op": "#f4f4f5", "inner": "#f4f4f5"}
+_FILLS = {"input": "#e3f1e6", "output": "#e3f1e6", "op": "#f4f4f5"}
 
 
 def to_graphviz(run: Run, depth: int | None) -> graphviz.Digraph:
@@ -35,7 +35,8 @@ def draw(tree: Hierarchy, is_open: Callable[[Node], bool]) -> graphviz.Digraph:
     graph = graphviz.Digraph(
         "trace",
         graph_attr=font | {"ranksep": "0.28", "nodesep": "0.25", "labeljust": "l", "nslimit": "4"},
-        node_attr=font | {"shape": "box", "style": "rounded,filled", "height": "0.3", "color": "#8a8f98"},
+        node_attr=font
+        | {"shape": "box", "style": "rounded,filled", "height": "0.3", "color": "#8a8f98"},
         edge_attr={"color": "#6b7280", "arrowsize": "0.6"},
     )
     shown, links = visible(tree, is_open)
@@ -50,7 +51,7 @@ def draw(tree: Hierarchy, is_open: Callable[[Node], bool]) -> graphviz.Digraph:
             if filling:
                 filling[-1][0].subgraph(target)
         elif (node := waiting.pop()) in names:
-            shapes = ", ".join(shape_text(value.shape) for value in tree.outputs(node)[:2])
+            shapes = shapes_text(tree.outputs(node))
             label = _text(f"{_title(tree, node)}  {shapes}".strip())
             target.node(names[node], label, fillcolor=_FILLS.get(node.kind, "#e4edfb"))
         else:

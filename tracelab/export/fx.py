@@ -21,7 +21,9 @@ from tracelab.errors import ReplayError
 from tracelab.export import guards
 from tracelab.records import OpRecord, SizeRead, Stack, ValueRecord, one_line, source_of, sources_of
 
-_SYMBOLIC = "Trace with symbolic=True (%trace --symbolic) to follow it, or trace again with this input."
+_SYMBOLIC = (
+    "Trace with symbolic=True (%trace --symbolic) to follow it, or trace again with this input."
+)
 _AGAIN = "Trace again with this input."
 _LITERALS = (bool, int, float, complex, str, type(None), type(...))
 _TORCH_LITERALS = (torch.dtype, torch.device, torch.memory_format, torch.layout)
@@ -45,7 +47,9 @@ def replay_inputs(session: Session) -> tuple[list[ValueRecord], list[str]]:
 def live_tensor(session: Session, value: ValueRecord) -> Tensor:
     """What the model holds under this name now. `model.double()` replaces its buffers."""
     path, _, name = (value.name or "").rpartition(".")
-    held = getattr(session.modules.get(path), name, None) if value not in session.run.inputs else None
+    held = (
+        getattr(session.modules.get(path), name, None) if value not in session.run.inputs else None
+    )
     return held if isinstance(held, Tensor) else session.externals[value.index]
 
 
@@ -63,6 +67,8 @@ def _refuse_if_incomplete(session: Session) -> None:
     written = {storage for op in run.ops for storage in op.writes}
     for op in run.ops:
         reason = None
+        if op.opaque == "inlined":
+            continue
         if op.error:
             reason = "raised an exception, which the code caught"
         elif op.name == "grad":
@@ -70,7 +76,9 @@ def _refuse_if_incomplete(session: Session) -> None:
         elif op.opaque not in (None, "function", "script") or op.func is None:
             reason = HIDDEN_BY[op.opaque or "unknown"]
         elif not op.inputs and op.name in ("from_numpy", "as_tensor", "asarray", "frombuffer"):
-            if any(v.storage in written for v in op.outputs) and not isinstance(op.args[0], list | tuple):
+            if any(v.storage in written for v in op.outputs) and not isinstance(
+                op.args[0], list | tuple
+            ):
                 reason = "shares an array that the run wrote to"
         if reason:
             raise ReplayError(f"The trace is pinned by {where(op.stack)}: {op.name} {reason}.")
@@ -99,7 +107,7 @@ class _Builder:
         for index in range(len(run.ops) + 1):
             for read in reads.get(index, ()):
                 self._add_pin(read)
-            if index < len(run.ops):
+            if index < len(run.ops) and run.ops[index].opaque != "inlined":
                 self._add_op(run.ops[index])
         results = [self._node(value) for value in template.values]
         if template.is_bare and results:
@@ -186,7 +194,9 @@ class _Builder:
             for s in sources_of(op.stack)
         )
         calls = list(self.run.enclosing(op.call))[::-1]
-        node.meta["nn_module_stack"] = {c.module.path: (c.module.path, c.module.type) for c in calls}
+        node.meta["nn_module_stack"] = {
+            c.module.path: (c.module.path, c.module.type) for c in calls
+        }
         if metadata := {c.module.path: dict(c.metadata) for c in calls if c.metadata}:
             node.meta["metadata"] = metadata
         fresh = [value for value in op.outputs if value.earlier is None]
@@ -227,7 +237,7 @@ class _Builder:
                 if sets_grad:
                     stack.enter_context(torch.set_grad_enabled(enabled))
                 if state := autocast != ambient and (autocast or ambient):
-                    stack.enter_context(torch.autocast(*state, enabled=bool(autocast)))
+                    stack.enter_context(torch.autocast(state[0], state[1], bool(autocast)))
                 return func(*args, **kwargs)
 
         return _named(in_context, op.name)

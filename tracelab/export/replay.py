@@ -26,7 +26,11 @@ class Replay:
         state = [id(live_tensor(session, value)) for value in held]
         if state != self._state:
             self._module, self._state = to_fx(session), state
-        tensors = self._by_signature(args, kwargs) if session.run.signature else self._by_name(args, kwargs)
+        tensors = (
+            self._by_signature(args, kwargs)
+            if session.run.signature
+            else self._by_name(args, kwargs)
+        )
         return self._module.forward(*tensors)
 
     def _check_model(self) -> None:
@@ -35,9 +39,13 @@ class Replay:
             module, name = modules[path], path or "the model"
             if module.training != training:
                 mode = "training" if training else "eval"
-                raise ReplayError(f"The trace is pinned to {name} being in {mode} mode. Trace again.")
+                raise ReplayError(
+                    f"The trace is pinned to {name} being in {mode} mode. Trace again."
+                )
             if children != dict(own_children(module).items()):
-                raise ReplayError(f"The layers of {name} have changed since the trace. Trace again.")
+                raise ReplayError(
+                    f"The layers of {name} have changed since the trace. Trace again."
+                )
 
     def _by_signature(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
         session = self.session
@@ -72,7 +80,9 @@ class Replay:
             flatten(item, name, tensors, given)
         others = [leaf for leaf in outline([args, kwargs], "").values() if leaf is not Tensor]
         if count > len(names) or sorted(given) != sorted(names[count:]) or others:
-            raise ReplayError(f"This trace takes the tensors ({', '.join(names)}), and nothing else.")
+            raise ReplayError(
+                f"This trace takes the tensors ({', '.join(names)}), and nothing else."
+            )
         return tensors[:count] + [tensors[count + given.index(name)] for name in names[count:]]
 
 
@@ -83,7 +93,9 @@ def _check_leaf(path: str, old: Any, new: Any) -> None:
             f"{type(new).__name__}. Pass them in a list, a dict or a dataclass."
         )
     try:
-        same = old is new or (type(old) is type(new) and (equal := old == new) is not False and _all(equal))
+        same = old is new or (
+            type(old) is type(new) and (equal := old == new) is not False and _all(equal)
+        )
     except (ValueError, RuntimeError):
         same = False
     if not same:

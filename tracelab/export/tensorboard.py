@@ -68,13 +68,19 @@ class _Graph:
         return candidate
 
     def _add(
-        self, scope: str, name: str, kind: str, inputs: list[ValueRecord], outputs: list[ValueRecord]
+        self,
+        scope: str,
+        name: str,
+        kind: str,
+        inputs: list[ValueRecord],
+        outputs: list[ValueRecord],
     ) -> Any:
         sources = [self.tensors[value] for value in inputs]
         node = self.graph.node.add(name=self._unique(scope, name), op=kind, input=sources)
         for place, value in enumerate(outputs):
             self.tensors[value] = f"{node.name}:{place}" if place else node.name
             shape = node.attr["_output_shapes"].list.shape.add()
+            shape.unknown_rank = value.role == "inlined"
             for size in value.shape:
                 shape.dim.add(size=-1 if size is None else size)
             node.attr["dtype"].s = dtype_text(value.dtype).encode()

@@ -42,7 +42,9 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
     if not path.parent.is_dir():
         raise FileNotFoundError(f"Cannot write {path}: the folder {path.parent} does not exist.")
     if path.exists() and not path.is_file():
-        raise (IsADirectoryError if path.is_dir() else OSError)(f"Cannot write {path}: it is not a regular file.")
+        raise (IsADirectoryError if path.is_dir() else OSError)(
+            f"Cannot write {path}: it is not a regular file."
+        )
     partial = path.with_name(f".tracelab-{secrets.token_hex(6)}.partial")
     try:
         with partial.open("xb") as file:
@@ -86,7 +88,9 @@ def open_archive(path: Path) -> tuple[zipfile.ZipFile, Any]:
     with path.open("rb") as file:
         start = file.read(4)
     if start != b"PK\x03\x04":
-        raise ValueError(f"{path} is not a trace file: it is {'no zip archive' if start else 'empty'}.")
+        raise ValueError(
+            f"{path} is not a trace file: it is {'no zip archive' if start else 'empty'}."
+        )
     try:
         archive = zipfile.ZipFile(path)
     except _DAMAGE as error:

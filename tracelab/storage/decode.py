@@ -17,7 +17,7 @@ from tracelab.records import (
     Document,
     Failure,
     FindingRecord,
-    InnerOp,
+    KnownSites,
     ModuleRecord,
     OpRecord,
     Role,
@@ -42,19 +42,6 @@ class Text:
     _text: str
 
 
-class _Sites:
-    """Stands in for a code object. An offset is the id of a site."""
-
-    def __init__(self, sites: list[SourceRange]) -> None:
-        self.sites = sites
-
-    def locate(self, offset: int) -> SourceRange | None:
-        return self.sites[offset] if offset >= 0 else None
-
-    def assigned(self, offset: int) -> tuple[str, ...]:
-        return ()
-
-
 def checked(item: Any, kind: type[T], optional: bool = False) -> T:
     if type(item) is not kind and not (optional and item is None):
         raise ValueError(f"expected {kind.__name__}, found {str(item)[:40]!r}")
@@ -62,7 +49,9 @@ def checked(item: Any, kind: type[T], optional: bool = False) -> T:
 
 
 def number(item: Any) -> float:
-    return float(item if item in ("nan", "inf", "-inf") or type(item) is int else checked(item, float))
+    return float(
+        item if item in ("nan", "inf", "-inf") or type(item) is int else checked(item, float)
+    )
 
 
 def _index(item: Any, end: int) -> int:
@@ -97,7 +86,7 @@ class Decoder:
         self.op_count, self.call_count = len(document["ops"]), len(document["calls"])
         files = [self._file(row) for row in _rows(document["files"])]
         self.sites = [self._site(row, files) for row in _rows(document["sites"])]
-        code = _Sites(self.sites)
+        code = KnownSites(self.sites)
         self.stacks: list[Stack] = []
         for site, outer in _rows(document["stacks"]):
             offset = -1 if site is None else _index(site, len(self.sites))
@@ -126,7 +115,9 @@ class Decoder:
             self._values(rest[key]) for key in ("inputs", "outputs", "losses")
         )
         run.output_names = _strings(rest["output_names"])
-        run.checkpoints = [range(checked(a, int), _index(b, self.op_count + 1)) for a, b in rest["checkpoints"]]
+        run.checkpoints = [
+            range(checked(a, int), _index(b, self.op_count + 1)) for a, b in rest["checkpoints"]
+        ]
         run.truncated = checked(rest["truncated"], bool)
         run.failures = [self._failure(row) for row in rest["failures"]]
         run.findings = [self._finding(row) for row in document["findings"]]
@@ -233,12 +224,6 @@ class Decoder:
             rule=checked(row.get("rule"), dict, True),
         )
         _strings(list(op.kwargs or ()))
-        if "inner" in row:
-            op.inner = []
-            for at, (name, scope, site, after) in enumerate(row["inner"]):
-                for source in after:
-                    _index(checked(source, int) + len(op.inputs), at + len(op.inputs))
-                op.inner.append(InnerOp(checked(name, str), checked(scope, str), self._source(site), tuple(after)))
         return op
 
     def _call(self, index: int, row: Json) -> CallRecord:

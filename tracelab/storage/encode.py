@@ -16,7 +16,7 @@ from tracelab.analysis import rules
 from tracelab.analysis.costs import running_totals
 from tracelab.analysis.dataflow import BOOKKEEPING
 from tracelab.analysis.describe import argument_text, dtype_text, variable_of
-from tracelab.analysis.hierarchy import Hierarchy, Node, Read
+from tracelab.analysis.hierarchy import Hierarchy, Node
 from tracelab.analysis.modules import parameters_of
 from tracelab.capture.contents import prepare_stats
 from tracelab.config import check_metadata
@@ -110,6 +110,7 @@ class Encoder:
         if node.id in self.tables["nodes"]:
             return self.tables["nodes"][node.id]
         run, tree = self.run, self.tree
+        cost = {k: self._number(t[node.end] - t[node.start]) for k, t in self.ids.totals.items()}
         row: Json = {
             "kind": node.kind,
             "label": node.label,
@@ -117,34 +118,26 @@ class Encoder:
             "calls": [node.first_call, node.end_call],
             "ref": node.ref,
             "opens": tree.is_container(node),
-            "reads": [] if node is tree.root else self._reads(tree.reads(node)),
+            "reads": [] if node is tree.root else self.values(tree.reads(node)),
             "outputs": self.values(tree.outputs(node)[:4]),
+            "cost": cost | {"parameters": self._parameters_in(node)},
         }
         self.tables["nodes"][node.id] = row
-        if not node.start % 1 and not node.end % 1:
-            start, end = int(node.start), int(node.end)
-            row["cost"] = {k: self._number(t[end] - t[start]) for k, t in self.ids.totals.items()}
-            row["cost"]["parameters"] = self._parameters_in(node)
         if node.kind == "op":
-            self.op(run.ops[node.ref or 0])
-            row["minor"] = node.label in BOOKKEEPING or any(
-                v.same_as or v.role == "number" for v in tree.outputs(node)
-            )
+            self.op(op := run.ops[node.start])
+            is_idle = any(value.same_as or value.role == "number" for value in op.outputs)
+            row["minor"] = is_idle or op.name in BOOKKEEPING
         elif node.kind == "call":
             self.call(run.calls[node.ref or 0])
         elif node.kind == "repeat":
             row["times"] = node.times
-            first = tree.iteration(node, 0)
-            kinds = {run.calls[i.ref or 0].module.type for i in tree.children(first) if i.kind == "call"}
-            row["label"] = node.label = ", ".join(sorted(kinds)[:3]) or "loop"
-            self.node(first)
+            self.node(tree.iteration(node, 0))
         elif node.kind == "pass":
             repeat = tree.nodes[node.id.rpartition("/")[0]]
-            if (node.ref or 0) + 1 < repeat.times:
-                reads = tree.reads(tree.iteration(repeat, (node.ref or 0) + 1))
-                row["carries"] = self._reads([r for r in reads if r.position is not None and r.position >= node.start])
-        elif node.kind == "inner":
-            row["site"] = self.site((run.ops[int(node.start)].inner or [])[node.ref or 0].source)
+            if (following := (node.ref or 0) + 1) < repeat.times:
+                reads = tree.reads(tree.iteration(repeat, following))
+                made_here = [v for v in reads if v.producer is not None and v.producer >= node.start]
+                row["carries"] = self.values(made_here)
         return row
 
     def op(self, op: OpRecord) -> None:
@@ -152,7 +145,11 @@ class Encoder:
             return
         run = self.run
         arguments = [argument_text(run, argument) for argument in op.args[:12]]
-        arguments += [f"{k}={argument_text(run, v)}" for k, v in (op.kwargs or {}).items() if v is not None and k[:1] != "_"]
+        arguments += [
+            f"{k}={argument_text(run, v)}"
+            for k, v in (op.kwargs or {}).items()
+            if v is not None and k[:1] != "_"
+        ]
         row = self.tables["ops"][op.index] = {
             "name": op.name,
             "call": op.call,
@@ -182,8 +179,6 @@ class Encoder:
         if self.exact:
             row["args"], row["kwargs"] = self._nested(op.args), self._nested(op.kwargs)
             row["seconds"], row["writes"] = op.seconds, op.writes
-            if op.inner is not None:
-                row["inner"] = [[i.name, i.scope, self.site(i.source), i.after] for i in op.inner]
 
     def call(self, call: CallRecord) -> None:
         if call.index in self.tables["calls"]:
@@ -201,8 +196,12 @@ class Encoder:
             "input_names": call.input_names[: None if self.exact else _MOST_LISTED],
             "outputs": self.values(call.outputs),
             "grad_inputs": self.values([run.port(call, "in", i) for i in range(len(call.inputs))]),
-            "grad_outputs": self.values([run.port(call, "out", i) for i in range(len(call.outputs))]),
-            "parameters": list(zip(parameters, self.values(list(parameters.values())), strict=False)),
+            "grad_outputs": self.values(
+                [run.port(call, "out", i) for i in range(len(call.outputs))]
+            ),
+            "parameters": list(
+                zip(parameters, self.values(list(parameters.values())), strict=False)
+            ),
             "metadata": check_metadata(call.metadata),
         }
         if self.exact:
@@ -242,7 +241,9 @@ class Encoder:
         return value.index
 
     def values(self, values: Any) -> list[int | None]:
-        return [value and self.value(value) for value in values[: None if self.exact else _MOST_LISTED]]
+        return [
+            value and self.value(value) for value in values[: None if self.exact else _MOST_LISTED]
+        ]
 
     def stack(self, stack: Stack) -> int | None:
         frames = []
@@ -278,21 +279,20 @@ class Encoder:
             }
         around = range(source.line - _CONTEXT_LINES, source.end_line + _CONTEXT_LINES + 1)
         lines = self.tables["files"][index]["lines"]
-        lines.update((number, document.lines[number]) for number in around if number in document.lines)
+        lines.update(
+            (number, document.lines[number]) for number in around if number in document.lines
+        )
         return index
 
-    def _reads(self, reads: list[Read]) -> Json:
-        return [[position, value and self.value(value)] for position, value in reads]
-
     def _parameters_in(self, node: Node) -> int:
-        ops = self.run.ops[int(node.start) : int(node.end)]
+        ops = self.run.ops[node.start : node.end]
         used = {v.name: v for op in ops for v in op.inputs if v.role == "parameter"}
         return sum(value.numel for value in used.values())
 
     def _describe(self, value: ValueRecord) -> Json:
         contents = value.contents
         grad = self.run.grad(value) if value.index >= 0 else None
-        row = {
+        row: Json = {
             "name": variable_of(self.run, value),
             "role": value.role,
             "shape": list(value.shape),
@@ -339,7 +339,11 @@ class Encoder:
             "backward": rule.backward,
         }
         is_small = all(value.numel <= _WORKED_TENSOR for value in [*values.values(), *op.outputs])
-        if is_small and len(self.run.ops) <= _TINY_GRAPH and (worked := rules.work_out(self.run, op, rule)):
+        if (
+            is_small
+            and len(self.run.ops) <= _TINY_GRAPH
+            and (worked := rules.work_out(self.run, op, rule))
+        ):
             row["numbers"] = {name: self._array(n) for name, n in worked.numbers.items()}
             row["results"] = {name: self._array(n) for name, n in worked.gradients.items()}
         return row
@@ -377,6 +381,8 @@ class Encoder:
 
 
 def _why_no_contents(value: ValueRecord) -> str:
+    if value.role == "inlined":
+        return "It lies inside TorchScript, where values cannot be seen."
     if value.role == "number":
         return "It is a Python number."
     if str(value.device) == "meta":

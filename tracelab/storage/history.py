@@ -35,7 +35,9 @@ def encode(history: History, failure_step: int | None, stride: int = 1) -> Json:
 
 def save(path: Path, history: History, failure_step: int | None, failure: Run | None) -> None:
     manifest = encode(history, failure_step)
-    manifest["graphs"] = [[step, file.prepare(run, False)[0]] for step, run in history.graphs.items()]
+    manifest["graphs"] = [
+        [step, file.prepare(run, False)[0]] for step, run in history.graphs.items()
+    ]
     manifest["failure"], tensors = file.prepare(failure, True) if failure else (None, [])
     file.write(path, manifest, tensors)
 
@@ -44,9 +46,14 @@ def decode(manifest: Json, archive: zipfile.ZipFile) -> tuple[History, int | Non
     history = History(checked(manifest["every"], int), [checked(s, int) for s in manifest["steps"]])
     for path, row in manifest["series"]:
         history.series[checked(path, str)] = {
-            metric: [None if n is None else number(n) for n, _ in zip(row[metric], history.steps, strict=True)]
+            metric: [
+                None if n is None else number(n)
+                for n, _ in zip(row[metric], history.steps, strict=True)
+            ]
             for metric in METRICS
         }
-    history.graphs = {checked(step, int): file.decode(run, archive) for step, run in manifest["graphs"]}
+    history.graphs = {
+        checked(step, int): file.decode(run, archive) for step, run in manifest["graphs"]
+    }
     failure = None if manifest["failure"] is None else file.decode(manifest["failure"], archive)
     return history, checked(manifest["failure_step"], int, True), failure

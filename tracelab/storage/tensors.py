@@ -22,7 +22,9 @@ def member_name(value: ValueRecord) -> str:
 def is_storable(tensor: Tensor) -> bool:
     layout = str(tensor.layout).removeprefix("torch.")
     is_plain = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
-    return tensor.is_nested or (is_plain and layout in ("strided", *_LAYOUTS) and not tensor.is_quantized)
+    return tensor.is_nested or (
+        is_plain and layout in ("strided", *_LAYOUTS) and not tensor.is_quantized
+    )
 
 
 def to_bytes(tensor: Tensor) -> bytes:
@@ -50,7 +52,9 @@ def _from_bytes(data: bytes, value: ValueRecord) -> Tensor:
     if value.dtype.is_complex:
         parts = {name: torch.view_as_complex(part) for name, part in parts.items()}
     name, first = next(iter(parts.items()))
-    layout: Any = {n: getattr(torch, n) for n in ("strided", "jagged", *_LAYOUTS)}.get(name.partition(".")[0])
+    layout: Any = {n: getattr(torch, n) for n in ("strided", "jagged", *_LAYOUTS)}.get(
+        name.partition(".")[0]
+    )
     if "." in name:
         rows = [parts[f"{name.partition('.')[0]}.{row}"] for row in range(len(parts))]
         return torch.nested.nested_tensor(rows, layout=layout)

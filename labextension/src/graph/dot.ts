@@ -28,7 +28,7 @@ export function toDot({ items, edges }: Picture, sizeOf: (item: Item) => Size): 
   const names = new Map(items.map((item, at) => [item, `n${at}`]));
   const effort = items.length > 150 ? "nslimit=1 nslimit1=1 mclimit=0.2" : "nslimit=8";
   const lines = [
-    `digraph { graph [ranksep=0.27 nodesep=0.25 newrank=false ${effort}]`,
+    `digraph { graph [ranksep=0.27 nodesep=0.25 ${effort}]`,
     'node [shape=box fixedsize=true label=""] edge [arrowsize=0.5]',
   ];
   const frames: Item[] = [];
@@ -45,8 +45,10 @@ export function toDot({ items, edges }: Picture, sizeOf: (item: Item) => Size): 
     }
   }
   lines.push("}".repeat(frames.length));
-  edges.forEach(({ from, to, isStub }, at) => {
-    if (!isStub) lines.push(`${names.get(from)} -> ${names.get(to)} [id=e${at}]`);
+  edges.forEach(({ from, to, isStub, isLong }, at) => {
+    // Heavy short edges keep the main path straight, and send residuals round it.
+    if (!isStub)
+      lines.push(`${names.get(from)} -> ${names.get(to)} [id=e${at} weight=${isLong ? 1 : 30}]`);
   });
   return `${lines.join("\n")}}`;
 }
@@ -62,7 +64,11 @@ export function fromGraphviz({ items, edges }: Picture, json: GraphvizJson): Lay
   for (const object of json.objects ?? []) {
     const id = items[Number(/\d+$/.exec(object.name))]?.id ?? "";
     if (object.pos) {
-      const [[x, y], w, h] = [point(object.pos), Number(object.width) * POINTS, Number(object.height) * POINTS];
+      const [[x, y], w, h] = [
+        point(object.pos),
+        Number(object.width) * POINTS,
+        Number(object.height) * POINTS,
+      ];
       boxes.set(id, { x: x - w / 2, y: y - h / 2, width: w, height: h });
     } else {
       const [left = 0, bottom = 0, right = 0, top = 0] = numbers(object.bb);

@@ -7,11 +7,16 @@ let worker: Worker | undefined;
 let queue: Promise<unknown> = Promise.resolve();
 
 export function warmUp(): Worker {
-  return (worker ??= new Worker(URL.createObjectURL(new Blob([code], { type: "text/javascript" }))));
+  return (worker ??= new Worker(
+    URL.createObjectURL(new Blob([code], { type: "text/javascript" })),
+  ));
 }
 
 /** Resolves to undefined if the layout is no longer wanted when its turn comes. */
-export function runGraphviz(dot: string, isWanted: () => boolean): Promise<GraphvizJson | undefined> {
+export function runGraphviz(
+  dot: string,
+  isWanted: () => boolean,
+): Promise<GraphvizJson | undefined> {
   const result = queue.then(() => (isWanted() ? ask(dot) : undefined));
   queue = result.catch(() => undefined);
   return result;

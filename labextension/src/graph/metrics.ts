@@ -1,5 +1,12 @@
 /** The figures that colour the graph and fill the table of modules. */
-import { formatBytes, formatCount, formatFlops, formatNumber, formatSeconds, numel } from "../format";
+import {
+  formatBytes,
+  formatCount,
+  formatFlops,
+  formatNumber,
+  formatSeconds,
+  numel,
+} from "../format";
 import { lookup, type Doc, type Node, type Value } from "../schema";
 import { callOf } from "./tree";
 
@@ -16,26 +23,37 @@ export function normOf(values: (Value | undefined)[]): number | undefined {
 }
 
 export function gradientsOf(doc: Doc, node: Node): (Value | undefined)[] {
-  const ids = callOf(doc, node)?.grad_outputs ?? node.outputs.map((id) => lookup(doc.values, id)?.grad);
+  const ids =
+    callOf(doc, node)?.grad_outputs ?? node.outputs.map((id) => lookup(doc.values, id)?.grad);
   return ids.map((id) => lookup(doc.values, id));
 }
 
 const short = (number: number) => formatNumber(number, 3);
 
 export const METRICS = {
-  gradient: { label: "gradient norm", of: (doc, node) => normOf(gradientsOf(doc, node)), format: short },
+  gradient: {
+    label: "gradient norm",
+    of: (doc, node) => normOf(gradientsOf(doc, node)),
+    format: short,
+  },
   activation: {
     label: "activation RMS",
     of(doc, node) {
       const value = lookup(doc.values, node.outputs[0]);
       const norm = normOf([value]);
-      return value && norm !== undefined && numel(value) ? norm / Math.sqrt(numel(value)) : undefined;
+      return value && norm !== undefined && numel(value)
+        ? norm / Math.sqrt(numel(value))
+        : undefined;
     },
     format: short,
   },
   time: { label: "time", of: (_, node) => node.cost?.seconds || undefined, format: formatSeconds },
   memory: { label: "memory", of: (_, node) => node.cost?.bytes || undefined, format: formatBytes },
-  parameters: { label: "parameters", of: (_, node) => node.cost?.parameters || undefined, format: formatCount },
+  parameters: {
+    label: "parameters",
+    of: (_, node) => node.cost?.parameters || undefined,
+    format: formatCount,
+  },
   flops: { label: "FLOPs", of: (_, node) => node.cost?.flops || undefined, format: formatFlops },
   error: { label: "relative error", of: (_, node) => node.error ?? undefined, format: short },
 } satisfies Record<string, Metric>;
@@ -54,9 +72,14 @@ export interface Scale {
 }
 
 export function scaleOf(numbers: (number | null | undefined)[], isLog = true): Scale | undefined {
-  const usable = numbers.filter((n): n is number => Number.isFinite(n) && (!isLog || Number(n) > 0));
+  const usable = numbers.filter(
+    (n): n is number => Number.isFinite(n) && (!isLog || Number(n) > 0),
+  );
   if (!usable.length) return undefined;
-  const [low, high] = [usable.reduce((a, b) => Math.min(a, b)), usable.reduce((a, b) => Math.max(a, b))];
+  const [low, high] = [
+    usable.reduce((a, b) => Math.min(a, b)),
+    usable.reduce((a, b) => Math.max(a, b)),
+  ];
   const warp = isLog ? Math.log : Number;
   const position = (number: number) => {
     if (number < low) return 0;

@@ -17,7 +17,9 @@ const squeeze = (text: string) => text.toLowerCase().replace(/\s+/g, "");
 export function search(doc: Doc, query: string): Hit[] {
   const wanted = squeeze(query);
   if (!wanted) return [];
-  const sizes = /^[([]?[\d,x×]+[)\]]?$/.test(wanted) ? `×${wanted.match(/\d+/g)?.join("×")}×` : undefined;
+  const sizes = /^[([]?[\d,x×]+[)\]]?$/.test(wanted)
+    ? `×${wanted.match(/\d+/g)?.join("×")}×`
+    : undefined;
   const ranked: Hit[][] = [[], [], [], []];
   for (const [id, node] of Object.entries(doc.nodes)) {
     if (["root", "repeat", "pass", "group"].includes(node.kind)) continue;
@@ -32,7 +34,12 @@ export function search(doc: Doc, query: string): Hit[] {
       sizes !== undefined && outputs.some((value) => `×${formatShape(value)}×`.includes(sizes)),
       squeeze(source).includes(wanted),
     ].indexOf(true);
-    ranked[rank]?.push({ id, name, detail: rank === 2 ? outputs.map(formatShape).join(", ") : rank === 3 ? source : type || source });
+    ranked[rank]?.push({
+      id,
+      name,
+      detail:
+        rank === 2 ? outputs.map(formatShape).join(", ") : rank === 3 ? source : type || source,
+    });
   }
   const start = (hit: Hit) => doc.nodes[hit.id]?.ops[0] ?? 0;
   return ranked.flatMap((hits) => hits.sort((a, b) => start(a) - start(b))).slice(0, MOST_HITS);

@@ -24,15 +24,20 @@ export function defaultAxes(shape: number[]): Axes {
 
 /** Gives a dimension a role. If it had another, the two roles swap. */
 export function assign(axes: Axes, role: keyof Axes, dim: number | undefined): Axes {
-  const other = (Object.keys(axes) as (keyof Axes)[]).find((key) => dim !== undefined && axes[key] === dim);
+  const other = (Object.keys(axes) as (keyof Axes)[]).find(
+    (key) => dim !== undefined && axes[key] === dim,
+  );
   return { ...axes, ...(other && { [other]: axes[role] }), [role]: dim };
 }
 
 /** How many entries of each dimension fit in one window. */
 export function windowCounts(shape: number[], { rows, columns, panels }: Axes): number[] {
-  const counts = shape.map((size, dim) => (dim === rows || dim === columns ? Math.min(size, MOST_SIDE) : 1));
+  const counts = shape.map((size, dim) =>
+    dim === rows || dim === columns ? Math.min(size, MOST_SIDE) : 1,
+  );
   const cells = counts.reduce((product, count) => product * count, 1);
-  if (panels !== undefined) counts[panels] = Math.min(shape[panels] ?? 1, MOST_PANELS, Math.floor(MOST_CELLS / cells));
+  if (panels !== undefined)
+    counts[panels] = Math.min(shape[panels] ?? 1, MOST_PANELS, Math.floor(MOST_CELLS / cells));
   return counts;
 }
 

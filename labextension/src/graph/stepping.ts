@@ -15,7 +15,13 @@ export function opAt(doc: Doc, moment: number): number | undefined {
 }
 
 /** The next moment, going forwards (1) or back (-1), or undefined at the end of the run. */
-export function nextMoment(doc: Doc, from: Node | undefined, moment: number, move: Move, direction: 1 | -1): number | undefined {
+export function nextMoment(
+  doc: Doc,
+  from: Node | undefined,
+  moment: number,
+  move: Move,
+  direction: 1 | -1,
+): number | undefined {
   if (!from) return direction > 0 && lengthOf(doc) ? 0 : undefined;
   const around = lookup(doc.calls, opOf(doc, from)?.call ?? callOf(doc, from)?.parent);
   const entering = move === "into" && from.kind !== "op" && from.ops[1] > from.ops[0];
@@ -25,7 +31,8 @@ export function nextMoment(doc: Doc, from: Node | undefined, moment: number, mov
   let next = isBackward || move === "into" ? moment + direction : direction > 0 ? end : start - 1;
   if (from.ops[0] === from.ops[1] && !isBackward && direction > 0) next = from.ops[0];
   const isInside = (op = -1) => start <= op && op < end;
-  while (isBackward && move !== "into" && next >= doc.totals.ops && isInside(opAt(doc, next))) next += direction;
+  while (isBackward && move !== "into" && next >= doc.totals.ops && isInside(opAt(doc, next)))
+    next += direction;
   return next >= 0 && next < lengthOf(doc) ? next : undefined;
 }
 

@@ -14,7 +14,7 @@ export function covers(node: Node, target: Target): boolean {
 export function pathTo(doc: Doc, target: Target): { path: string[]; found: boolean } {
   const [kind, index] = "op" in target ? ["op", target.op] : ["call", target.call];
   const path: string[] = [];
-  for (let id: string | undefined = "root"; id !== undefined && !path.includes(id); ) {
+  for (let id: string | undefined = "root"; id !== undefined && !path.includes(id);) {
     const node: Node | undefined = doc.nodes[id];
     if (!node) break;
     path.push(id);
@@ -53,8 +53,10 @@ function parentsOf(doc: Doc): Map<string, string> {
   return parents;
 }
 
-export const callOf = (doc: Doc, node: Node) => (node.kind === "call" ? lookup(doc.calls, node.ref) : undefined);
-export const opOf = (doc: Doc, node: Node) => (node.kind === "op" ? lookup(doc.ops, node.ref) : undefined);
+export const callOf = (doc: Doc, node: Node) =>
+  node.kind === "call" ? lookup(doc.calls, node.ref) : undefined;
+export const opOf = (doc: Doc, node: Node) =>
+  node.kind === "op" ? lookup(doc.ops, node.ref) : undefined;
 export const moduleOf = (doc: Doc, node: Node) => lookup(doc.modules, callOf(doc, node)?.module);
 
 /** A node's full name: a module's path, or its label. */
@@ -65,6 +67,7 @@ export function nameOf(doc: Doc, node: Node): string {
 /** The calls around an op or a call, outermost first. */
 export function callsAround(doc: Doc, innermost: number | null | undefined): number[] {
   const calls: number[] = [];
-  for (let at = innermost; at !== null && at !== undefined; at = doc.calls[at]?.parent) calls.unshift(at);
+  for (let at = innermost; at !== null && at !== undefined; at = doc.calls[at]?.parent)
+    calls.unshift(at);
   return calls;
 }

@@ -24,6 +24,8 @@ export interface Edge {
   to: Item;
   value: number | null;
   isStub: boolean;
+  /** Whether it passes a row of boxes on its way. */
+  isLong?: boolean;
 }
 
 export interface Picture {
@@ -36,9 +38,16 @@ const MOST_LONG_EDGES = 12;
 
 export function visible(doc: Doc, view: View): Picture {
   const items = listItems(doc, view);
-  let edges = connect(items.filter((item) => !item.isFrame));
+  let edges = connect(doc, items.filter((item) => !item.isFrame));
   if (!view.hideMinor) return { items, edges: stubLongEdges(doc, items, edges) };
-  const hidden = new Set(items.filter((item) => item.node.minor && !item.isFrame && item.parent?.node.ops[1] !== (item.parent?.node.ops[0] ?? 0) + 1));
+  const hidden = new Set(
+    items.filter(
+      (item) =>
+        item.node.minor &&
+        !item.isFrame &&
+        item.parent?.node.ops[1] !== (item.parent?.node.ops[0] ?? 0) + 1,
+    ),
+  );
   for (const item of hidden) {
     const into = edges.filter((edge) => edge.to === item);
     edges = edges
@@ -55,7 +64,9 @@ export function visible(doc: Doc, view: View): Picture {
 function listItems(doc: Doc, view: View): Item[] {
   const items: Item[] = [];
   const itemsOf = (ids: string[], parent?: Item): Item[] =>
-    ids.flatMap((id) => (doc.nodes[id] ? { id, node: doc.nodes[id], parent, isFrame: false, stubs: [] } : []));
+    ids.flatMap((id) =>
+      doc.nodes[id] ? { id, node: doc.nodes[id], parent, isFrame: false, stubs: [] } : [],
+    );
   const waiting = itemsOf(doc.nodes.root?.children ?? []).reverse();
   for (let item = waiting.pop(); item; item = waiting.pop()) {
     items.push(item);
@@ -65,7 +76,9 @@ function listItems(doc: Doc, view: View): Item[] {
     if (!inside?.children?.length) continue;
     item.isFrame = true;
     const children = itemsOf(inside.children, item);
-    waiting.push(...(item.node.times ? withGhosts(doc, item, inside, number, children) : children).reverse());
+    waiting.push(
+      ...(item.node.times ? withGhosts(doc, item, inside, number, children) : children).reverse(),
+    );
   }
   return items;
 }
@@ -73,9 +86,28 @@ function listItems(doc: Doc, view: View): Item[] {
 function withGhosts(doc: Doc, repeat: Item, pass: Node, number: number, children: Item[]): Item[] {
   const ghost = (side: string, count: number, target: number, parts: Partial<Node>): Item[] => {
     const label = `${count.toLocaleString("en")} ${side}`;
-    const node: Node = { ...pass, opens: false, cost: undefined, error: undefined, outputs: [], label, ...parts };
+    const node: Node = {
+      ...pass,
+      opens: false,
+      cost: undefined,
+      error: undefined,
+      outputs: [],
+      label,
+      ...parts,
+    };
     const jump = { repeat: repeat.id, pass: target };
-    return count ? [{ id: `${repeat.id}:${side}`, node, parent: repeat, isFrame: false, ghost: jump, stubs: [] }] : [];
+    return count
+      ? [
+          {
+            id: `${repeat.id}:${side}`,
+            node,
+            parent: repeat,
+            isFrame: false,
+            ghost: jump,
+            stubs: [],
+          },
+        ]
+      : [];
   };
   const { ops, calls, times = 1 } = repeat.node;
   return [
@@ -93,14 +125,17 @@ function withGhosts(doc: Doc, repeat: Item, pass: Node, number: number, children
   ];
 }
 
-function connect(boxes: Item[]): Edge[] {
+function connect(doc: Doc, boxes: Item[]): Edge[] {
   const working = boxes.filter(({ node }) => node.ops[1] > node.ops[0]);
-  const inputs = new Map(boxes.filter(({ node }) => node.kind === "input").map((box) => [box.node.ref, box]));
+  const inputs = new Map(
+    boxes.filter(({ node }) => node.kind === "input").map((box) => [box.node.ref, box]),
+  );
   // A module with no ops, such as Identity, hands its input to whatever reads it next.
   const handedOn = new Map<number | null, Item>();
   const edges: Edge[] = [];
   for (const to of boxes) {
-    for (const [position, value] of to.node.reads) {
+    for (const value of to.node.reads) {
+      const position = lookup(doc.values, value)?.producer ?? null;
       const maker = position === null ? inputs.get(value) : lastBefore(working, position);
       const from = handedOn.get(value) ?? maker;
       handedOn.delete(value);
@@ -124,7 +159,9 @@ function lastBefore(boxes: Item[], position: number): Item | undefined {
 }
 
 function distinct(edges: Edge[]): Edge[] {
-  return [...new Map(edges.toReversed().map((edge) => [`${edge.from.id} ${edge.to.id}`, edge])).values()].reverse();
+  return [
+    ...new Map(edges.toReversed().map((edge) => [`${edge.from.id} ${edge.to.id}`, edge])).values(),
+  ].reverse();
 }
 
 /** Long edges are what makes a layout slow and a picture tangled. A lone residual stays. */
@@ -135,20 +172,30 @@ function stubLongEdges(doc: Doc, items: Item[], edges: Edge[]): Edge[] {
   edges.sort((a, b) => (order.get(a.to) ?? 0) - (order.get(b.to) ?? 0));
   for (const { from, to } of edges) rows.set(to, Math.max(rowOf(to), rowOf(from) + 1));
   const lengthOf = (edge: Edge) => rowOf(edge.to) - rowOf(edge.from);
-  const long = edges.filter((edge) => lengthOf(edge) > LONG_EDGE).sort((a, b) => lengthOf(a) - lengthOf(b));
+  for (const edge of edges) edge.isLong = lengthOf(edge) > 1;
+  const long = edges
+    .filter((edge) => lengthOf(edge) > LONG_EDGE)
+    .sort((a, b) => lengthOf(a) - lengthOf(b));
   const drawn = new Set<Item>();
   for (const edge of long) {
-    edge.isStub = drawn.has(edge.from) || drawn.size >= MOST_LONG_EDGES || lengthOf(edge) > 6 * LONG_EDGE;
-    if (edge.isStub) edge.to.stubs.push(lookup(doc.values, edge.value)?.name ?? edge.from.node.label);
+    edge.isStub =
+      drawn.has(edge.from) || drawn.size >= MOST_LONG_EDGES || lengthOf(edge) > 6 * LONG_EDGE;
+    if (edge.isStub)
+      edge.to.stubs.push(lookup(doc.values, edge.value)?.name ?? edge.from.node.label);
     else drawn.add(edge.from);
   }
   return edges;
 }
 
 /** The boxes that feed an item, or that it feeds, with the item itself and what is in it. */
-export function reach(picture: Picture, id: string, direction: "upstream" | "downstream"): Set<Item> {
+export function reach(
+  picture: Picture,
+  id: string,
+  direction: "upstream" | "downstream",
+): Set<Item> {
   const found = new Set<Item>();
-  for (const item of picture.items) if (item.id === id || (item.parent && found.has(item.parent))) found.add(item);
+  for (const item of picture.items)
+    if (item.id === id || (item.parent && found.has(item.parent))) found.add(item);
   const isUp = direction === "upstream";
   for (const { from, to } of isUp ? picture.edges.toReversed() : picture.edges) {
     if (found.has(isUp ? to : from)) found.add(isUp ? from : to);

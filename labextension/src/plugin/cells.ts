@@ -14,7 +14,8 @@ let marked: { host: NotebookHost; cell: Cell } | undefined;
 const annotated = new Map<Cell, { host: NotebookHost; list: Annotation[] }>();
 
 const textOf = (file: File) => Object.values(file.lines).join("\n").trimEnd();
-const isAsItRan = (cell: Cell, file: File) => cell.model.sharedModel.getSource().replaceAll("\r\n", "\n").trimEnd() === textOf(file);
+const isAsItRan = (cell: Cell, file: File) =>
+  cell.model.sharedModel.getSource().replaceAll("\r\n", "\n").trimEnd() === textOf(file);
 
 /** A cell that is out of sight has no editor yet. This waits for it, and forces nothing. */
 function withEditor(cell: Cell, action: (view: EditorView) => void): void {
@@ -27,7 +28,10 @@ function withEditor(cell: Cell, action: (view: EditorView) => void): void {
 function drawAnnotations(cell: Cell): void {
   withEditor(cell, (view) => {
     const list = preferences.annotateCells ? (annotated.get(cell)?.list ?? []) : [];
-    editor.annotate(view, list.filter(({ range }) => isAsItRan(cell, range.file)));
+    editor.annotate(
+      view,
+      list.filter(({ range }) => isAsItRan(cell, range.file)),
+    );
   });
 }
 
@@ -40,11 +44,15 @@ export class NotebookHost implements Host {
 
   /** A cell that ran before tracelab was loaded has no id on record. */
   private find(file: File): Cell | undefined {
-    const cells = this.notebook()?.content.widgets.filter((cell) => cell.model.type === "code") ?? [];
-    const hasCount = (cell: Cell) => (cell.model as ICodeCellModel).executionCount === file.execution_count;
+    const cells =
+      this.notebook()?.content.widgets.filter((cell) => cell.model.type === "code") ?? [];
+    const hasCount = (cell: Cell) =>
+      (cell.model as ICodeCellModel).executionCount === file.execution_count;
     const same = cells.filter((cell) => isAsItRan(cell, file));
     const byId = cells.find((cell) => cell.model.id === file.cell_id);
-    return byId ?? same.find(hasCount) ?? same[0] ?? (file.cell_id ? undefined : cells.find(hasCount));
+    return (
+      byId ?? same.find(hasCount) ?? same[0] ?? (file.cell_id ? undefined : cells.find(hasCount))
+    );
   }
 
   status(file: File) {
@@ -66,7 +74,9 @@ export class NotebookHost implements Host {
   goTo(range: Range): void {
     const [notebook, cell] = [this.notebook()?.content, this.find(range.file)];
     if (!notebook || !cell) return;
-    document.querySelector<HTMLElement>(".tl-explorer:popover-open")?.dispatchEvent(new KeyboardEvent("keydown", { key: "Escape" }));
+    document
+      .querySelector<HTMLElement>(".tl-explorer:popover-open")
+      ?.dispatchEvent(new KeyboardEvent("keydown", { key: "Escape" }));
     cell.inputHidden = false;
     notebook.activeCellIndex = notebook.widgets.indexOf(cell);
     this.mark(range);
@@ -82,17 +92,25 @@ export class NotebookHost implements Host {
 
   annotate(annotations: Annotation[]): void {
     const changed = new Set<Cell>();
-    for (const [cell, { host }] of annotated) if (host === this && annotated.delete(cell)) changed.add(cell);
+    for (const [cell, { host }] of annotated)
+      if (host === this && annotated.delete(cell)) changed.add(cell);
     for (const file of new Set(annotations.map(({ range }) => range.file))) {
       const cell = this.find(file);
       if (!cell) continue;
-      annotated.set(cell, { host: this, list: annotations.filter(({ range }) => range.file === file) });
+      annotated.set(cell, {
+        host: this,
+        list: annotations.filter(({ range }) => range.file === file),
+      });
       changed.add(cell);
     }
     changed.forEach(drawAnnotations);
   }
 
-  watch(files: File[], onCursor: (file: File, line: number, col: number) => void, onEdit: () => void) {
+  watch(
+    files: File[],
+    onCursor: (file: File, line: number, col: number) => void,
+    onEdit: () => void,
+  ) {
     const stops: (() => void)[] = [];
     let isWatching = true;
     for (const file of files) {
@@ -100,7 +118,8 @@ export class NotebookHost implements Host {
       if (!cell) continue;
       const listener = {
         onEdit,
-        onCursor: (line: number, col: number) => preferences.followCursor && isAsItRan(cell, file) && onCursor(file, line, col),
+        onCursor: (line: number, col: number) =>
+          preferences.followCursor && isAsItRan(cell, file) && onCursor(file, line, col),
       };
       withEditor(cell, (view) => isWatching && stops.push(editor.listen(view, listener)));
     }

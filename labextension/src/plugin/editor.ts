@@ -18,7 +18,8 @@ const untilEdited = (effect: typeof setMark) =>
   StateField.define<DecorationSet>({
     create: () => Decoration.none,
     update: (decorations, { docChanged, effects }) =>
-      effects.findLast((each) => each.is(effect))?.value ?? (docChanged ? Decoration.none : decorations),
+      effects.findLast((each) => each.is(effect))?.value ??
+      (docChanged ? Decoration.none : decorations),
     // Outer decorations wrap the syntax colours, so one range is one element.
     provide: (field) => EditorView.outerDecorations.from(field),
   });
@@ -29,7 +30,10 @@ const findingOnHover = hoverTooltip((view, pos) => {
   view.state.field(annotations).between(pos, pos, (_from, _to, { spec }) => {
     if (spec.message) texts.push(spec.message);
   });
-  const dom = Object.assign(document.createElement("div"), { className: "tracelab-tooltip", textContent: texts.join("\n") });
+  const dom = Object.assign(document.createElement("div"), {
+    className: "tracelab-tooltip",
+    textContent: texts.join("\n"),
+  });
   return texts.length ? { pos, create: () => ({ dom }) } : null;
 });
 
@@ -100,9 +104,13 @@ export function annotate(view: EditorView, list: Annotation[]): void {
   const ranges = list.flatMap(({ range, kind, text }) => {
     const [from, to] = offsetsOf(doc, range);
     if (kind === "shape") {
-      return Decoration.line({ class: "tracelab-shape", attributes: { "data-shape": text } }).range(doc.lineAt(to).from);
+      return Decoration.line({ class: "tracelab-shape", attributes: { "data-shape": text } }).range(
+        doc.lineAt(to).from,
+      );
     }
-    return from < to ? Decoration.mark({ class: `tracelab-${kind}`, message: text }).range(from, to) : [];
+    return from < to
+      ? Decoration.mark({ class: `tracelab-${kind}`, message: text }).range(from, to)
+      : [];
   });
   view.dispatch({ effects: setAnnotations.of(Decoration.set(ranges, true)) });
 }

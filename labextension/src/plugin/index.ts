@@ -1,4 +1,8 @@
-import { ILayoutRestorer, type JupyterFrontEnd, type JupyterFrontEndPlugin } from "@jupyterlab/application";
+import {
+  ILayoutRestorer,
+  type JupyterFrontEnd,
+  type JupyterFrontEndPlugin,
+} from "@jupyterlab/application";
 import { ICommandPalette, WidgetTracker } from "@jupyterlab/apputils";
 import type { DocumentWidget } from "@jupyterlab/docregistry";
 import { INotebookTracker, NotebookActions } from "@jupyterlab/notebook";
@@ -17,23 +21,34 @@ const BEFORE_WIDGETS = -20; // The widget renderer has rank -10, and never falls
 function renderOutputs(rendermime: IRenderMimeRegistry, notebooks: INotebookTracker): void {
   registry.explorers.set(VERSION, loadExplorer);
   // It is safe for untrusted notebooks: the snapshot is validated, and drawn only as text and shapes.
-  rendermime.addFactory({ safe: true, mimeTypes: [MIME], createRenderer: () => new ExplorerWidget() }, BEFORE_WIDGETS);
+  rendermime.addFactory(
+    { safe: true, mimeTypes: [MIME], createRenderer: () => new ExplorerWidget() },
+    BEFORE_WIDGETS,
+  );
   notebooks.widgetAdded.connect((_, panel) => {
-    const disconnect = () => outputs.forEach((output) => output.notebook === panel && output.disconnect());
+    const disconnect = () =>
+      outputs.forEach((output) => output.notebook === panel && output.disconnect());
     panel.sessionContext.kernelChanged.connect((_, { oldValue }) => oldValue && disconnect());
-    panel.sessionContext.statusChanged.connect((_, status) => /restarting|dead|terminating/.test(status) && disconnect());
+    panel.sessionContext.statusChanged.connect(
+      (_, status) => /restarting|dead|terminating/.test(status) && disconnect(),
+    );
   });
   // Graphviz can load while the kernel works.
   NotebookActions.executionScheduled.connect((_, { cell }) => {
-    if (/%trace|tracelab/.test(cell.model.sharedModel.getSource())) void loadExplorer().then(({ warmUp }) => warmUp());
+    if (/%trace|tracelab/.test(cell.model.sharedModel.getSource()))
+      void loadExplorer().then(({ warmUp }) => warmUp());
   });
 }
 
 function addSidePanel(app: JupyterFrontEnd, notebooks: INotebookTracker): void {
   let panel: ExplorerWidget | undefined;
   const chosen = () => {
-    const inNotebook = [...outputs].filter(({ notebook }) => notebook && notebook === notebooks.currentWidget);
-    return inNotebook.find(({ node }) => notebooks.activeCell?.node.contains(node)) ?? inNotebook.at(-1);
+    const inNotebook = [...outputs].filter(
+      ({ notebook }) => notebook && notebook === notebooks.currentWidget,
+    );
+    return (
+      inNotebook.find(({ node }) => notebooks.activeCell?.node.contains(node)) ?? inNotebook.at(-1)
+    );
   };
   app.commands.addCommand(OPEN_PANEL, {
     label: "Open Trace in Side Panel",
@@ -73,7 +88,12 @@ async function addSettings(app: JupyterFrontEnd, registry: ISettingRegistry): Pr
 function addFileViewer(app: JupyterFrontEnd, restorer: ILayoutRestorer | null): void {
   const factory = new ViewerFactory(app.serviceManager.contents);
   const tracker = new WidgetTracker<DocumentWidget>({ namespace: "tracelab" });
-  app.docRegistry.addFileType({ name: "tracelab", displayName: "Trace", extensions: [".tracelab"], fileFormat: "base64" });
+  app.docRegistry.addFileType({
+    name: "tracelab",
+    displayName: "Trace",
+    extensions: [".tracelab"],
+    fileFormat: "base64",
+  });
   app.docRegistry.addModelFactory(new NoContentFactory());
   app.docRegistry.addWidgetFactory(factory);
   factory.widgetCreated.connect((_, widget) => void tracker.add(widget));
@@ -102,7 +122,8 @@ const plugin: JupyterFrontEndPlugin<void> = {
     addSidePanel(app, notebooks);
     addFileViewer(app, restorer);
     void addSettings(app, settings);
-    for (const command of [OPEN_PANEL, TOGGLE_ANNOTATIONS]) palette?.addItem({ command, category: "tracelab" });
+    for (const command of [OPEN_PANEL, TOGGLE_ANNOTATIONS])
+      palette?.addItem({ command, category: "tracelab" });
   },
 };
 

@@ -1,5 +1,10 @@
 /** Opens a .tracelab file in the explorer. It needs no kernel. */
-import { ABCWidgetFactory, Base64ModelFactory, DocumentWidget, type DocumentRegistry } from "@jupyterlab/docregistry";
+import {
+  ABCWidgetFactory,
+  Base64ModelFactory,
+  DocumentWidget,
+  type DocumentRegistry,
+} from "@jupyterlab/docregistry";
 import { ServerConnection, type Contents } from "@jupyterlab/services";
 import { Widget } from "@lumino/widgets";
 import { Unzip, UnzipInflate } from "fflate";
@@ -48,7 +53,13 @@ async function readManifest(body: ReadableStream<Uint8Array>): Promise<unknown> 
 
 export class ViewerFactory extends ABCWidgetFactory<DocumentWidget> {
   constructor(private readonly contents: Contents.IManager) {
-    super({ name: "tracelab", modelName: "tracelab", fileTypes: ["tracelab"], defaultFor: ["tracelab"], readOnly: true });
+    super({
+      name: "tracelab",
+      modelName: "tracelab",
+      fileTypes: ["tracelab"],
+      defaultFor: ["tracelab"],
+      readOnly: true,
+    });
   }
 
   protected createNewWidget(context: DocumentRegistry.Context): DocumentWidget {

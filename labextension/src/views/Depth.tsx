@@ -11,8 +11,12 @@ export function Depth() {
   const [hovered, setHovered] = useState<number>();
   const title = doc.diff ? "Error by depth" : "Gradient norm by depth";
   const scale = scaleOf(doc.depth.map((point) => point[3]));
-  const targets = doc.depth.map(([kind, index]) => (kind === "op" ? { op: index } : { call: index }));
-  const isSelected = targets.map((target) => store.node !== undefined && covers(store.node, target));
+  const targets = doc.depth.map(([kind, index]) =>
+    kind === "op" ? { op: index } : { call: index },
+  );
+  const isSelected = targets.map(
+    (target) => store.node !== undefined && covers(store.node, target),
+  );
   const current = Math.max(isSelected.indexOf(true), 0);
   const point = doc.depth[hovered ?? (store.node ? isSelected.indexOf(true) : -1)];
 
@@ -33,7 +37,13 @@ export function Depth() {
     <div class="tl-depth" data-panel="depth">
       <div class="tl-controls">
         <b>{title}</b>
-        <span class="tl-quiet">{point ? `${point[2]}: ${formatNumber(point[3], 3)}` : doc.depth.length ? "input to output, log scale" : "none to show"}</span>
+        <span class="tl-quiet">
+          {point
+            ? `${point[2]}: ${formatNumber(point[3], 3)}`
+            : doc.depth.length
+              ? "input to output, log scale"
+              : "none to show"}
+        </span>
       </div>
       {doc.depth.length > 0 && (
         <div class="tl-plot">
@@ -56,9 +66,18 @@ export function Depth() {
           >
             {doc.depth.map(([, , name, number], at) => {
               const isBad = !Number.isFinite(number);
-              const height = isBad ? 1 : number > 0 ? 0.12 + 0.88 * (scale?.position(number) ?? 0) : 0.02;
+              const height = isBad
+                ? 1
+                : number > 0
+                  ? 0.12 + 0.88 * (scale?.position(number) ?? 0)
+                  : 0.02;
               return (
-                <g class={isBad ? "tl-bad" : isSelected[at] ? "tl-here" : ""} data-depth={name} onClick={() => choose(at)} onPointerEnter={() => setHovered(at)}>
+                <g
+                  class={isBad ? "tl-bad" : isSelected[at] ? "tl-here" : ""}
+                  data-depth={name}
+                  onClick={() => choose(at)}
+                  onPointerEnter={() => setHovered(at)}
+                >
                   <rect class="tl-hit" x={at} width={1} height={1} />
                   <rect x={at + 0.08} y={1 - height} width={0.84} height={height} />
                 </g>

@@ -18,9 +18,16 @@ export interface Scene {
   isStale?: boolean;
 }
 
-export const heat = (position: number) => `color-mix(in srgb, var(--tl-heat) ${Math.round(6 + 56 * position)}%, var(--tl-bg))`;
+export const heat = (position: number) =>
+  `color-mix(in srgb, var(--tl-heat) ${Math.round(6 + 56 * position)}%, var(--tl-bg))`;
 
-export function Drawing({ scene: { picture, labels, layout }, scale }: { scene: Scene; scale?: Scale }) {
+export function Drawing({
+  scene: { picture, labels, layout },
+  scale,
+}: {
+  scene: Scene;
+  scale?: Scale;
+}) {
   const { doc, selected, light, finding } = useStore().state;
   // If the selection is inside a closed node, that node stands for it.
   const shownId = selected && ancestry(doc, selected).findLast((id) => layout.boxes.has(id));
@@ -28,7 +35,8 @@ export function Drawing({ scene: { picture, labels, layout }, scale }: { scene: 
     const direction = light ?? (finding && "upstream");
     if (!shownId || !direction) return undefined;
     const found = reach(picture, shownId, direction);
-    for (const item of picture.items) if (finding?.related.some((op) => covers(item.node, { op }))) found.add(item);
+    for (const item of picture.items)
+      if (finding?.related.some((op) => covers(item.node, { op }))) found.add(item);
     return found;
   }, [picture, shownId, light, finding]);
   const placed = picture.items.flatMap((item) => {
@@ -38,13 +46,26 @@ export function Drawing({ scene: { picture, labels, layout }, scale }: { scene: 
   const labelled = new Set<number | null>();
   return (
     <g style={{ fontFamily: FONT }}>
-      <rect class="tl-paper" x={-MARGIN} y={-MARGIN} width={layout.width + 2 * MARGIN} height={layout.height + 2 * MARGIN} />
-      {placed.map(({ item, box }) => item.isFrame && <rect key={item.id} class={`tl-frame tl-frame-${item.node.kind}`} rx={7} {...box} />)}
+      <rect
+        class="tl-paper"
+        x={-MARGIN}
+        y={-MARGIN}
+        width={layout.width + 2 * MARGIN}
+        height={layout.height + 2 * MARGIN}
+      />
+      {placed.map(
+        ({ item, box }) =>
+          item.isFrame && (
+            <rect key={item.id} class={`tl-frame tl-frame-${item.node.kind}`} rx={7} {...box} />
+          ),
+      )}
       {picture.edges.map((edge, at) => {
         const isFirst = !labelled.has(edge.value);
         labelled.add(edge.value);
         const state = !lit ? "" : lit.has(edge.from) && lit.has(edge.to) ? "tl-lit" : "tl-dim";
-        return <Arrow edge={edge} points={layout.curves[at] ?? []} hasText={isFirst} state={state} />;
+        return (
+          <Arrow edge={edge} points={layout.curves[at] ?? []} hasText={isFirst} state={state} />
+        );
       })}
       {placed.map((each, at) => (
         <NodeBox
@@ -56,12 +77,25 @@ export function Drawing({ scene: { picture, labels, layout }, scale }: { scene: 
           state={!lit || each.item.isFrame ? "" : lit.has(each.item) ? "tl-lit" : "tl-dim"}
         />
       ))}
-      {placed.map(({ item, box }) => item.isFrame && item.node.times && <Picker key={item.id} item={item} box={box} />)}
+      {placed.map(
+        ({ item, box }) =>
+          item.isFrame && item.node.times && <Picker key={item.id} item={item} box={box} />,
+      )}
     </g>
   );
 }
 
-function Arrow({ edge, points, hasText, state }: { edge: Edge; points: Point[]; hasText: boolean; state: string }) {
+function Arrow({
+  edge,
+  points,
+  hasText,
+  state,
+}: {
+  edge: Edge;
+  points: Point[];
+  hasText: boolean;
+  state: string;
+}) {
   const { doc } = useStore().state;
   const [start, base, tip] = [points[0], points.at(-2), points.at(-1)];
   if (!start || !base || !tip) return null;
@@ -76,7 +110,11 @@ function Arrow({ edge, points, hasText, state }: { edge: Edge; points: Point[]; 
     <g class={`tl-edge ${state} ${isNumber ? "tl-thin" : ""}`}>
       {value && <title>{`${value.name ?? ""} ${formatShape(value)} ${value.dtype}`}</title>}
       <path d={`M${start.join()}C${points.slice(1, -1).join(" ")}`} />
-      <polygon points={[tip, [base[0] - down, base[1] + across], [base[0] + down, base[1] - across]].join(" ")} />
+      <polygon
+        points={[tip, [base[0] - down, base[1] + across], [base[0] + down, base[1] - across]].join(
+          " ",
+        )}
+      />
       {hasText && text && (
         <text x={start[0] + 6} y={start[1] + 9}>
           {text}
@@ -115,21 +153,34 @@ function NodeBox({ item, box, label, scale, isSelected, isTabStop, state }: BoxP
       data-op={node.kind === "op" ? node.ref : undefined}
       role="button"
       tabindex={isTabStop ? 0 : -1}
-      aria-label={[label.name, label.type, label.shape, ...label.notes, label.finding?.severity].filter(Boolean).join(" ")}
+      aria-label={[label.name, label.type, label.shape, ...label.notes, label.finding?.severity]
+        .filter(Boolean)
+        .join(" ")}
       aria-expanded={node.opens ? isFrame : undefined}
       aria-current={isSelected}
       onClick={activate}
       onDblClick={() => store.toggle(id)}
     >
       <title>{label.finding?.message ?? nameOf(doc, node)}</title>
-      <rect width={box.width} height={isFrame ? ROW - 3 : box.height} rx={node.kind === "input" || node.kind === "output" ? 12 : 5} style={{ fill }} />
+      <rect
+        width={box.width}
+        height={isFrame ? ROW - 3 : box.height}
+        rx={node.kind === "input" || node.kind === "output" ? 12 : 5}
+        style={{ fill }}
+      />
       <text x={isFrame ? 8 : box.width / 2} y={isFrame ? ROW / 2 - 1 : ROW / 2}>
         {node.opens && (
-          <tspan class="tl-chevron" onClick={() => store.toggle(id)} onDblClick={(event) => event.stopPropagation()}>
+          <tspan
+            class="tl-chevron"
+            onClick={() => store.toggle(id)}
+            onDblClick={(event) => event.stopPropagation()}
+          >
             {isFrame ? "▾ " : "▸ "}
           </tspan>
         )}
-        {label.finding && <tspan class="tl-sign">{label.finding.severity === "error" ? "✖ " : "▲ "}</tspan>}
+        {label.finding && (
+          <tspan class="tl-sign">{label.finding.severity === "error" ? "✖ " : "▲ "}</tspan>
+        )}
         <tspan class="tl-name">{label.name}</tspan>
         {label.type && <tspan class="tl-type" dx={3}>{` ${label.type}`}</tspan>}
         {label.shape && <tspan class="tl-shape" dx={3}>{` ${label.shape}`}</tspan>}
@@ -154,7 +205,11 @@ function Picker({ item: { id, node }, box }: { item: Item; box: Box }) {
   return (
     <foreignObject x={box.x + box.width - 122} y={box.y + 1} width={120} height={ROW - 3}>
       <div class="tl-picker" onPointerDown={(event) => event.stopPropagation()}>
-        <button aria-label="Previous iteration" disabled={!pass} onClick={() => store.choosePass(id, pass - 1)}>
+        <button
+          aria-label="Previous iteration"
+          disabled={!pass}
+          onClick={() => store.choosePass(id, pass - 1)}
+        >
           ‹
         </button>
         <input
@@ -165,7 +220,11 @@ function Picker({ item: { id, node }, box }: { item: Item; box: Box }) {
           value={pass}
           onChange={({ currentTarget }) => store.choosePass(id, currentTarget.valueAsNumber)}
         />
-        <button aria-label="Next iteration" disabled={pass + 1 === node.times} onClick={() => store.choosePass(id, pass + 1)}>
+        <button
+          aria-label="Next iteration"
+          disabled={pass + 1 === node.times}
+          onClick={() => store.choosePass(id, pass + 1)}
+        >
           ›
         </button>
       </div>

@@ -32,7 +32,10 @@ export function Explorer({ source, kernel, host }: { source: Doc } & Omit<Option
     return host?.watch(cells, select, () => store.set({}));
   }, [host, doc.files]);
 
-  const annotations = useMemo(() => (host && kernel && !source.diff ? annotationsOf(source) : []), [source, kernel]);
+  const annotations = useMemo(
+    () => (host && kernel && !source.diff ? annotationsOf(source) : []),
+    [source, kernel],
+  );
   useEffect(() => {
     host?.annotate(annotations);
     return () => host?.annotate([]);
@@ -44,11 +47,14 @@ export function Explorer({ source, kernel, host }: { source: Doc } & Omit<Option
   }, [isFullSize]);
 
   function onKeyDown(event: KeyboardEvent) {
-    const isTyping = (event.target as Element).matches("input:not([type=range], [type=checkbox]), select");
+    const isTyping = (event.target as Element).matches(
+      "input:not([type=range], [type=checkbox]), select",
+    );
     if (isTyping || event.ctrlKey || event.metaKey || event.altKey) return;
     const move = MOVES[event.key.toLowerCase()];
     if (move) void store.move(move, event.shiftKey ? -1 : 1);
-    else if (event.key === "/") element.current?.querySelector<HTMLElement>("[type=search]")?.focus();
+    else if (event.key === "/")
+      element.current?.querySelector<HTMLElement>("[type=search]")?.focus();
     else if (event.key === "Escape" && pane !== "graph") store.set({ pane: "graph" });
     else if (event.key === "Escape" && isFullSize) setFullSize(false);
     else return;
@@ -58,14 +64,22 @@ export function Explorer({ source, kernel, host }: { source: Doc } & Omit<Option
 
   return (
     <StoreContext.Provider value={{ store }}>
-      <div ref={element} class="tl-explorer" popover={isFullSize ? "manual" : undefined} tabIndex={-1} onKeyDown={onKeyDown}>
+      <div
+        ref={element}
+        class="tl-explorer"
+        popover={isFullSize ? "manual" : undefined}
+        tabIndex={-1}
+        onKeyDown={onKeyDown}
+      >
         <Toolbar isFullSize={isFullSize} onFullSize={setFullSize} />
         <Findings />
         <div class="tl-main">
           <div class="tl-stage">
             <Graph isCovered={pane !== "graph"} />
             {pane === "table" && <Table />}
-            {typeof pane === "object" && <Tensor key={pane.tensor} id={pane.tensor} name={pane.name} />}
+            {typeof pane === "object" && (
+              <Tensor key={pane.tensor} id={pane.tensor} name={pane.name} />
+            )}
             <div class="tl-notice" role="status">
               {notice}
             </div>

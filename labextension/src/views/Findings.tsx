@@ -11,14 +11,22 @@ export function Findings() {
   return (
     <div class="tl-findings" data-panel="findings" role="group" aria-label="Findings">
       {doc.diff && (
-        <button class={`tl-finding tl-${first === null ? "note" : "warning"}`} onClick={() => first !== null && store.reveal({ op: first })}>
+        <button
+          class={`tl-finding tl-${first === null ? "note" : "warning"}`}
+          onClick={() => first !== null && store.reveal({ op: first })}
+        >
           <b>diff</b> <span>{doc.diff.verdict}</span>
         </button>
       )}
       {doc.findings.map((finding) => {
         const range = rangeOf(doc, finding.site);
         return (
-          <button class={`tl-finding tl-${finding.severity}`} data-finding={finding.kind} aria-pressed={finding === current} onClick={() => store.showFinding(finding)}>
+          <button
+            class={`tl-finding tl-${finding.severity}`}
+            data-finding={finding.kind}
+            aria-pressed={finding === current}
+            onClick={() => store.showFinding(finding)}
+          >
             <b>
               <span class="tl-sign" role="img" aria-label={finding.severity}>
                 {SIGNS[finding.severity]}
@@ -26,7 +34,8 @@ export function Findings() {
               {finding.kind}
             </b>
             <span>
-              {range && <code>{clip(textOf(range), 60)}</code>} {finding.message} {finding.fix && <span class="tl-quiet">{finding.fix}</span>}
+              {range && <code>{clip(textOf(range), 60)}</code>} {finding.message}{" "}
+              {finding.fix && <span class="tl-quiet">{finding.fix}</span>}
             </span>
           </button>
         );

@@ -5,20 +5,27 @@ import { lookup, type Doc, type Node, type NumberArray, type Op, type Value } fr
 import { useStore } from "./state";
 import { Values, type Row } from "./Values";
 
-const SHARED = "The same tensor fills several positions here, and autograd does not split its gradient, so each shows the whole.";
-const RETURNED = "The module returns this tensor as it is, so this is the whole gradient that later code sends to it.";
+const SHARED =
+  "The same tensor fills several positions here, and autograd does not split its gradient, so each shows the whole.";
+const RETURNED =
+  "The module returns this tensor as it is, so this is the whole gradient that later code sends to it.";
 
 function whyMissing(doc: Doc, value: Value | undefined, isInput: boolean): string {
   if (!value) return "";
-  if (!/float|complex/.test(value.dtype) || value.role === "number") return `A value of type ${value.dtype} has no gradient.`;
+  if (!/float|complex/.test(value.dtype) || value.role === "number")
+    return `A value of type ${value.dtype} has no gradient.`;
   if (!value.requires_grad) {
     if (value.role === "parameter") return "It is frozen: requires_grad is False.";
-    if (value.producer === null) return "It does not require grad. To see its gradient, call requires_grad_() on it first.";
-    if (doc.ops[value.producer]?.grad_enabled === false) return "It was made with gradients disabled, as under no_grad.";
+    if (value.producer === null)
+      return "It does not require grad. To see its gradient, call requires_grad_() on it first.";
+    if (doc.ops[value.producer]?.grad_enabled === false)
+      return "It was made with gradients disabled, as under no_grad.";
     return "It does not require grad: it was detached, or nothing before it requires grad.";
   }
   if (!doc.gradients) return "No backward pass has run.";
-  return isInput ? "No gradient came to it through this module." : "No gradient reached it: the backward pass did not come this way.";
+  return isInput
+    ? "No gradient came to it through this module."
+    : "No gradient reached it: the backward pass did not come this way.";
 }
 
 interface Props {
@@ -37,9 +44,17 @@ export function Gradients({ node, inputs, outputs, parameters }: Props) {
       const value = lookup(doc.values, row.id);
       const id = ports ? ports[at] : value?.grad;
       const isInput = Boolean(ports) && rows === inputs;
-      const isShared = ports && rows.filter((other) => identity(other) === identity(row)).length > 1;
+      const isShared =
+        ports && rows.filter((other) => identity(other) === identity(row)).length > 1;
       const isReturned = isInput && outputs.some((other) => identity(other) === identity(row));
-      const remark = typeof id !== "number" ? whyMissing(doc, value, isInput) : isShared ? SHARED : isReturned ? RETURNED : undefined;
+      const remark =
+        typeof id !== "number"
+          ? whyMissing(doc, value, isInput)
+          : isShared
+            ? SHARED
+            : isReturned
+              ? RETURNED
+              : undefined;
       return { name: row.name, id, remark };
     });
   const { gradients } = doc;
@@ -47,12 +62,20 @@ export function Gradients({ node, inputs, outputs, parameters }: Props) {
     <section data-panel="gradients">
       <h4>Backward</h4>
       <p class={gradients?.kind === "probe" ? "tl-remark" : "tl-quiet"}>
-        {!gradients && "There are no gradients. Call backward() on a loss, or t.backward() for a probe."}
+        {!gradients &&
+          "There are no gradients. Call backward() on a loss, or t.backward() for a probe."}
         {gradients?.kind === "backward" && "From your own backward pass."}
-        {gradients?.kind === "probe" && `From a probe that started at ${gradients.seed}. Your own backward() replaces these numbers.`}
+        {gradients?.kind === "probe" &&
+          `From a probe that started at ${gradients.seed}. Your own backward() replaces these numbers.`}
       </p>
-      <Values title={call ? "grad_output" : "Gradient of the result"} rows={grads(outputs, call?.grad_outputs)} />
-      <Values title={call ? "grad_input" : "Gradients of the inputs, over all their uses"} rows={grads(inputs, call?.grad_inputs)} />
+      <Values
+        title={call ? "grad_output" : "Gradient of the result"}
+        rows={grads(outputs, call?.grad_outputs)}
+      />
+      <Values
+        title={call ? "grad_input" : "Gradients of the inputs, over all their uses"}
+        rows={grads(inputs, call?.grad_inputs)}
+      />
       <Values title="Parameter gradients" rows={grads(parameters)} />
       {opOf(doc, node)?.steps.length ? <StepLinks steps={opOf(doc, node)?.steps ?? []} /> : null}
     </section>
@@ -78,7 +101,10 @@ export function BackwardStep({ index }: { index: number }) {
   const step = doc.steps[index];
   if (!step) return null;
   const op = doc.ops[step.op];
-  const rows = (ids: (number | null)[], word: string) => ids.flatMap((id, at) => (id === null ? [] : { id, name: ids.length > 1 ? `${word} ${at}` : word }));
+  const rows = (ids: (number | null)[], word: string) =>
+    ids.flatMap((id, at) =>
+      id === null ? [] : { id, name: ids.length > 1 ? `${word} ${at}` : word },
+    );
   return (
     <section data-panel="step">
       <h4>
@@ -121,10 +147,19 @@ export function LocalRule({ rule }: { rule: NonNullable<Op["rule"]> }) {
             ∂L/∂{letter} = {formula}
           </b>
           {withNumbers(formula) !== formula && formula !== "g" && ` = ${withNumbers(formula)}`}
-          {results[letter] && <> = <Matrix array={results[letter]} /></>}
+          {results[letter] && (
+            <>
+              {" "}
+              = <Matrix array={results[letter]} />
+            </>
+          )}
         </div>
       ))}
-      {!rule.results || arrays.length ? <p class="tl-quiet">Each is summed over the dimensions along which its operand was broadcast.</p> : null}
+      {!rule.results || arrays.length ? (
+        <p class="tl-quiet">
+          Each is summed over the dimensions along which its operand was broadcast.
+        </p>
+      ) : null}
     </div>
   );
 }
@@ -132,7 +167,10 @@ export function LocalRule({ rule }: { rule: NonNullable<Op["rule"]> }) {
 function Matrix({ array: { shape, data } }: { array: NumberArray }) {
   if (!shape.length) return <>{formatNumber(data[0])}</>;
   return (
-    <span class="tl-matrix" style={{ gridTemplateColumns: `repeat(${Math.min(shape.at(-1) ?? 1, 64)}, auto)` }}>
+    <span
+      class="tl-matrix"
+      style={{ gridTemplateColumns: `repeat(${Math.min(shape.at(-1) ?? 1, 64)}, auto)` }}
+    >
       {data.map((number) => (
         <span>{formatNumber(number, 3)} </span>
       ))}

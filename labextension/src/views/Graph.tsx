@@ -1,5 +1,5 @@
 /** The graph pane: asks for layouts, and keeps the user's place while they change. */
-import { useEffect, useLayoutEffect, useMemo, useRef, useState } from "preact/hooks";
+import { useLayoutEffect, useMemo, useRef, useState } from "preact/hooks";
 import { fromGraphviz, toDot, type Box, type Point } from "../graph/dot";
 import { runGraphviz } from "../graph/layout";
 import { METRICS, scaleOf } from "../graph/metrics";
@@ -18,13 +18,20 @@ function useScene(store: Store): Scene | undefined {
   const wanted = useMemo(() => {
     const picture = visible(doc, store.state);
     const labels = new Map(picture.items.map((item) => [item, labelOf(doc, item)]));
-    return { picture, labels, dot: toDot(picture, (item) => labels.get(item) ?? { width: 0, height: 0 }) };
+    return {
+      picture,
+      labels,
+      dot: toDot(picture, (item) => labels.get(item) ?? { width: 0, height: 0 }),
+    };
   }, [doc, open, passes, hideMinor]);
   const [scene, setScene] = useState<Scene & { wanted: unknown }>();
   useLayoutEffect(() => {
     let isWanted = true;
     runGraphviz(wanted.dot, () => isWanted).then(
-      (json) => json && isWanted && setScene({ ...wanted, wanted, layout: fromGraphviz(wanted.picture, json) }),
+      (json) =>
+        json &&
+        isWanted &&
+        setScene({ ...wanted, wanted, layout: fromGraphviz(wanted.picture, json) }),
       (error: Error) => store.set({ notice: error.message }),
     );
     return () => void (isWanted = false);
@@ -38,7 +45,9 @@ export function Graph({ isCovered }: { isCovered: boolean }) {
   const scene = useScene(store);
   const [pane, svg] = [useRef<HTMLDivElement>(null), useRef<SVGSVGElement>(null)];
   const [viewport, setViewport] = useState<Viewport>();
-  const last = useRef<{ scene?: Scene; attention?: State["attention"]; hadFocus?: boolean }>({}).current;
+  const last = useRef<{ scene?: Scene; attention?: State["attention"]; hadFocus?: boolean }>(
+    {},
+  ).current;
   const scale = useMemo(() => {
     const boxes = scene?.picture.items.filter((item) => !item.isFrame) ?? [];
     return metric && scaleOf(boxes.map(({ node }) => METRICS[metric].of(doc, node)));
@@ -46,7 +55,9 @@ export function Graph({ isCovered }: { isCovered: boolean }) {
 
   function fit(view: Viewport, isReadable: boolean) {
     const boxes = last.scene?.layout.boxes;
-    const first = boxes?.get(last.scene?.picture.items.find((item) => item.node.kind !== "input")?.id ?? "");
+    const first = boxes?.get(
+      last.scene?.picture.items.find((item) => item.node.kind !== "input")?.id ?? "",
+    );
     view.fit(isReadable, first && topOf(first));
     const selected = boxes?.get(store.state.selected ?? "");
     if (selected && isReadable) view.show(selected);
@@ -59,7 +70,8 @@ export function Graph({ isCovered }: { isCovered: boolean }) {
     // A notebook detaches cells that are out of sight, which resets their scrolling.
     let middle: Point | undefined;
     pane.current.addEventListener("scroll", () => {
-      if (view.pane.clientWidth) middle = view.toPicture([view.pane.clientWidth / 2, view.pane.clientHeight / 2]);
+      if (view.pane.clientWidth)
+        middle = view.toPicture([view.pane.clientWidth / 2, view.pane.clientHeight / 2]);
     });
     const observer = new ResizeObserver(() => {
       view.resize();
@@ -70,15 +82,19 @@ export function Graph({ isCovered }: { isCovered: boolean }) {
     return () => observer.disconnect();
   }, []);
 
-  last.hadFocus = pane.current?.contains(document.activeElement) || (last.hadFocus && document.activeElement === document.body);
+  last.hadFocus =
+    pane.current?.contains(document.activeElement) ||
+    (last.hadFocus && document.activeElement === document.body);
   useLayoutEffect(() => {
     if (!scene || scene.isStale || !viewport) return;
     const before = last.scene?.layout;
     const request = attention === last.attention ? undefined : attention;
     Object.assign(last, { scene, attention });
-    const heldId = [request?.id, store.state.selected, ...scene.picture.items.map(({ id }) => id)].find(
-      (id = "") => before?.boxes.has(id) && scene.layout.boxes.has(id),
-    );
+    const heldId = [
+      request?.id,
+      store.state.selected,
+      ...scene.picture.items.map(({ id }) => id),
+    ].find((id = "") => before?.boxes.has(id) && scene.layout.boxes.has(id));
     const [old, held] = [before?.boxes.get(heldId ?? ""), scene.layout.boxes.get(heldId ?? "")];
     const at = old && viewport.toPane(topOf(old));
     viewport.resize(scene.layout);
@@ -87,7 +103,8 @@ export function Graph({ isCovered }: { isCovered: boolean }) {
     else if (held && at) viewport.place(topOf(held), at);
     const target = request?.action === "show" && scene.layout.boxes.get(request.id);
     if (target) viewport.show(target);
-    if (last.hadFocus && request) pane.current?.querySelector<SVGElement>("[tabindex='0']")?.focus({ preventScroll: true });
+    if (last.hadFocus && request)
+      pane.current?.querySelector<SVGElement>("[tabindex='0']")?.focus({ preventScroll: true });
   }, [scene, attention, viewport]);
 
   function onKeyDown(event: KeyboardEvent) {
@@ -108,7 +125,8 @@ export function Graph({ isCovered }: { isCovered: boolean }) {
       ArrowLeft: () => (item.isFrame ? store.toggle(item.id) : show(item.parent)),
       Home: () => show(items[0]),
       End: () => show(items.at(-1)),
-      Enter: () => (store.state.selected === item.id ? store.toggle(item.id) : store.select(item.id)),
+      Enter: () =>
+        store.state.selected === item.id ? store.toggle(item.id) : store.select(item.id),
       " ": () => store.select(item.id),
       "]": () => turn(1),
       "[": () => turn(-1),
@@ -123,12 +141,17 @@ export function Graph({ isCovered }: { isCovered: boolean }) {
   }
 
   function onWheel(event: WheelEvent) {
-    if (!viewport || !(event.ctrlKey || event.metaKey || viewport.pane.closest(".tl-fill, :popover-open"))) return;
+    if (
+      !viewport ||
+      !(event.ctrlKey || event.metaKey || viewport.pane.closest(".tl-fill, :popover-open"))
+    )
+      return;
     event.preventDefault();
     const { left, top } = viewport.pane.getBoundingClientRect();
     const factor = Math.exp(-Math.min(Math.max(event.deltaY, -60), 60) / 200);
     viewport.isTouched = true;
-    if (event.ctrlKey || event.metaKey) viewport.zoom(factor, [event.clientX - left, event.clientY - top]);
+    if (event.ctrlKey || event.metaKey)
+      viewport.zoom(factor, [event.clientX - left, event.clientY - top]);
     else viewport.pane.scrollBy(event.deltaX, event.deltaY);
   }
 
@@ -138,20 +161,46 @@ export function Graph({ isCovered }: { isCovered: boolean }) {
       <div class="tl-graphbar">
         <Breadcrumbs />
         <label title="Hide views, casts and other ops that only rearrange numbers">
-          <input type="checkbox" checked={hideMinor} onChange={() => store.set({ hideMinor: !hideMinor })} /> Fold views
+          <input
+            type="checkbox"
+            checked={hideMinor}
+            onChange={() => store.set({ hideMinor: !hideMinor })}
+          />{" "}
+          Fold views
         </label>
-        <button aria-label="Zoom out" title="Zoom out (-, or Ctrl and the wheel)" onClick={() => viewport?.zoom(0.8)}>
+        <button
+          aria-label="Zoom out"
+          title="Zoom out (-, or Ctrl and the wheel)"
+          onClick={() => viewport?.zoom(0.8)}
+        >
           −
         </button>
-        <button aria-label="Zoom in" title="Zoom in (+, or Ctrl and the wheel)" onClick={() => viewport?.zoom(1.25)}>
+        <button
+          aria-label="Zoom in"
+          title="Zoom in (+, or Ctrl and the wheel)"
+          onClick={() => viewport?.zoom(1.25)}
+        >
           +
         </button>
         <button title="Fit the whole graph (f)" onClick={() => viewport && fit(viewport, false)}>
           Fit
         </button>
       </div>
-      <div ref={pane} class="tl-pane" aria-busy={!scene || scene.isStale} onKeyDown={onKeyDown} onWheel={onWheel} onPointerDown={(event) => event.button === 0 && viewport?.drag(event)}>
-        <svg ref={svg} class="tl-picture" role="group" aria-label="Graph" viewBox={`${-MARGIN} ${-MARGIN} ${width + 2 * MARGIN} ${height + 2 * MARGIN}`}>
+      <div
+        ref={pane}
+        class="tl-pane"
+        aria-busy={!scene || scene.isStale}
+        onKeyDown={onKeyDown}
+        onWheel={onWheel}
+        onPointerDown={(event) => event.button === 0 && viewport?.drag(event)}
+      >
+        <svg
+          ref={svg}
+          class="tl-picture"
+          role="group"
+          aria-label="Graph"
+          viewBox={`${-MARGIN} ${-MARGIN} ${width + 2 * MARGIN} ${height + 2 * MARGIN}`}
+        >
           {scene && <Drawing scene={scene} scale={scale} />}
         </svg>
       </div>
@@ -177,10 +226,16 @@ export function Graph({ isCovered }: { isCovered: boolean }) {
 function Breadcrumbs() {
   const store = useStore();
   const { doc, selected } = store.state;
-  const path = selected ? ancestry(doc, selected).filter((id) => doc.nodes[id]?.kind === "call" || id === selected) : [];
+  const path = selected
+    ? ancestry(doc, selected).filter((id) => doc.nodes[id]?.kind === "call" || id === selected)
+    : [];
   return (
     <div class="tl-crumbs" role="group" aria-label="Breadcrumbs">
-      {!path.length && <span class="tl-quiet">Click a node to inspect it, double-click to open it. Drag to pan.</span>}
+      {!path.length && (
+        <span class="tl-quiet">
+          Click a node to inspect it, double-click to open it. Drag to pan.
+        </span>
+      )}
       {path.map((id) => {
         const node = doc.nodes[id];
         return (

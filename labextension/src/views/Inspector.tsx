@@ -1,10 +1,10 @@
 /** Everything about the selected node: its source, its tensors, and its gradients. */
 import { useEffect, useRef } from "preact/hooks";
 import { formatNumber, plural } from "../format";
-import { METRICS } from "../graph/metrics";
+import { METRICS, normOf } from "../graph/metrics";
 import { placesOf, rangeOf } from "../graph/sources";
 import { callOf, moduleOf, nameOf, opOf } from "../graph/tree";
-import { lookup, type Node, type Op } from "../schema";
+import { lookup, type Call, type Node, type Op } from "../schema";
 import { BackwardStep, Gradients, LocalRule } from "./Gradients";
 import { Excerpt, Source } from "./Source";
 import { useStore } from "./state";
@@ -12,7 +12,8 @@ import { Values, type Row } from "./Values";
 
 const OPAQUE: Record<string, string> = {
   function: "A custom autograd.Function. Its gradient comes from its own backward.",
-  script: "TorchScript. Open it to see its ops. Values and gradients show at its boundary only.",
+  script: "A TorchScript call as a whole. The ops before it are read from its graph.",
+  inlined: "Read from a TorchScript graph. It has no values, and in a branch it may not have run.",
   numpy: "Data passes through NumPy, where tracelab cannot follow it. The edges are a guess.",
   thread: "This ran on another thread, which tracelab does not record.",
   "torch.func": "The border of a torch.func transform. Inside, tracelab records shapes only.",
@@ -26,7 +27,14 @@ export function Inspector() {
   const range = rangeOf(doc, finding?.site);
   useEffect(() => element.current?.scrollTo(0, 0), [step === undefined]);
   return (
-    <div ref={element} class="tl-inspector" data-panel="inspector" role="group" aria-label="Inspector" tabIndex={0}>
+    <div
+      ref={element}
+      class="tl-inspector"
+      data-panel="inspector"
+      role="group"
+      aria-label="Inspector"
+      tabIndex={0}
+    >
       {store.node ? (
         <Details key={selected} node={store.node} />
       ) : (
@@ -36,9 +44,12 @@ export function Inspector() {
           <Facts facts={doc.metadata} />
           <p class="tl-quiet">Click a node to see its source, its tensors and its gradients.</p>
           <p class="tl-quiet">
-            Keys: arrows move and open, <kbd>/</kbd> searches, and <kbd>s</kbd>, <kbd>n</kbd> and <kbd>r</kbd> step into, over and out (back, with Shift).
+            Keys: arrows move and open, <kbd>/</kbd> searches, and <kbd>s</kbd>, <kbd>n</kbd> and{" "}
+            <kbd>r</kbd> step into, over and out (back, with Shift).
           </p>
-          {!store.kernel && <p class="tl-remark">This is a snapshot. Tensor contents need a re-run.</p>}
+          {!store.kernel && (
+            <p class="tl-remark">This is a snapshot. Tensor contents need a re-run.</p>
+          )}
         </>
       )}
     </div>
@@ -55,12 +66,15 @@ function Details({ node }: { node: Node }) {
       return { id, name: names[at] ?? own ?? (ids.length > 1 ? `${fallback} ${at}` : fallback) };
     });
   const isTerminal = node.kind === "input" || node.kind === "output";
-  const given = op?.inputs ?? call?.inputs ?? (isTerminal ? [] : node.reads.flatMap(([, id]) => id ?? []));
+  const given =
+    op?.inputs ?? call?.inputs ?? (isTerminal ? [] : node.reads);
   const inputs = rows(given, "input", call?.input_names);
   const outputs = rows(op?.outputs ?? call?.outputs ?? node.outputs, "output");
   const parameters = call?.parameters.map(([name, id]) => ({ name, id })) ?? [];
   const facts = [
-    module?.path ? module.type : op && lookup(doc.modules, lookup(doc.calls, op.call)?.module)?.path,
+    module?.path
+      ? module.type
+      : op && lookup(doc.modules, lookup(doc.calls, op.call)?.module)?.path,
     call && `call ${call.nth[0] + 1} of ${call.nth[1]}`,
     call && (call.training ? "train" : "eval"),
     op ? `op ${node.ref}` : !isTerminal && node.cost && plural(node.ops[1] - node.ops[0], "op"),
@@ -74,16 +88,21 @@ function Details({ node }: { node: Node }) {
       <div class="tl-subject">
         <h3>{nameOf(doc, node)}</h3>
         {(["upstream", "downstream"] as const).map((direction) => (
-          <button aria-pressed={light === direction} title={`Light up what is ${direction}`} onClick={() => store.set({ light: light === direction ? undefined : direction })}>
+          <button
+            aria-pressed={light === direction}
+            title={`Light up what is ${direction}`}
+            onClick={() => store.set({ light: light === direction ? undefined : direction })}
+          >
             {direction === "upstream" ? "Upstream" : "Downstream"}
           </button>
         ))}
       </div>
       <p class="tl-quiet">{facts.filter(Boolean).join(" · ")}</p>
+      {call && doc.gradients && <Norms call={call} />}
       {op?.error && <p class="tl-remark tl-error">{op.error}</p>}
       {op?.opaque && <p class="tl-remark">{OPAQUE[op.opaque]}</p>}
       {op?.diff && <Difference diff={op.diff} />}
-      {(op || call || node.kind === "inner") && <Source places={placesOf(doc, node)} />}
+      {(op || call) && <Source places={placesOf(doc, node)} />}
       {op?.diff && <OtherSource diff={op.diff} />}
       {step !== undefined && <BackwardStep index={step} />}
       {call && <Facts facts={call.metadata} />}
@@ -100,11 +119,32 @@ function Details({ node }: { node: Node }) {
   );
 }
 
+/** The two numbers that most clicks are for. Their details are a scroll away. */
+function Norms({ call }: { call: Call }) {
+  const { doc } = useStore().state;
+  const norm = (ids: (number | null)[]) =>
+    formatNumber(normOf(ids.map((id) => lookup(doc.values, id))));
+  function scrollToGradients({ currentTarget }: { currentTarget: Element }) {
+    const inspector = currentTarget.closest(".tl-inspector");
+    const top = (element?: Element | null) => element?.getBoundingClientRect().top ?? 0;
+    inspector?.scrollBy(0, top(inspector.querySelector("[data-panel=gradients]")) - top(inspector));
+  }
+  return (
+    <button class="tl-link" title="Scroll to the gradients" onClick={scrollToGradients}>
+      ‖grad_output‖ {norm(call.grad_outputs)} · ‖grad_input‖ {norm(call.grad_inputs)}
+      {doc.gradients?.kind === "probe" && " (probe)"}
+    </button>
+  );
+}
+
 function Difference({ diff }: { diff: NonNullable<Op["diff"]> }) {
   const errors = `Relative error ${formatNumber(diff.error, 3)}, and of the gradients ${formatNumber(diff.grad_error, 3)}.`;
   return (
     <p class={diff.reason ? "tl-remark tl-warning" : "tl-remark"} data-panel="diff">
-      {diff.reason ? `Differs by ${diff.reason}: ${diff.message}.` : `The same within the tolerance, by their ${diff.basis}.`} {errors}
+      {diff.reason
+        ? `Differs by ${diff.reason}: ${diff.message}.`
+        : `The same within the tolerance, by their ${diff.basis}.`}{" "}
+      {errors}
     </p>
   );
 }

@@ -4,7 +4,13 @@ import { useStore } from "./state";
 import type { Viewport } from "./viewport";
 
 /** The whole picture in small, shown while part of it is out of sight. */
-export function Minimap({ scene: { picture, layout }, viewport }: { scene: Scene; viewport: Viewport }) {
+export function Minimap({
+  scene: { picture, layout },
+  viewport,
+}: {
+  scene: Scene;
+  viewport: Viewport;
+}) {
   const { selected } = useStore().state;
   const [window, setWindow] = useState(viewport.window);
   useEffect(() => {
@@ -15,7 +21,11 @@ export function Minimap({ scene: { picture, layout }, viewport }: { scene: Scene
   }, [layout]);
 
   const { width, height } = layout;
-  const isAllInSight = window.x <= 1 && window.y <= 1 && window.x + window.width >= width - 1 && window.y + window.height >= height - 1;
+  const isAllInSight =
+    window.x <= 1 &&
+    window.y <= 1 &&
+    window.x + window.width >= width - 1 &&
+    window.y + window.height >= height - 1;
   if (isAllInSight || !window.width || !width) return null;
   const scale = Math.min(110 / width, 170 / height);
 
@@ -23,7 +33,10 @@ export function Minimap({ scene: { picture, layout }, viewport }: { scene: Scene
     if (!event.buttons) return;
     const bounds = (event.currentTarget as Element).getBoundingClientRect();
     viewport.isTouched = true;
-    viewport.place([((event.clientX - bounds.left) / bounds.width) * width, ((event.clientY - bounds.top) / bounds.height) * height]);
+    viewport.place([
+      ((event.clientX - bounds.left) / bounds.width) * width,
+      ((event.clientY - bounds.top) / bounds.height) * height,
+    ]);
   }
 
   return (
@@ -37,7 +50,10 @@ export function Minimap({ scene: { picture, layout }, viewport }: { scene: Scene
       onPointerDown={onPointer}
       onPointerMove={onPointer}
     >
-      {picture.items.map(({ id, isFrame }) => !isFrame && <rect class={id === selected ? "tl-here" : ""} {...layout.boxes.get(id)} />)}
+      {picture.items.map(
+        ({ id, isFrame }) =>
+          !isFrame && <rect class={id === selected ? "tl-here" : ""} {...layout.boxes.get(id)} />,
+      )}
       <rect class="tl-window" {...window} />
     </svg>
   );

@@ -35,9 +35,17 @@ export function Source({ places }: { places: Place[] }) {
           </button>
         )}
       </h4>
-      {place ? <Excerpt range={place.range} /> : <p class="tl-quiet">The source of this code is not available.</p>}
-      {status === "edited" && <p class="tl-remark">The cell was edited since it ran. This is the text as it ran.</p>}
-      {status === "missing" && <p class="tl-remark">The cell was edited or removed. This is the text as it ran.</p>}
+      {place ? (
+        <Excerpt range={place.range} />
+      ) : (
+        <p class="tl-quiet">The source of this code is not available.</p>
+      )}
+      {status === "edited" && (
+        <p class="tl-remark">The cell was edited since it ran. This is the text as it ran.</p>
+      )}
+      {status === "missing" && (
+        <p class="tl-remark">The cell was edited or removed. This is the text as it ran.</p>
+      )}
       {places.length > 1 && (
         <div class="tl-stack" role="group" aria-label="Stack, innermost first">
           {places.map(({ label, range }, at) => (
@@ -57,9 +65,10 @@ export function Excerpt({ range }: { range: Range }) {
   const element = useRef<HTMLPreElement>(null);
   const { file, line, col, endLine, endCol } = range;
   const last = Math.min(endLine, line + MOST_LINES);
-  const numbers = Array.from({ length: Math.max(last - line, 0) + 2 * CONTEXT + 1 }, (_, at) => line - CONTEXT + at).filter(
-    (number) => file.lines[number] !== undefined,
-  );
+  const numbers = Array.from(
+    { length: Math.max(last - line, 0) + 2 * CONTEXT + 1 },
+    (_, at) => line - CONTEXT + at,
+  ).filter((number) => file.lines[number] !== undefined);
   const lines = numbers.map((number) => file.lines[number] ?? "");
   // An expression over several lines keeps its indentation, so that the marked text is exact.
   const indents = lines.filter((text) => text.trim()).map((text) => text.search(/\S/));
@@ -74,18 +83,32 @@ export function Excerpt({ range }: { range: Range }) {
 
   useLayoutEffect(() => {
     const [pre, mark] = [element.current, element.current?.querySelector("mark")];
-    if (pre && mark) pre.scrollLeft = Math.min(mark.offsetLeft - 40, mark.offsetLeft + mark.offsetWidth + 16 - pre.clientWidth);
+    if (pre && mark)
+      pre.scrollLeft = Math.min(
+        mark.offsetLeft - 40,
+        mark.offsetLeft + mark.offsetWidth + 16 - pre.clientWidth,
+      );
   }, [text, start]);
 
   function selectUnderCursor() {
     const [selection, code] = [getSelection(), element.current?.querySelector("code")];
-    if (!selection?.isCollapsed || !selection.anchorNode || !code?.contains(selection.anchorNode)) return;
+    if (!selection?.isCollapsed || !selection.anchorNode || !code?.contains(selection.anchorNode))
+      return;
     const upTo = document.createRange();
     upTo.setStart(code, 0);
     upTo.setEnd(selection.anchorNode, selection.anchorOffset);
     const before = upTo.toString().split("\n");
-    const column = toCharacters(lines[before.length - 1] ?? "", indent + (before.at(-1)?.length ?? 0));
-    const target = targetAt(store.state.doc, file, numbers[before.length - 1] ?? line, column, store.moment);
+    const column = toCharacters(
+      lines[before.length - 1] ?? "",
+      indent + (before.at(-1)?.length ?? 0),
+    );
+    const target = targetAt(
+      store.state.doc,
+      file,
+      numbers[before.length - 1] ?? line,
+      column,
+      store.moment,
+    );
     if (target) void store.reveal(target);
   }
 

@@ -15,8 +15,14 @@ export function Table() {
   const rows = useMemo(() => {
     const calls = Object.entries(doc.nodes).filter(([, node]) => node.kind === "call");
     const keyed = calls.map(([id, node]) => {
-      const figure = sort.by === "module" ? node.ref : sort.by === "class" ? 0 : METRICS[sort.by].of(doc, node);
-      return { id, node, type: moduleOf(doc, node)?.type ?? "", key: Number.isNaN(figure) ? Infinity : (figure ?? -1) };
+      const figure =
+        sort.by === "module" ? node.ref : sort.by === "class" ? 0 : METRICS[sort.by].of(doc, node);
+      return {
+        id,
+        node,
+        type: moduleOf(doc, node)?.type ?? "",
+        key: Number.isNaN(figure) ? Infinity : (figure ?? -1),
+      };
     });
     return keyed.sort((a, b) => sort.sign * (a.key - b.key || a.type.localeCompare(b.type)));
   }, [doc, sort]);
@@ -27,8 +33,17 @@ export function Table() {
         <thead>
           <tr>
             {(["module", "class", ...metrics] as const).map((by) => (
-              <th aria-sort={sort.by === by ? (sort.sign > 0 ? "ascending" : "descending") : undefined}>
-                <button class="tl-link" onClick={() => setSort({ by, sign: sort.by === by ? -sort.sign : by in METRICS ? -1 : 1 })}>
+              <th
+                aria-sort={
+                  sort.by === by ? (sort.sign > 0 ? "ascending" : "descending") : undefined
+                }
+              >
+                <button
+                  class="tl-link"
+                  onClick={() =>
+                    setSort({ by, sign: sort.by === by ? -sort.sign : by in METRICS ? -1 : 1 })
+                  }
+                >
                   {by === "module" || by === "class" ? by : METRICS[by].label}
                   {sort.by === by && (sort.sign > 0 ? " ↑" : " ↓")}
                 </button>
@@ -59,7 +74,8 @@ export function Table() {
       </table>
       {shown.length < doc.totals.calls && (
         <p class="tl-quiet">
-          {shown.length} of {doc.totals.calls} module calls. {!doc.complete && "Open or search for others to add them."}
+          {shown.length} of {doc.totals.calls} module calls.{" "}
+          {!doc.complete && "Open or search for others to add them."}
         </p>
       )}
       {!doc.totals.calls && <p class="tl-quiet">No module ran in this trace.</p>}

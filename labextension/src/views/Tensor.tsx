@@ -23,7 +23,9 @@ export function Tensor({ id, name }: { id: number; name: string }) {
   const [message, setMessage] = useState("");
   const close = useRef<HTMLButtonElement>(null);
   const counts = windowCounts(shape, axes);
-  const starts = wanted.map((start, dim) => Math.max(Math.min(start, (shape[dim] ?? 0) - (counts[dim] ?? 1)), 0));
+  const starts = wanted.map((start, dim) =>
+    Math.max(Math.min(start, (shape[dim] ?? 0) - (counts[dim] ?? 1)), 0),
+  );
 
   const ask = async (request: Record<string, unknown>) => {
     try {
@@ -36,44 +38,63 @@ export function Tensor({ id, name }: { id: number; name: string }) {
 
   useEffect(() => close.current?.focus({ preventScroll: true }), []);
   useEffect(() => {
-    if (value && !value.shape.includes(null) && !numel(value)) return setMessage("The tensor is empty.");
+    if (value && !value.shape.includes(null) && !numel(value))
+      return setMessage("The tensor is empty.");
     let isCurrent = true;
     const order = [axes.panels, axes.rows, axes.columns].filter((dim) => dim !== undefined);
     void ask({ type: "slice", starts, counts, axes: order }).then((reply) => {
       const bytes = reply?.buffers[0];
       if (!bytes || !isCurrent) return;
-      const data = new Float64Array(bytes.buffer.slice(bytes.byteOffset, bytes.byteOffset + bytes.byteLength));
+      const data = new Float64Array(
+        bytes.buffer.slice(bytes.byteOffset, bytes.byteOffset + bytes.byteLength),
+      );
       setWindow({ data, starts, counts, axes });
     });
     return () => void (isCurrent = false);
   }, [starts.join(), axes]);
 
   async function findNaN() {
-    const index = ((await ask({ type: "first-nan" }))?.result as { index?: number[] } | undefined)?.index;
+    const index = ((await ask({ type: "first-nan" }))?.result as { index?: number[] } | undefined)
+      ?.index;
     if (!index) return;
     setWanted(windowAround(index, shape, counts));
     setCursor(index);
   }
 
   async function copyExpression() {
-    const text = ((await ask({ type: "expression" }))?.result as { text: string } | undefined)?.text;
+    const text = ((await ask({ type: "expression" }))?.result as { text: string } | undefined)
+      ?.text;
     if (!text) return;
     // A page that is not served over HTTPS or from localhost has no clipboard.
-    const copied = await navigator.clipboard?.writeText(text).then(() => true, () => false);
+    const copied = await navigator.clipboard?.writeText(text).then(
+      () => true,
+      () => false,
+    );
     setMessage(`${copied ? "Copied" : "Copy this"}: ${text}`);
   }
 
   if (!value) return null;
   const { stats } = value;
-  const limit = window?.data.reduce((most, n) => (Number.isFinite(n) ? Math.max(most, Math.abs(n)) : most), 0) ?? 0;
+  const limit =
+    window?.data.reduce(
+      (most, n) => (Number.isFinite(n) ? Math.max(most, Math.abs(n)) : most),
+      0,
+    ) ?? 0;
   return (
-    <div class="tl-cover tl-tensor" data-panel="tensor" role="group" aria-label={`Contents of ${name}`}>
+    <div
+      class="tl-cover tl-tensor"
+      data-panel="tensor"
+      role="group"
+      aria-label={`Contents of ${name}`}
+    >
       <div class="tl-controls">
         <b>{name}</b>
         <span class="tl-quiet">
           {formatShape(value)} {value.dtype} {value.dtype.includes("complex") && "(magnitudes)"}
         </span>
-        {stats && stats.nan + stats.inf > 0 && <button onClick={findNaN}>First {stats.nan ? "NaN" : "inf"}</button>}
+        {stats && stats.nan + stats.inf > 0 && (
+          <button onClick={findNaN}>First {stats.nan ? "NaN" : "inf"}</button>
+        )}
         <button onClick={copyExpression}>Copy expression</button>
         <button ref={close} onClick={() => store.set({ pane: "graph" })}>
           Close
@@ -84,7 +105,12 @@ export function Tensor({ id, name }: { id: number; name: string }) {
           (["rows", "columns", "panels"] as const).slice(0, shape.length).map((role) => (
             <label>
               {role === "panels" ? "side by side" : role}{" "}
-              <select value={axes[role] ?? ""} onChange={({ currentTarget: { value } }) => setAxes(assign(axes, role, value ? Number(value) : undefined))}>
+              <select
+                value={axes[role] ?? ""}
+                onChange={({ currentTarget: { value } }) =>
+                  setAxes(assign(axes, role, value ? Number(value) : undefined))
+                }
+              >
                 <option value="">none</option>
                 {shape.map((size, dim) => (
                   <option value={dim}>{`dim ${dim} (${size})`}</option>
@@ -98,19 +124,42 @@ export function Tensor({ id, name }: { id: number; name: string }) {
             size > count && (
               <label>
                 dim {dim}{" "}
-                <input type="range" min={0} max={size - count} value={start} onInput={({ currentTarget }) => setWanted(starts.with(dim, currentTarget.valueAsNumber))} />{" "}
+                <input
+                  type="range"
+                  min={0}
+                  max={size - count}
+                  value={start}
+                  onInput={({ currentTarget }) =>
+                    setWanted(starts.with(dim, currentTarget.valueAsNumber))
+                  }
+                />{" "}
                 <code>{count > 1 ? `${start}:${start + count}` : start}</code>
               </label>
             )
           );
         })}
       </div>
-      {window && <Panels window={window} limit={limit} cursor={cursor} onCursor={setCursor} isSingle={value.dtype !== "float64"} />}
+      {window && (
+        <Panels
+          window={window}
+          limit={limit}
+          cursor={cursor}
+          onCursor={setCursor}
+          isSingle={value.dtype !== "float64"}
+        />
+      )}
       <div class="tl-controls tl-wrap">
         <span>{formatNumber(-limit, 3)}</span>
-        <span class="tl-ramp" style={{ background: `linear-gradient(90deg, ${[-1, 0, 1].map((at) => diverging(at, 1)).join()})` }} />
+        <span
+          class="tl-ramp"
+          style={{
+            background: `linear-gradient(90deg, ${[-1, 0, 1].map((at) => diverging(at, 1)).join()})`,
+          }}
+        />
         <span>{formatNumber(limit, 3)}</span>
-        <span class="tl-quiet">NaN is a black × and inf a green square. The scale is this window's.</span>
+        <span class="tl-quiet">
+          NaN is a black × and inf a green square. The scale is this window's.
+        </span>
       </div>
       <code role="status">{message}</code>
     </div>
@@ -121,7 +170,8 @@ export function Tensor({ id, name }: { id: number; name: string }) {
 function exactly(number: number, isSingle: boolean): string {
   if (!Number.isFinite(number)) return formatNumber(number);
   for (let digits = 1; isSingle && !Number.isInteger(number) && digits < 10; digits++) {
-    if (Math.fround(Number(number.toPrecision(digits))) === number) return number.toPrecision(digits);
+    if (Math.fround(Number(number.toPrecision(digits))) === number)
+      return number.toPrecision(digits);
   }
   return String(number);
 }
@@ -134,17 +184,30 @@ interface PanelProps {
   onCursor(index: number[]): void;
 }
 
-function Panels({ window: { data, starts, counts, axes }, limit, isSingle, cursor, onCursor }: PanelProps) {
+function Panels({
+  window: { data, starts, counts, axes },
+  limit,
+  isSingle,
+  cursor,
+  onCursor,
+}: PanelProps) {
   const dims = [axes.panels, axes.rows, axes.columns];
   const [panels = 1, rows = 1, columns = 1] = dims.map((dim) => counts[dim ?? -1]);
-  const isInside = cursor?.every((at, dim) => at >= (starts[dim] ?? 0) && at < (starts[dim] ?? 0) + (counts[dim] ?? 1));
-  const [panel = 0, row = 0, column = 0] = dims.map((dim = -1) => (cursor?.[dim] ?? 0) - (starts[dim] ?? 0));
+  const isInside = cursor?.every(
+    (at, dim) => at >= (starts[dim] ?? 0) && at < (starts[dim] ?? 0) + (counts[dim] ?? 1),
+  );
+  const [panel = 0, row = 0, column = 0] = dims.map(
+    (dim = -1) => (cursor?.[dim] ?? 0) - (starts[dim] ?? 0),
+  );
   const under = isInside ? data[(panel * rows + row) * columns + column] : undefined;
-  const point = (offsets: number[]) => onCursor(starts.map((start, dim) => start + (offsets[dims.indexOf(dim)] ?? 0)));
+  const point = (offsets: number[]) =>
+    onCursor(starts.map((start, dim) => start + (offsets[dims.indexOf(dim)] ?? 0)));
   return (
     <>
       <code class="tl-readout" aria-live="polite" data-readout>
-        {under === undefined ? "Point at a cell, or use the arrow keys, for its exact value." : `[${cursor?.join(", ")}] = ${exactly(under, isSingle)}`}
+        {under === undefined
+          ? "Point at a cell, or use the arrow keys, for its exact value."
+          : `[${cursor?.join(", ")}] = ${exactly(under, isSingle)}`}
       </code>
       <div class="tl-panels">
         {Array.from({ length: panels }, (_, at) => (
@@ -157,7 +220,9 @@ function Panels({ window: { data, starts, counts, axes }, limit, isSingle, curso
               cursor={isInside && panel === at ? [row, column] : undefined}
               onCursor={(...cell) => point([at, ...cell])}
             />
-            {axes.panels !== undefined && <figcaption>{`dim ${axes.panels} = ${(starts[axes.panels] ?? 0) + at}`}</figcaption>}
+            {axes.panels !== undefined && (
+              <figcaption>{`dim ${axes.panels} = ${(starts[axes.panels] ?? 0) + at}`}</figcaption>
+            )}
           </figure>
         ))}
       </div>

@@ -1,6 +1,7 @@
 /** The forward pass and then the backward pass, in their real order. */
 import { useEffect, useState } from "preact/hooks";
 import { lengthOf, type Move } from "../graph/stepping";
+import { nameOf } from "../graph/tree";
 import { useStore } from "./state";
 
 const PLAY_MS = 600;
@@ -36,7 +37,7 @@ export function Timeline() {
     step !== undefined
       ? `backward ${step + 1} of ${steps}: ${doc.steps[step]?.node ?? ""}`
       : store.node
-        ? `forward ${Math.min(moment + 1, ops)} of ${ops}: ${store.node.label}`
+        ? `forward ${Math.min(moment + 1, ops)} of ${ops}: ${nameOf(doc, store.node)}`
         : `${ops} forward, then ${steps} backward`;
   const button = ([move, direction, sign, label]: (typeof BUTTONS)[number]) => (
     <button aria-label={label} title={label} onClick={() => store.move(move, direction)}>

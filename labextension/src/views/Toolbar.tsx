@@ -25,7 +25,10 @@ export function Toolbar({ isFullSize, onFullSize }: Props) {
         <code title={doc.title}>{doc.title}</code>
         <span class="tl-quiet">{facts.join(" · ")}</span>
         {!store.kernel && (
-          <span class="tl-tag" title="No kernel holds this trace, so tensor contents need a re-run.">
+          <span
+            class="tl-tag"
+            title="No kernel holds this trace, so tensor contents need a re-run."
+          >
             {doc.complete ? "snapshot" : "snapshot, in part"}
           </span>
         )}
@@ -34,22 +37,32 @@ export function Toolbar({ isFullSize, onFullSize }: Props) {
       <select
         aria-label="Colour by"
         value={metric ?? ""}
-        onChange={({ currentTarget }) => store.set({ metric: (currentTarget.value || undefined) as MetricName })}
+        onChange={({ currentTarget }) =>
+          store.set({ metric: (currentTarget.value || undefined) as MetricName })
+        }
       >
         <option value="">Colour by…</option>
         {metricsFor(doc).map((name) => (
           <option value={name}>{METRICS[name].label}</option>
         ))}
       </select>
-      <button aria-pressed={pane === "table"} onClick={() => store.set({ pane: pane === "table" ? "graph" : "table" })}>
+      <button
+        aria-pressed={pane === "table"}
+        onClick={() => store.set({ pane: pane === "table" ? "graph" : "table" })}
+      >
         Table
       </button>
       <select
         aria-label="Export"
         value=""
         onChange={({ currentTarget }) => {
-          const svg = currentTarget.closest(".tl-explorer")?.querySelector<SVGSVGElement>(".tl-picture");
-          if (svg) exportPicture(svg, currentTarget.value).catch((error: Error) => store.set({ notice: error.message }));
+          const svg = currentTarget
+            .closest(".tl-explorer")
+            ?.querySelector<SVGSVGElement>(".tl-picture");
+          if (svg)
+            exportPicture(svg, currentTarget.value).catch((error: Error) =>
+              store.set({ notice: error.message }),
+            );
           currentTarget.value = "";
         }}
       >
@@ -116,9 +129,20 @@ function Search() {
         onKeyDown={onKeyDown}
         onBlur={() => setOpen(false)}
       />
-      <div id={list} role="listbox" aria-label="Matches" hidden={!isShown} onMouseDown={(event) => event.preventDefault()}>
+      <div
+        id={list}
+        role="listbox"
+        aria-label="Matches"
+        hidden={!isShown}
+        onMouseDown={(event) => event.preventDefault()}
+      >
         {hits.slice(first, first + 10).map((hit, at) => (
-          <div id={`${list}-${first + at}`} role="option" aria-selected={first + at === active} onClick={() => choose(first + at)}>
+          <div
+            id={`${list}-${first + at}`}
+            role="option"
+            aria-selected={first + at === active}
+            onClick={() => choose(first + at)}
+          >
             <b>{hit.name}</b> <span class="tl-quiet">{hit.detail}</span>
           </div>
         ))}

@@ -11,7 +11,15 @@ export interface Row {
   remark?: string;
 }
 
-export function Values({ title, rows, total = rows.length }: { title: string; rows: Row[]; total?: number }) {
+export function Values({
+  title,
+  rows,
+  total = rows.length,
+}: {
+  title: string;
+  rows: Row[];
+  total?: number;
+}) {
   const store = useStore();
   const { doc } = store.state;
   const unscanned = rows.filter(({ id }) => lookup(doc.values, id)?.deferred).map(({ id }) => id);
@@ -40,9 +48,17 @@ function Card({ name, id, remark, value }: Row & { value?: Value }) {
     <div class="tl-card" data-value={name}>
       <div class="tl-cardhead">
         <b>{name}</b>
-        <span class="tl-quiet">{value ? `${formatShape(value)} ${value.dtype}${value.device === "cpu" ? "" : ` ${value.device}`}` : "None"}</span>
+        <span class="tl-quiet">
+          {value
+            ? `${formatShape(value)} ${value.dtype}${value.device === "cpu" ? "" : ` ${value.device}`}`
+            : "None"}
+        </span>
         {value && !absence && typeof id === "number" && (
-          <button class="tl-link" aria-label={`View ${name}`} onClick={() => store.set({ pane: { tensor: id, name } })}>
+          <button
+            class="tl-link"
+            aria-label={`View ${name}`}
+            onClick={() => store.set({ pane: { tensor: id, name } })}
+          >
             View
           </button>
         )}
@@ -67,10 +83,17 @@ function Card({ name, id, remark, value }: Row & { value?: Value }) {
       )}
       {stats && stats.nan + stats.inf > 0 && (
         <p class="tl-remark tl-error">
-          {stats.nan.toLocaleString("en")} NaN and {stats.inf.toLocaleString("en")} inf. The statistics leave them out.
+          {stats.nan.toLocaleString("en")} NaN and {stats.inf.toLocaleString("en")} inf. The
+          statistics leave them out.
         </p>
       )}
-      {value?.deferred && <p class="tl-quiet">{store.kernel ? "Reading…" : "A large parameter is read only when asked for, which needs a kernel."}</p>}
+      {value?.deferred && (
+        <p class="tl-quiet">
+          {store.kernel
+            ? "Reading…"
+            : "A large parameter is read only when asked for, which needs a kernel."}
+        </p>
+      )}
       {value && absence && !data && !value.deferred && <p class="tl-quiet">{absence}</p>}
       {remark && <p class="tl-quiet">{remark}</p>}
     </div>
@@ -82,11 +105,20 @@ function Histogram({ value }: { value: Value }) {
   const tallest = Math.max(...histogram);
   if (!stats || !(tallest > 0)) return null;
   const counted = histogram.reduce((sum, count) => sum + count, 0);
-  const sample = counted < numel(value) - stats.nan - stats.inf ? `, from a sample of ${counted}` : "";
+  const sample =
+    counted < numel(value) - stats.nan - stats.inf ? `, from a sample of ${counted}` : "";
   const title = `Histogram from ${formatNumber(stats.min)} to ${formatNumber(stats.max)}${sample}`;
-  const bars = histogram.map((count, at) => (count ? `M${at} 20v${-Math.max((20 * count) / tallest, 0.8)}h.9V20z` : ""));
+  const bars = histogram.map((count, at) =>
+    count ? `M${at} 20v${-Math.max((20 * count) / tallest, 0.8)}h.9V20z` : "",
+  );
   return (
-    <svg class="tl-histogram" role="img" aria-label={title} viewBox={`0 0 ${histogram.length} 20`} preserveAspectRatio="none">
+    <svg
+      class="tl-histogram"
+      role="img"
+      aria-label={title}
+      viewBox={`0 0 ${histogram.length} 20`}
+      preserveAspectRatio="none"
+    >
       <title>{title}</title>
       <path d={bars.join("")} />
     </svg>

@@ -28,26 +28,44 @@ export function Watch({ doc, kernel, host }: { doc: WatchDoc } & Omit<Options, "
   const [cursor, setCursor] = useState<[number, number]>([0, 0]);
   const [opened, setOpened] = useState<{ step: number; graph: Doc }>();
   const [message, setMessage] = useState("");
-  const all = doc.series.map(([path, row]) => ({ path: path || "(model)", numbers: row[metric] ?? [] })).filter(({ numbers }) => numbers.some((n) => n !== null));
+  const all = doc.series
+    .map(([path, row]) => ({ path: path || "(model)", numbers: row[metric] ?? [] }))
+    .filter(({ numbers }) => numbers.some((n) => n !== null));
   const lines = all.filter((_, at) => at % Math.ceil(all.length / MOST_MODULES) === 0);
   const isLog = metric !== "mean" && metric !== "zeros";
-  const scale = scaleOf(lines.flatMap(({ numbers }) => numbers), isLog);
-  const [row, column] = [Math.min(cursor[0], lines.length - 1), Math.min(cursor[1], doc.steps.length - 1)];
+  const scale = scaleOf(
+    lines.flatMap(({ numbers }) => numbers),
+    isLog,
+  );
+  const [row, column] = [
+    Math.min(cursor[0], lines.length - 1),
+    Math.min(cursor[1], doc.steps.length - 1),
+  ];
   const stepKernel = useMemo(
-    () => kernel && opened && { request: (request: object) => kernel.request({ ...request, at: opened.step }) },
+    () =>
+      kernel &&
+      opened && { request: (request: object) => kernel.request({ ...request, at: opened.step }) },
     [kernel, opened],
   );
 
   async function open(wanted: number, isFailure = false) {
     const saved = new Map(doc.graphs);
     const kept = doc.graph_steps ?? [...saved.keys()];
-    const step = isFailure ? wanted : (kept.toSorted((a, b) => Math.abs(a - wanted) - Math.abs(b - wanted))[0] ?? wanted);
+    const step = isFailure
+      ? wanted
+      : (kept.toSorted((a, b) => Math.abs(a - wanted) - Math.abs(b - wanted))[0] ?? wanted);
     try {
       let json = isFailure ? doc.failure : saved.get(step);
       if (!json) {
-        if (!kernel) throw new Error("A step's graph needs the kernel. Run the cell again, or load a saved history.");
+        if (!kernel)
+          throw new Error(
+            "A step's graph needs the kernel. Run the cell again, or load a saved history.",
+          );
         setMessage("Waiting for the kernel, which answers when the running cell ends…");
-        json = await unpack(((await kernel.request({ type: "graph", at: step })).result as { payload: string }).payload);
+        json = await unpack(
+          ((await kernel.request({ type: "graph", at: step })).result as { payload: string })
+            .payload,
+        );
       }
       setOpened({ step, graph: parseDocument(json) as Doc });
       setMessage(step === wanted ? "" : `The nearest step that kept its graph is ${step}.`);
@@ -58,14 +76,17 @@ export function Watch({ doc, kernel, host }: { doc: WatchDoc } & Omit<Options, "
 
   function pointAt(event: MouseEvent, hasRows: boolean): number {
     const { left, top, width, height } = (event.currentTarget as Element).getBoundingClientRect();
-    const within = (share: number, count: number) => Math.min(Math.max(Math.floor(share * count), 0), count - 1);
+    const within = (share: number, count: number) =>
+      Math.min(Math.max(Math.floor(share * count), 0), count - 1);
     const at = within((event.clientX - left) / width, doc.steps.length);
     setCursor([hasRows ? within((event.clientY - top) / height, lines.length) : row, at]);
     return doc.steps[at] ?? 0;
   }
 
   function onKeyDown(event: KeyboardEvent) {
-    const by = { ArrowUp: [-1, 0], ArrowDown: [1, 0], ArrowLeft: [0, -1], ArrowRight: [0, 1] }[event.key];
+    const by = { ArrowUp: [-1, 0], ArrowDown: [1, 0], ArrowLeft: [0, -1], ArrowRight: [0, 1] }[
+      event.key
+    ];
     if (by) setCursor([Math.max(row + (by[0] ?? 0), 0), Math.max(column + (by[1] ?? 0), 0)]);
     else if (event.key === "Enter") void open(doc.steps[column] ?? 0);
     else return;
@@ -96,7 +117,11 @@ export function Watch({ doc, kernel, host }: { doc: WatchDoc } & Omit<Options, "
               {plural(doc.steps.length, "sample")}, every {plural(doc.every, "step")}
             </span>
           </div>
-          <select aria-label="Metric" value={metric} onChange={({ currentTarget }) => setMetric(currentTarget.value)}>
+          <select
+            aria-label="Metric"
+            value={metric}
+            onChange={({ currentTarget }) => setMetric(currentTarget.value)}
+          >
             {Object.entries(METRICS).map(([key, label]) => (
               <option value={key}>{label}</option>
             ))}
@@ -104,20 +129,37 @@ export function Watch({ doc, kernel, host }: { doc: WatchDoc } & Omit<Options, "
         </div>
         {failure !== null && (
           <button class="tl-finding tl-error" onClick={() => open(failure, true)}>
-            <b>✖ non-finite</b> <span>Step {failure} is the first whose loss or gradients are not finite. Open its trace.</span>
+            <b>✖ non-finite</b>{" "}
+            <span>
+              Step {failure} is the first whose loss or gradients are not finite. Open its trace.
+            </span>
           </button>
         )}
         {scale ? (
           <div class="tl-charts">
-            <Chart top={formatNumber(scale.high, 2)} bottom={formatNumber(scale.low, 2)} steps={doc.steps} caption={isLog ? "one line a module, log scale" : "one line a module"}>
+            <Chart
+              top={formatNumber(scale.high, 2)}
+              bottom={formatNumber(scale.low, 2)}
+              steps={doc.steps}
+              caption={isLog ? "one line a module, log scale" : "one line a module"}
+            >
               <svg {...chart("lines", false)}>
                 {lines.map(({ numbers }, at) => (
-                  <path class={at === row ? "tl-here" : ""} style={{ opacity: at === row ? 1 : 0.25 + (0.6 * at) / lines.length }} d={pathOf(numbers, scale)} />
+                  <path
+                    class={at === row ? "tl-here" : ""}
+                    style={{ opacity: at === row ? 1 : 0.25 + (0.6 * at) / lines.length }}
+                    d={pathOf(numbers, scale)}
+                  />
                 ))}
                 <path class="tl-rule-line" d={`M${column + 0.5} 0V1`} />
               </svg>
             </Chart>
-            <Chart top={lines[0]?.path} bottom={lines.at(-1)?.path} steps={doc.steps} caption="depth by step, stronger is larger">
+            <Chart
+              top={lines[0]?.path}
+              bottom={lines.at(-1)?.path}
+              steps={doc.steps}
+              caption="depth by step, stronger is larger"
+            >
               <svg {...chart("a heatmap", true)} shape-rendering="crispEdges">
                 {cells}
                 <rect class="tl-window" x={column} y={row} width={1} height={1} />
@@ -130,20 +172,29 @@ export function Watch({ doc, kernel, host }: { doc: WatchDoc } & Omit<Options, "
         <p role="status">
           {lines[row] && (
             <code data-readout>
-              {lines[row].path} at step {doc.steps[column]}: {formatNumber(lines[row].numbers[column])}
+              {lines[row].path} at step {doc.steps[column]}:{" "}
+              {formatNumber(lines[row].numbers[column])}
             </code>
           )}{" "}
           <span class="tl-quiet">{message || "A click opens that step's graph."}</span>
         </p>
       </div>
-      {opened && <Explorer key={opened.step} source={opened.graph} kernel={stepKernel} host={host} />}
+      {opened && (
+        <Explorer key={opened.step} source={opened.graph} kernel={stepKernel} host={host} />
+      )}
     </>
   );
 }
 
 function pathOf(numbers: Line["numbers"], scale: Scale): string {
   const isDrawn = (at: number) => Number.isFinite(numbers[at]);
-  return numbers.map((number, at) => (isDrawn(at) ? `${isDrawn(at - 1) ? "L" : "M"}${at + 0.5} ${0.98 - 0.96 * scale.position(number ?? 0)}h0` : "")).join("");
+  return numbers
+    .map((number, at) =>
+      isDrawn(at)
+        ? `${isDrawn(at - 1) ? "L" : "M"}${at + 0.5} ${0.98 - 0.96 * scale.position(number ?? 0)}h0`
+        : "",
+    )
+    .join("");
 }
 
 /** One path for each shade, since a cell each would be tens of thousands of elements. */
@@ -165,7 +216,13 @@ function Cells({ lines, scale }: { lines: Line[]; scale: Scale }) {
   );
 }
 
-function Chart(props: { top?: string; bottom?: string; steps: number[]; caption: string; children: preact.ComponentChildren }) {
+function Chart(props: {
+  top?: string;
+  bottom?: string;
+  steps: number[];
+  caption: string;
+  children: preact.ComponentChildren;
+}) {
   return (
     <div class="tl-chart">
       <div class="tl-axis">

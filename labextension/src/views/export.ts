@@ -1,7 +1,15 @@
 /** Saves the graph as a file that looks the same without the page's styles. */
 
 const STYLES = [
-  ...["fill", "stroke", "stroke-width", "stroke-dasharray", "stroke-linejoin", "opacity", "paint-order"],
+  ...[
+    "fill",
+    "stroke",
+    "stroke-width",
+    "stroke-dasharray",
+    "stroke-linejoin",
+    "opacity",
+    "paint-order",
+  ],
   ...["font-family", "font-size", "font-weight", "text-anchor", "dominant-baseline"],
 ];
 const MOST_PIXELS = 16_000;

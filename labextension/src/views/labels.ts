@@ -30,22 +30,39 @@ function measure(text: string, font: string): number {
 
 export function labelOf(doc: Doc, item: Item): Label {
   const { node, isFrame } = item;
-  const outputs = isFrame && node.kind !== "call" ? [] : node.outputs.flatMap((id) => lookup(doc.values, id) ?? []);
+  const outputs =
+    isFrame && node.kind !== "call"
+      ? []
+      : node.outputs.flatMap((id) => lookup(doc.values, id) ?? []);
   const name = clip(node.label, 40) + (node.times ? ` ×${node.times.toLocaleString("en")}` : "");
-  const count = node.kind === "group" ? `${Math.ceil(node.ops[1] - node.ops[0]).toLocaleString("en")} ops` : "";
+  const count =
+    node.kind === "group" ? `${(node.ops[1] - node.ops[0]).toLocaleString("en")} ops` : "";
   const moduleType = moduleOf(doc, node)?.type ?? count;
-  const opaque = opOf(doc, node)?.opaque;
-  const type = clip(opaque ? `(${opaque === "function" ? "autograd.Function" : opaque})` : moduleType === node.label ? "" : moduleType, 32);
-  const shapes = outputs.slice(0, 2).map((value) => (value.role === "number" ? "" : formatShape(value)));
+  const opaque = opOf(doc, node)?.opaque?.replace(/inlined|script/, "");
+  const type = clip(
+    opaque
+      ? `(${opaque === "function" ? "autograd.Function" : opaque})`
+      : moduleType === node.label
+        ? ""
+        : moduleType,
+    32,
+  );
+  const shapes = outputs
+    .slice(0, 2)
+    .map((value) => (["number", "inlined"].includes(value.role) ? "" : formatShape(value)));
   const notes: string[] = [];
   const [value] = outputs;
   if (!isFrame && value?.data && numel(value) <= MOST_NUMBERS) {
     const grad = lookup(doc.values, value.grad)?.data;
     notes.push(`= ${formatData(value.data)}${grad ? `   grad ${formatData(grad)}` : ""}`);
   }
-  const shape = notes.length && !value?.shape.length ? "" : shapes.join(", ") + (outputs.length > 2 ? ", …" : "");
+  const shape =
+    notes.length && !value?.shape.length
+      ? ""
+      : shapes.join(", ") + (outputs.length > 2 ? ", …" : "");
   if (item.stubs.length) notes.push(`↳ ${clip(item.stubs.join(", "), 44)}`);
-  const finding = isFrame && !node.times ? undefined : doc.findings.find((each) => holds(item, each));
+  const finding =
+    isFrame && !node.times ? undefined : doc.findings.find((each) => holds(item, each));
   const extras = (node.opens ? 14 : 0) + (finding ? 16 : 0) + (isFrame && node.times ? PICKER : 0);
   const first = measure(name, "600 12px") + measure(type, "12px") + measure(shape, "11px") + extras;
   const width = Math.max(first, ...notes.map((note) => measure(note, "11px")), 28) + 12;

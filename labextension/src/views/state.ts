@@ -23,7 +23,8 @@ export interface State extends View {
   notice?: string;
 }
 
-const NEEDS_KERNEL = "This part of the trace is not in the saved summary. Run the cell again to see it.";
+const NEEDS_KERNEL =
+  "This part of the trace is not in the saved summary. Run the cell again to see it.";
 
 export class Store {
   state: State;
@@ -33,7 +34,14 @@ export class Store {
 
   constructor(doc: Doc) {
     const metric = doc.diff ? "error" : undefined;
-    this.state = { doc, metric, open: new Set(doc.open), passes: new Map(), hideMinor: false, pane: "graph" };
+    this.state = {
+      doc,
+      metric,
+      open: new Set(doc.open),
+      passes: new Map(),
+      hideMinor: false,
+      pane: "graph",
+    };
   }
 
   get node(): Node | undefined {
@@ -42,7 +50,7 @@ export class Store {
 
   get moment(): number {
     const { doc, step } = this.state;
-    return step === undefined ? Math.floor(this.node?.ops[0] ?? 0) : doc.totals.ops + step;
+    return step === undefined ? (this.node?.ops[0] ?? 0) : doc.totals.ops + step;
   }
 
   set(changes: Partial<State>): void {
@@ -77,7 +85,9 @@ export class Store {
 
   private async load(id: string, pass = 0): Promise<boolean> {
     const inside = this.state.doc.nodes[id]?.times ? passId(id, pass) : id;
-    return Boolean(this.state.doc.nodes[inside]?.children) || this.fetch({ type: "open", node: inside });
+    return (
+      Boolean(this.state.doc.nodes[inside]?.children) || this.fetch({ type: "open", node: inside })
+    );
   }
 
   select(id: string | undefined): void {
@@ -86,7 +96,11 @@ export class Store {
 
   async toggle(id: string): Promise<void> {
     const isOpen = this.state.open.has(id);
-    if (!this.state.doc.nodes[id]?.opens || !(isOpen || (await this.load(id, this.state.passes.get(id))))) return;
+    if (
+      !this.state.doc.nodes[id]?.opens ||
+      !(isOpen || (await this.load(id, this.state.passes.get(id))))
+    )
+      return;
     const open = new Set(this.state.open);
     if (isOpen) open.delete(id);
     else open.add(id);
@@ -94,7 +108,10 @@ export class Store {
   }
 
   async choosePass(id: string, wanted: number): Promise<void> {
-    const pass = Math.min(Math.max(Math.round(wanted) || 0, 0), (this.state.doc.nodes[id]?.times ?? 1) - 1);
+    const pass = Math.min(
+      Math.max(Math.round(wanted) || 0, 0),
+      (this.state.doc.nodes[id]?.times ?? 1) - 1,
+    );
     if (!(await this.load(id, pass))) return;
     // What was open or selected in the old pass is so in the new one too.
     const { doc, passes, selected } = this.state;
@@ -125,11 +142,19 @@ export class Store {
     const hideMinor = this.state.hideMinor && !doc.nodes[id]?.minor;
     const attention = { id, action: "show" } as const;
     this.select(id);
-    this.set({ open, passes, hideMinor, attention, pane: pane === "table" ? pane : "graph", ...changes });
+    this.set({
+      open,
+      passes,
+      hideMinor,
+      attention,
+      pane: pane === "table" ? pane : "graph",
+      ...changes,
+    });
   }
 
   async reveal(target: Target, changes: Partial<State> = {}): Promise<void> {
-    const isThere = pathTo(this.state.doc, target).found || (await this.fetch({ type: "reveal", ...target }));
+    const isThere =
+      pathTo(this.state.doc, target).found || (await this.fetch({ type: "reveal", ...target }));
     const id = pathTo(this.state.doc, target).path.findLast((each) => !each.includes("/"));
     if (id) this.show(id, { ...changes, notice: isThere ? undefined : this.state.notice });
   }
@@ -143,10 +168,15 @@ export class Store {
     const [from, { totals }] = [this.node, this.state.doc];
     const step = moment >= totals.ops ? moment - totals.ops : undefined;
     const isKnown = this.state.doc.ops[opAt(this.state.doc, moment) ?? -1];
-    if (!isKnown && !(await this.fetch({ type: "reveal", ...(step === undefined ? { op: moment } : { step }) }))) {
+    if (
+      !isKnown &&
+      !(await this.fetch({ type: "reveal", ...(step === undefined ? { op: moment } : { step }) }))
+    ) {
       return false;
     }
-    await this.reveal(landing(this.state.doc, from, opAt(this.state.doc, moment) ?? 0, move), { step });
+    await this.reveal(landing(this.state.doc, from, opAt(this.state.doc, moment) ?? 0, move), {
+      step,
+    });
     return true;
   }
 

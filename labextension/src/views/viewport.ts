@@ -21,7 +21,12 @@ export class Viewport {
   /** The part of the picture that shows. */
   get window(): Box {
     const [x, y] = this.toPicture([0, 0]);
-    return { x, y, width: this.pane.clientWidth / this.scale, height: this.pane.clientHeight / this.scale };
+    return {
+      x,
+      y,
+      width: this.pane.clientWidth / this.scale,
+      height: this.pane.clientHeight / this.scale,
+    };
   }
 
   resize(content = this.content): void {
@@ -37,7 +42,10 @@ export class Viewport {
 
   toPane([x, y]: Point): Point {
     const { clientWidth, clientHeight, scrollLeft, scrollTop } = this.pane;
-    return [clientWidth + (x + MARGIN) * this.scale - scrollLeft, clientHeight + (y + MARGIN) * this.scale - scrollTop];
+    return [
+      clientWidth + (x + MARGIN) * this.scale - scrollLeft,
+      clientHeight + (y + MARGIN) * this.scale - scrollTop,
+    ];
   }
 
   toPicture([x, y]: Point): Point {
@@ -74,7 +82,10 @@ export class Viewport {
   show(box: Box): void {
     const { x, y, width, height } = this.window;
     const [middle, top] = [box.x + box.width / 2, box.y];
-    const isAcross = box.width > width ? middle > x && middle < x + width : box.x >= x && box.x + box.width <= x + width;
+    const isAcross =
+      box.width > width
+        ? middle > x && middle < x + width
+        : box.x >= x && box.x + box.width <= x + width;
     const isDown = top >= y + 16 && top + 48 <= y + height;
     this.place([isAcross ? x + width / 2 : middle, isDown ? y + height / 2 : top]);
   }
@@ -84,7 +95,11 @@ export class Viewport {
     let last = start;
     let isDragging = false;
     const move = (event: PointerEvent) => {
-      if (!isDragging && Math.hypot(event.clientX - start.clientX, event.clientY - start.clientY) < 4) return;
+      if (
+        !isDragging &&
+        Math.hypot(event.clientX - start.clientX, event.clientY - start.clientY) < 4
+      )
+        return;
       // Capturing only now keeps a plain click on its node.
       if (!isDragging) this.pane.setPointerCapture(event.pointerId);
       isDragging = this.isTouched = true;
@@ -93,6 +108,7 @@ export class Viewport {
     };
     const stop = new AbortController();
     addEventListener("pointermove", move, stop);
-    for (const end of ["pointerup", "pointercancel"]) addEventListener(end, () => stop.abort(), stop);
+    for (const end of ["pointerup", "pointercancel"])
+      addEventListener(end, () => stop.abort(), stop);
   }
 }

@@ -49,9 +49,11 @@ def _matched_dimensions(
         channels, dim = len(a.shape) - len(b.shape) + 1, int("transpose" not in op.name)
         return [(a, channels, b, dim, "Give the layer in_channels={a}, or permute the input.")]
     if op.name.endswith("_norm"):
-        return [(a, -1, b, -1, "Size the layer for {a}.")] if "layer" in op.name else [
-            (a, 1, b, 0, "Give the layer num_features={a}.")
-        ]
+        return (
+            [(a, -1, b, -1, "Size the layer for {a}.")]
+            if "layer" in op.name
+            else [(a, 1, b, 0, "Give the layer num_features={a}.")]
+        )
     if op.name in ("cross_entropy", "nll_loss"):
         return [(a, 0, b, 0, "Give one target for each row, with the classes in dimension 1.")]
     fix = "Reshape one operand, so that each pair of sizes is equal."
@@ -89,7 +91,9 @@ def _element_count(run: Run, op: OpRecord) -> Clash | None:
     value = op.inputs[0]
     sizes = [size for size in leaves(op.args[1:]) if isinstance(size, int)]
     wanted = math.prod(size for size in sizes if size != -1)
-    if not sizes or (wanted and value.numel % wanted == 0 if -1 in sizes else wanted == value.numel):
+    if not sizes or (
+        wanted and value.numel % wanted == 0 if -1 in sizes else wanted == value.numel
+    ):
         return None
     text = f"the {value.numel} elements of {value_text(run, value)} do not fill {shape_text(sizes)}"
     return Clash(text, "Take the sizes from the tensor, as in x.flatten(1).", [value])

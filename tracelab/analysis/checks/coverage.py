@@ -9,7 +9,8 @@ from tracelab.records import FindingRecord
 
 HIDDEN_BY = {
     "function": "is a custom autograd.Function, so its inside shows as one node",
-    "script": "is TorchScript, so values and gradients show at its boundary only",
+    "script": "is a TorchScript call: its ops are read from its graph, with every branch, and "
+    "values and gradients show at its boundary only",
     "numpy": "passes data through NumPy, where tracelab cannot follow it",
     "thread": "ran on another thread, which tracelab does not record",
     "torch.func": "crosses into or out of torch.func, where tracelab records shapes only",
@@ -21,12 +22,14 @@ _FUSED = ("_transformer_encoder_layer_fwd", "_native_multi_head_attention")
 def unseen(flow: Dataflow) -> Iterator[FindingRecord]:
     first = {}
     for op in reversed(flow.run.ops):
-        if op.opaque and op.opaque != "function":
+        if op.opaque and op.opaque not in ("function", "inlined"):
             first[op.opaque] = op
     for kind, op in first.items():
         yield flow.run.finding("unseen", "note", op, f"{op.name} {HIDDEN_BY[kind]}.")
     for op in flow.named(_FUSED)[:1]:
-        message = "PyTorch ran a fused inference kernel here, as it does untraced, so it is one node."
+        message = (
+            "PyTorch ran a fused inference kernel here, as it does untraced, so it is one node."
+        )
         fix = "To see its steps, trace with gradients enabled."
         yield flow.run.finding("unseen", "note", op, message, fix)
 

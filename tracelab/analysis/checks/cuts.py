@@ -30,7 +30,9 @@ def gradient_cut(flow: Dataflow) -> Iterator[FindingRecord]:
     fed = flow.upstream(ends, lambda op, _: data_inputs(op) + scalars.get(op, []))
     trained = {value.name for value in flow.upstream(ends, with_gradient)}
     trained |= {value.name for value in flow.parameter_uses if run.grad(value)}
-    via_python = {value for op, values in scalars.items() for value in values if fed & {*op.outputs}}
+    via_python = {
+        value for op, values in scalars.items() for value in values if fed & {*op.outputs}
+    }
     reports: dict[object, tuple[OpRecord, list[str]]] = {}
     for op, group in cuts:
         feeds = fed.intersection(op.outputs) or (not op.outputs and via_python & {*op.inputs})
@@ -99,12 +101,18 @@ def _is_straight_through(flow: Dataflow, cut: OpRecord) -> bool:
     """`x + (quantised - x).detach()`, or a cut on the way into it."""
     detached = [cut] if cut.name == "detach" else []
     if not detached:
-        detached = [op for op in flow.named(["detach"]) if op.index > cut.index and op.call == cut.call]
+        detached = [
+            op for op in flow.named(["detach"]) if op.index > cut.index and op.call == cut.call
+        ]
     for op in detached:
         maker = flow.producer(op.inputs[0])
         users = flow.consumers.get(op.outputs[0], ())
         added = {value for user in users if user.name == "add" for value in user.inputs}
-        if maker and maker.name == "sub" and any(v in added and v.requires_grad for v in maker.inputs):
+        if (
+            maker
+            and maker.name == "sub"
+            and any(v in added and v.requires_grad for v in maker.inputs)
+        ):
             return True
     return False
 

@@ -35,7 +35,9 @@ def dead(flow: Dataflow) -> Iterator[FindingRecord]:
         for step in run.backward.steps
         if step.op in activations and step.incoming[0] and step.outgoing and step.outgoing[0]
     ]
-    silent = [s for s, norm in zip(steps, quick_norms([s[2] for s in steps]), strict=True) if norm == 0]
+    silent = [
+        s for s, norm in zip(steps, quick_norms([s[2] for s in steps]), strict=True) if norm == 0
+    ]
     for op, incoming, outgoing in silent:
         if not (incoming.stats and incoming.stats.norm and _is_all_zero(outgoing)):
             continue
@@ -50,7 +52,11 @@ def dead(flow: Dataflow) -> Iterator[FindingRecord]:
         earlier = (o for o in activations.values() if o.outputs and o.outputs[0] in behind)
         op = next((o for o in earlier if _is_all_zero(o.outputs[0])), op)
         value, stats = op.inputs[0], op.inputs[0].stats
-        held = f" runs from {stats.min:.4g} to {stats.max:.4g}" if stats and stats.min is not None else ""
+        held = (
+            f" runs from {stats.min:.4g} to {stats.max:.4g}"
+            if stats and stats.min is not None
+            else ""
+        )
         message = (
             f"{op.name} passes no gradient at all: its input, {value_text(run, value)} "
             f"{shape_text(value.shape)},{held} where its slope is 0."
@@ -79,7 +85,10 @@ def vanishing_or_exploding(flow: Dataflow) -> Iterator[FindingRecord]:
     if len(span) < _FEWEST_LAYERS or change < math.log(_SPAN):
         return
     jump = max(abs(b - a) for a, b in pairwise(span))
-    if abs(statistics.correlation(range(len(span)), span)) < _STEADINESS or jump > _LARGEST_JUMP * change:
+    if (
+        abs(statistics.correlation(range(len(span)), span)) < _STEADINESS
+        or jump > _LARGEST_JUMP * change
+    ):
         return
     (early, early_norm), (late, late_norm) = layers[first], layers[last]
     kind, verb = ("vanishing", "shrinks") if early_norm < late_norm else ("exploding", "grows")
@@ -108,7 +117,11 @@ def _deepest_chain(flow: Dataflow) -> list[tuple[OpRecord, ValueRecord]]:
     # Each link is a depth, a layer with its gradient, and the link before it.
     deepest: list[tuple[int, object, object]] = []
     for op in run.ops:
-        before = (deepest[v.producer] for v in op.inputs if v.producer is not None and v.producer < op.index)
+        before = (
+            deepest[v.producer]
+            for v in op.inputs
+            if v.producer is not None and v.producer < op.index
+        )
         link = max(before, key=lambda link: link[0], default=(0, None, None))
         if op in uses and op.outputs and (grad := run.grad(op.outputs[0])):
             link = (link[0] + 1, (op, grad), link)

@@ -38,20 +38,17 @@ def broadcast(flow: Dataflow) -> Iterator[FindingRecord]:
 
 def _is_outer_product(flow: Dataflow, op: OpRecord, row: ValueRecord, column: ValueRecord) -> bool:
     """`a[:, None] - b` asks for all pairs. So does scaling a square matrix's rows and columns."""
-    maker = flow.maker(column, BOOKKEEPING - {"unsqueeze", "view", "reshape"})
-    if maker and (maker.name == "unsqueeze" or maker.name == "getitem" and None in leaves(maker.args)):
+    maker = flow.maker(column, BOOKKEEPING - {"unsqueeze"})
+    index = maker.args[1] if maker and maker.name == "getitem" else ()
+    if (maker and maker.name == "unsqueeze") or (isinstance(index, tuple) and None in index):
         return True
-    if row.role != "result" and row.role != "input":
+    if row.role in ("parameter", "buffer"):
         return True  # A bias or a table of frequencies that happens to have N entries.
-    square = op.outputs[0].shape
-    users = flow.consumers.get(op.outputs[0], ())
     # As in `a2 + b2 - 2 * a @ b.T`: the result meets a matrix that was square already.
-    return any(
-        other is not op.outputs[0] and other.shape == square and (source := flow.maker(other, BOOKKEEPING | {"mul"}))
-        and source.name in ("matmul", "mm")
-        for user in users
-        for other in user.inputs
-    )
+    result = op.outputs[0]
+    others = [v for user in flow.consumers.get(result, ()) for v in user.inputs if v is not result]
+    makers = [flow.maker(v, BOOKKEEPING | {"mul"}) for v in others if v.shape == result.shape]
+    return any(maker and maker.name in ("matmul", "mm") for maker in makers)
 
 
 def double_softmax(flow: Dataflow) -> Iterator[FindingRecord]:

@@ -33,7 +33,9 @@ def forward(flow: Dataflow) -> Iterator[FindingRecord]:
 
     def bad_inputs(op: OpRecord, value: ValueRecord) -> list[ValueRecord]:
         # What a write left in place comes last: it may be the garbage of `torch.empty`.
-        carriers[value] = sorted(non_finite(data_inputs(op)), key=lambda v: v.index == value.earlier)
+        carriers[value] = sorted(
+            non_finite(data_inputs(op)), key=lambda v: v.index == value.earlier
+        )
         return carriers[value]
 
     masks: set[ValueRecord] = set()
@@ -78,9 +80,11 @@ def _blame(flow: Dataflow, value: ValueRecord, reached: str) -> FindingRecord:
             f"{_counts(value)}, and they reach {reached}."
         )
         fix = "Check the data." if value.role == "input" else "An earlier step spoiled it."
-        return run.finding("non-finite", "error", flow.consumers[value][0], message, fix) if (
-            value in flow.consumers
-        ) else FindingRecord("non-finite", "error", message, fix)
+        return (
+            run.finding("non-finite", "error", flow.consumers[value][0], message, fix)
+            if (value in flow.consumers)
+            else FindingRecord("non-finite", "error", message, fix)
+        )
     message = f"{op.name} makes {_counts(value)}{_operands(run, op)}, and they reach {reached}."
     return run.finding("non-finite", "error", op, message, _fix(op))
 
@@ -134,7 +138,9 @@ def _operands(run: Run, op: OpRecord) -> str:
     for value in data_inputs(op)[:3]:
         if stats := value.stats:
             facts = [f"{stats.min:.4g} to {stats.max:.4g}"] if stats.min is not None else []
-            facts += [f"{n:,} {name}" for name, n in (("zero", stats.zeros), ("inf", stats.inf)) if n]
+            facts += [
+                f"{n:,} {name}" for name, n in (("zero", stats.zeros), ("inf", stats.inf)) if n
+            ]
             parts.append(f"{value_text(run, value)} ({', '.join(facts) or 'empty'})")
     return f" from {' and '.join(parts)}" if parts else ""
 

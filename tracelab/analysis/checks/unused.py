@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator
 
 from tracelab.analysis.dataflow import Dataflow
@@ -33,7 +34,9 @@ def unused(flow: Dataflow) -> Iterator[FindingRecord]:
             top = by_path[quiet[0]]
             tops[top] = tops.get(top, 0) + module.parameter_count
     for module, count in tops.items():
-        message = f"{module_text(module)} has {count_text(count, 'trainable parameter')}, but never ran."
+        message = (
+            f"{module_text(module)} has {count_text(count, 'trainable parameter')}, but never ran."
+        )
         fix = "Call it in forward, remove it, or freeze it with requires_grad_(False)."
         severity = _severity(flow, module, called)
         yield FindingRecord("unused", severity, message, fix, None, module.path, module.definition)
@@ -46,9 +49,7 @@ def _prefixes(module: ModuleRecord) -> list[str]:
 
 def _severity(flow: Dataflow, module: ModuleRecord, called: set[ModuleRecord]) -> Severity:
     """A note, where the code may well have meant to skip the module this time."""
-    parent = next(
-        (m for path in _prefixes(module)[-2::-1] for m in called if m.path == path), None
-    )
+    parent = next((m for path in _prefixes(module)[-2::-1] for m in called if m.path == path), None)
     if parent is None:
         return "note"  # Only a part of the model was asked to run, as in `model.encode(x)`.
     for op in flow.named(_ROUTING):
@@ -64,15 +65,13 @@ def unregistered(flow: Dataflow) -> Iterator[FindingRecord]:
     passed = {value for call in run.calls if call.parent is None for value in call.inputs}
     strays: dict[str, tuple[OpRecord, list[str]]] = {}
     for value, ops in flow.parameter_uses.items():
-        op = ops[0]
-        if value.name in known or value in passed or not value.requires_grad:
+        if not value.name or value.name in known or value in passed or not value.requires_grad:
             continue
-        for op in ops:
-            owner = next((c for c in run.enclosing(op.call) if c.module.registered), None)
-            if owner and op.grad_enabled and value.name:
-                holder = value.name.partition("[")[0]
-                strays.setdefault(holder if "[" in value.name else value.name.rpartition(".")[0], (op, []))[1].append(value.name)
-                break
+        inside = (op for op in ops if any(c.module.registered for c in run.enclosing(op.call)))
+        if op := next((op for op in inside if op.grad_enabled and not op.writes), None):
+            # One finding for a list of layers, and one for a layer's weight and bias.
+            holder = re.sub(r"\[.*|\.(weight|bias)\w*$", "", value.name)
+            strays.setdefault(holder, (op, []))[1].append(value.name)
     for op, names in strays.values():
         names = list(dict.fromkeys(names))
         message = (

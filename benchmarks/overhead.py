@@ -1,0 +1,106 @@
+"""What a trace costs, as times eager: python benchmarks/overhead.py [--peers]
+
+With --peers, TorchLens, torchvista and torchview run too, where they are installed.
+"""
+
+import contextlib
+import importlib.util
+import io
+import subprocess
+import sys
+
+import torch
+from harness import describe_machine, gpt2, medians, resnet50, timed, tiny_ops
+
+import tracelab
+from tracelab.display.notebook import static_picture
+from tracelab.display.requests import Answers
+
+
+def torchlens(model, x):
+    import torchlens
+
+    (getattr(torchlens, "trace", None) or torchlens.log_forward_pass)(model, x)
+
+
+def torchvista(model, x):
+    import torchvista
+
+    torchvista.trace_model(model, x)
+
+
+def torchview(model, x):
+    import torchview
+
+    torchview.draw_graph(model, x, depth=99)
+
+
+def loss_of(output):
+    return getattr(output, "logits", output).square().mean()
+
+
+def first_picture(t):
+    """All that the kernel does between the end of a trace and its output."""
+    answers = Answers(t._run, t)
+    return answers.summary(), static_picture(answers)
+
+
+def measure(model, x):
+    def eager_step():
+        model.zero_grad()
+        loss_of(model(x)).backward()
+
+    def traced_step():
+        with tracelab.record():
+            eager_step()
+
+    def without_grad(run):
+        return torch.no_grad()(run)
+
+    def traced():
+        return tracelab.trace(model, x, backward=False)
+
+    forward = medians({"eager": lambda: model(x), "traced": traced}, 15)
+    inference = medians({"eager": without_grad(lambda: model(x)), "traced": without_grad(traced)}, 9)
+    contenders = {"eager": eager_step, "backward": traced_step}
+    step = medians(contenders | {"probe": lambda: tracelab.trace(model, x)}, 7)
+    findings, pictures = [], []
+    for _ in range(5):
+        t = tracelab.trace(model, x)
+        findings.append(timed(lambda: t.findings)[0])  # noqa: B023
+        pictures.append(timed(lambda: first_picture(t))[0])  # noqa: B023
+    return {
+        "eager forward": f"{forward['eager'] * 1e3:.1f} ms",
+        "forward": f"{forward['traced'] / forward['eager']:.2f}x",
+        "forward under no_grad": f"{inference['traced'] / inference['eager']:.2f}x",
+        "with a probe": f"{step['probe'] / step['eager']:.2f}x",
+        "with your own backward": f"{step['backward'] / step['eager']:.2f}x",
+        "findings add": f"{sorted(findings)[2] / step['probe']:.0%}",
+        "first picture, in the kernel": f"{sorted(pictures)[2] * 1e3:.0f} ms",
+    }
+
+
+def measure_peer(peer, model, x):
+    try:
+        with contextlib.redirect_stdout(io.StringIO()):
+            times = medians({"eager": lambda: model(x), "peer": lambda: peer(model, x)}, 2)
+    except Exception as error:
+        return f"fails with {type(error).__name__}"
+    return f"{times['peer'] / times['eager']:.1f}x"
+
+
+def import_seconds():
+    code = "import time, torch; t = time.perf_counter(); import tracelab; print(time.perf_counter() - t)"
+    return sorted(float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(5))[2]
+
+
+if __name__ == "__main__":
+    describe_machine()
+    for work in (tiny_ops, resnet50, gpt2):
+        print(work.__name__, measure(*work()), flush=True)
+    print(f"import tracelab adds {import_seconds() * 1e3:.0f} ms")
+    # The peers come last, because some leave torch wrapped.
+    for peer in (torchview, torchvista, torchlens) if "--peers" in sys.argv else ():
+        if importlib.util.find_spec(peer.__name__):
+            for work in (tiny_ops, resnet50, gpt2):
+                print(peer.__name__, work.__name__, measure_peer(peer, *work()), flush=True)

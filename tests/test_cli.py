@@ -1,0 +1,71 @@
+"""The `tracelab` command."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import tracelab
+from tracelab.cli import main
+
+FIXTURE = str(Path(__file__).parent / "fixtures" / "v1.tracelab")
+SCRIPT = """
+import sys, torch
+torch.manual_seed(0)
+model = torch.nn.Sequential(torch.nn.Linear(2, 3), torch.nn.Dropout(), torch.nn.Linear(3, 1))
+optimiser = torch.optim.SGD(model.parameters(), 0.1)
+with torch.no_grad():
+    model(torch.ones(2))
+if __name__ == "__main__":
+    for step in range(3):
+        loss = model(torch.ones(5, int(sys.argv[2]))).square().mean()
+        loss.backward()
+        optimiser.step()
+        print(loss.item(), sys.argv[1:])
+    sys.exit(3)
+"""
+
+
+def run(folder, *arguments):
+    (folder / "train.py").write_text(SCRIPT)
+    return subprocess.run([sys.executable, *arguments], cwd=folder, capture_output=True, text=True)
+
+
+def test_run_traces_the_first_pass_and_changes_nothing(tmp_path):
+    plain = run(tmp_path, "train.py", "--width", "2")
+    traced = run(tmp_path, "-m", "tracelab", "run", "train.py", "-o", "out", "--width", "2")
+    assert (traced.returncode, traced.stdout) == (3, plain.stdout), traced.stderr
+    t = tracelab.load(tmp_path / "out")
+    assert [op.name for op in t.ops] == ["linear", "dropout", "linear", "square", "mean"]
+    assert t.gradients == "backward" and t.findings == []
+    assert t.ops[-1].outputs[0].stats.mean == float(plain.stdout.split()[0])
+    assert [source.line for source in t.ops[0].stack] == [10]
+
+
+def test_run_keeps_the_trace_of_a_script_that_fails(tmp_path):
+    failed = run(tmp_path, "-m", "tracelab", "run", "train.py", "--", "-o", "7")
+    assert failed.returncode == 1 and "cannot be multiplied" in failed.stderr
+    assert "in_features=7" in tracelab.load(tmp_path / "train.tracelab").findings[0].message
+
+
+def test_show_html_and_diff(tmp_path, capsys):
+    assert main(["show", FIXTURE]) == 0
+    assert "warning [unused] spare (Linear)" in capsys.readouterr().out
+    assert main(["html", FIXTURE, "-o", str(tmp_path / "page.html")]) == 0
+    assert (tmp_path / "page.html").read_text().startswith("<!doctype html>")
+    assert main(["diff", FIXTURE, FIXTURE]) == 0
+
+
+@pytest.mark.parametrize("path", ["missing.tracelab", __file__])
+def test_a_bad_file_gets_one_line(path, capsys):
+    assert main(["show", path]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert path in line
+
+
+def test_tutorials_overwrite_nothing(tmp_path):
+    (tmp_path / "quickstart.ipynb").write_text("mine")
+    assert main(["tutorials", str(tmp_path)]) == 0
+    assert len(list(tmp_path.glob("*.ipynb"))) == 7
+    assert (tmp_path / "quickstart.ipynb").read_text() == "mine"

@@ -1,0 +1,199 @@
+"""%trace in a real kernel, with no browser."""
+
+import json
+import os
+
+import pytest
+from IPython.core.error import UsageError
+from jupyter_client.manager import start_new_kernel
+
+from tracelab.display.notebook import MIME
+from tracelab.magic import parse_options
+
+EARLY = """
+
+import torch
+from torch import nn
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(nn.Linear(2, 2), nn.Tanh())
+    def forward(self, x):
+        hidden = self.body(x)
+        return "é" and hidden * 2
+model, x = Net(), torch.ones(3, 2)
+"""
+
+
+class Kernel:
+    def __init__(self, client):
+        self.client = client
+
+    def run(self, code, cell_id=None, answers=()):
+        """The messages that a cell causes, as (type, content)."""
+        content = {"code": code, "silent": False, "store_history": True, "allow_stdin": True}
+        request = self.client.session.msg("execute_request", content, metadata={"cellId": cell_id})
+        self.client.shell_channel.send(request)
+        for answer in answers:
+            self.client.get_stdin_msg(timeout=60)
+            self.client.input(answer)
+        self.client.get_shell_msg(timeout=120)
+        messages = []
+        while not messages or messages[-1][1].get("execution_state") != "idle":
+            message = self.client.get_iopub_msg(timeout=60)
+            if message["parent_header"].get("msg_id") == request["header"]["msg_id"]:
+                messages.append((message["msg_type"], message["content"]))
+        return messages
+
+    def text(self, code, **options):
+        messages = self.run(code, **options)
+        return "".join(c.get("text") or "\n".join(c.get("traceback", [])) for _, c in messages)
+
+    def value(self, expression):
+        return json.loads(self.text(f"print(json.dumps({expression}))"))
+
+
+@pytest.fixture(scope="module")
+def kernel(tmp_path_factory):
+    environment = os.environ | {"IPYTHONDIR": str(tmp_path_factory.mktemp("ipython"))}
+    manager, client = start_new_kernel(env=environment)
+    kernel = Kernel(client)
+    kernel.run(EARLY, "early")
+    kernel.run("%load_ext tracelab\n%colors nocolor\nimport json, tracelab")
+    yield kernel
+    client.stop_channels()
+    manager.shutdown_kernel(now=True)
+
+
+def contents(messages, kind):
+    return [content for name, content in messages if name == kind]
+
+
+def test_one_output_has_every_form_and_out_holds_nothing(kernel):
+    messages = kernel.run("%trace model(x)")
+    (output,) = contents(messages, "display_data")
+    forms = {MIME, "application/vnd.jupyter.widget-view+json", "image/svg+xml", "text/plain"}
+    assert set(output["data"]) == forms
+    assert not contents(messages, "execute_result") and not contents(messages, "stream")
+    assert len(json.dumps(output)) < 50_000
+    opened = [c["data"]["state"] for c in contents(kernel.run("%trace model(x)"), "comm_open")]
+    assert len(json.dumps(opened)) < 20_000  # The bundle does not travel again.
+
+
+@pytest.mark.parametrize(
+    ("cell", "position"),
+    [
+        ("%trace model(x) + 1", [1, 7]),
+        ("\n\n# é\nt = %trace -o --keep stats 'é' and model(x) + 1", [4, 35]),
+        ("for _ in range(1):\n    %trace y = model(x) + 1", [2, 15]),
+        ("def f(x):\n    %trace model(x) + 1\nf(x)", [2, 11]),
+        ("%%trace --no-backward\n\n!true\nif True:\n  y = model(x) + 1", [5, 6]),
+        ("\n%%trace\n    y = model(x) + 1", [3, 8]),
+        ("\n  t = tracelab.trace(lambda: model(x) + 1)", [2, 29]),
+    ],
+)
+def test_positions_are_those_in_the_cell(kernel, cell, position):
+    assert not contents(kernel.run(cell, "the-cell"), "error")
+    found = kernel.value("[(s := tracelab.last().ops[-1].source).text, s.cell_id, s.line, s.col]")
+    assert found == ["model(x) + 1", "the-cell", *position]
+
+
+def test_cells_that_ran_before_the_extension_was_loaded(kernel):
+    kernel.run("t = %trace -o model(x)")
+    found = kernel.value("[(s := t.ops[-1].source).text, s.line, s.col, s.file, t.inputs[0].name]")
+    assert found == ["hidden * 2", 11, 23, "In[1]", "x"]
+    assert kernel.value("[c.definition.text for c in t.calls]") == [
+        *["Net()", "nn.Sequential(nn.Linear(2, 2), nn.Tanh())", "nn.Linear(2, 2)", "nn.Tanh()"]
+    ]
+
+
+def test_code_reaches_python_untouched_and_assignments_stay(kernel):
+    kernel.run("%trace --meta lr=0.1 --meta 'who=a b' y = {'$x': -x.sum()}['$x']  # {x}")
+    found = kernel.value("[y.item(), (t := tracelab.last()).output is y, t.metadata['lr']]")
+    assert found == [-6, True, 0.1] and kernel.value("t.metadata['who']") == "a b"
+
+
+@pytest.mark.parametrize(
+    ("line", "options", "code"),
+    [
+        ("-x.sum()", {}, "-x.sum()"),
+        ("-x + y", {}, "-x + y"),
+        ("-o.sum()", {}, "-o.sum()"),
+        ("-- -o + 1", {}, "-o + 1"),
+        ("--keep=a.*,b f('--keep all')", {"keep": ["a.*", "b"]}, "f('--keep all')"),
+        ("--no-backward --symbolic f()", {"backward": False, "symbolic": True}, "f()"),
+        ("--break nan --ignore dead,unused f()", {"break_on": "nan", "ignore": ["dead", "unused"]}, "f()"),
+        ('--meta a=007 --meta b="x=é y" --meta c=1e-3 f', {"metadata": {"a": "007", "b": "x=é y", "c": "1e-3"}}, "f"),
+    ],
+)
+def test_options_come_off_the_front_only(line, options, code):
+    assert parse_options(line) == (options, False, code)
+
+
+def test_a_short_option_that_is_not_python_is_unknown():
+    with pytest.raises(UsageError, match="no option -q"):
+        parse_options("-q model(x)")
+
+
+@pytest.mark.parametrize(
+    ("cell", "message"),
+    [
+        ("%trace", "needs code"),
+        ("%%trace\n# nothing", "needs code"),
+        ("%trace --no-backwards model(x)", "Did you mean '--no-backward'"),
+        ("%trace --keep stat model(x)", "keep must be"),
+        ("%trace --keep", "needs a value"),
+        ("%trace --meta oops model(x)", "key=value"),
+        ("%trace model(x", "SyntaxError"),
+        ("%%trace\nx\nx +", "SyntaxError on line 3"),
+        ("%%trace model(x)\nx", "only options"),
+        ("%%trace\n%trace model(x)", "cannot be nested"),
+    ],
+)
+def test_bad_input_gets_one_line(kernel, cell, message):
+    (line,) = kernel.text(cell).splitlines()
+    assert message in line
+
+
+def test_an_exception_shows_the_graph_and_debug_still_works(kernel):
+    messages = kernel.run("%trace model(torch.ones(3, 5))")
+    (output,), (error,) = contents(messages, "display_data"), contents(messages, "error")
+    assert "dimension 1 of the output of ones is 5" in output["data"]["text/plain"]
+    assert error["ename"] == "RuntimeError" and "tracelab/" not in "".join(error["traceback"])
+    assert "torch.Size([3, 5])" in kernel.text("%debug", answers=["p input.shape", "q"])
+
+
+def test_break_enters_the_debugger_in_the_users_frame(kernel):
+    printed = kernel.text("%trace --break body.1 model(x)", answers=["p sorted(locals())", "c"])
+    assert "stopped after tanh in body.1" in printed and "['self', 'x']" in printed
+    assert kernel.value("[op.name for op in tracelab.last().ops]") == ["linear", "tanh", "mul"]
+
+
+def test_running_a_cell_again_lets_go_of_its_old_traces(kernel):
+    kernel.run("import gc, weakref; runs = []")
+    for _ in range(12):
+        kernel.run("%trace model(x)\nruns.append(weakref.ref(tracelab.last()._run))", "again")
+    assert kernel.value("gc.collect() * 0 + sum(run() is not None for run in runs)") == 1
+
+
+@pytest.mark.parametrize(
+    ("code", "match"),
+    [
+        ("%trace --no", "--no-backward"),
+        ("%trace -o --keep st", "stats"),
+        ("%trace --break body.", "body.1"),
+        ("%%trace --ignore dead,unu", "unused"),
+        ('t["bo', "body.0"),
+    ],
+)
+def test_tab_completes_options_and_module_paths(kernel, code, match):
+    kernel.run("t = tracelab.trace(model, x)")
+    reply = kernel.client.complete(code, reply=True, timeout=60)["content"]
+    completed = [code[: reply["cursor_start"]] + each for each in reply["matches"]]
+    assert any(text.endswith(match) and text.startswith(code) for text in completed), completed
+
+
+def test_help_names_every_option(kernel):
+    text = kernel.client.inspect("%trace", reply=True, timeout=60)["content"]["data"]["text/plain"]
+    for option in ("-o", "--no-backward", "--keep", "--break", "--ignore", "--meta", "--symbolic"):
+        assert option in text

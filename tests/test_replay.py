@@ -1,0 +1,177 @@
+"""A replay gives eager's result, or says which line pinned it. It is never silently wrong."""
+
+import io
+import math
+import random
+
+import pytest
+import torch
+from example import Example
+from oracle import assert_bit_equal
+from torch import nn
+
+import tracelab
+from tracelab import ReplayError
+
+
+def test_other_shapes_and_dtypes_with_the_models_present_weights():
+    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Tanh()).eval()
+    t = tracelab.trace(model, torch.randn(3, 4))
+    model[0].weight.data.add_(1)
+    x = torch.randn(7, 4).double()
+    model.double()
+    assert torch.equal(t(x), model(x))
+    model.train()
+    with pytest.raises(ReplayError, match="eval mode"):
+        t(x)
+
+
+def test_fx_shares_parameters_and_keeps_names_sources_and_metadata():
+    model, x, mask = Example(), torch.randn(3, 4), torch.ones(4)
+    t = tracelab.trace(model, x, {"mask": mask}, metadata={"run": 7})
+    t["body"].metadata["why"] = "test"
+    module = t.to_fx()
+    module.graph.lint()
+    assert isinstance(module, torch.fx.GraphModule)
+    assert module.get_parameter("body.0.weight") is model.body[0].weight
+    assert [node.name for node in module.graph.find_nodes(op="placeholder")] == ["x", "mask"]
+    linear = next(node for node in module.graph.nodes if node.name == "linear")
+    assert list(linear.meta["nn_module_stack"]) == ["", "body", "body.0"]
+    assert "example.py" in linear.stack_trace and "self.body(x)" in linear.stack_trace
+    assert module.meta["run"] == 7 and linear.meta["metadata"] == {"body": {"why": "test"}}
+    assert_bit_equal(module(x * 2, mask), model(x * 2, mask=mask))
+
+
+def test_a_block_takes_its_inputs_in_order_or_by_name():
+    layer, x, shift = nn.Linear(2, 2), torch.ones(2), torch.ones(2)
+    with tracelab.record() as t:
+        layer(x) + shift
+    assert torch.equal(t(x * 2, shift=shift * 3), layer(x * 2) + 3)
+    with pytest.raises(ReplayError, match=r"\(input, shift\)"):
+        t(x)
+
+
+def test_no_grad_inside_the_code_is_replayed():
+    def function(x):
+        with torch.no_grad():
+            scale = x.sum()
+        return x * scale
+
+    x = torch.ones(2, requires_grad=True)
+    tracelab.trace(function, torch.ones(2))(x).sum().backward()
+    assert x.grad.tolist() == [2, 2]
+
+
+def branch(x):
+    if x.sum() > 0:
+        return x
+    return -x
+
+
+FOLLOWED = {
+    "size": lambda x: x.view(x.size(0), -1),
+    "shape": lambda x: x.reshape(*x.shape[:-1], 2, x.shape[-1] // 2).expand(x.shape[0], -1, -1),
+    "zeros": lambda x: torch.zeros(x.shape) + torch.arange(x.shape[0])[:, None],
+    "numel": lambda x: x.sum() / x.numel(),
+    "float on the left": lambda x: 1.0 / x.size(0) * x,
+    "slice": lambda x: x[: x.size(0) - 1],
+    "item": lambda x: x * (x.max().item() + 1),
+    "returned": lambda x: (x + 1, x.size(0) * 2),
+    "guard that holds": lambda x: x + 1 if x.size(0) > 1 and isinstance(x.size(0), int) else x,
+}
+PINNED = {
+    "branch": branch,
+    "guard that fails": lambda x: x + 1 if x.size(0) < 4 else x,
+    "range": lambda x: sum(x[i] for i in range(x.size(0))),
+    "len": lambda x: x / len(x),
+    "iteration": lambda x: sum(row for row in x),
+    "math": lambda x: x * math.sqrt(x.size(0)),
+    "list": lambda x: torch.cat([x] * x.size(0)),
+    "tolist": lambda x: torch.tensor(x.tolist()),
+    "numpy": lambda x: torch.from_numpy(x.numpy() * 2),
+    "dict key": lambda x: x * {3: 1, 5: 2}[x.size(0)],
+}
+OLD, NEW = torch.ones(3, 4), -torch.arange(20.0).view(5, 4)
+
+
+@pytest.mark.parametrize("name", FOLLOWED)
+def test_sizes_are_followed_with_the_flag_and_pinned_without(name):
+    function = FOLLOWED[name]
+    t = tracelab.trace(function, OLD, symbolic=True)
+    torch.testing.assert_close(t.output, function(OLD), rtol=0, atol=0)
+    torch.testing.assert_close(t(NEW), function(NEW), rtol=0, atol=0)
+    with pytest.raises(ReplayError, match=r"test_replay\.py:\d+.*symbolic=True"):
+        tracelab.trace(function, OLD)(NEW)
+
+
+@pytest.mark.parametrize("symbolic", [False, True])
+@pytest.mark.parametrize("name", PINNED)
+def test_what_escapes_to_python_pins_the_trace(name, symbolic):
+    t = tracelab.trace(PINNED[name], OLD, symbolic=symbolic)
+    assert torch.equal(t.output, PINNED[name](OLD))
+    with pytest.raises(ReplayError, match=r"pinned by .*test_replay\.py:\d+"):
+        t(NEW)
+
+
+def test_a_symbol_that_outlives_its_trace_acts_as_a_number():
+    kept = []
+    tracelab.trace(lambda x: kept.append(x.size(0)), OLD, symbolic=True)
+    assert kept[0] + 1 == 4 and list(range(kept[0])) == [0, 1, 2]
+    assert torch.equal(OLD.view(-1, kept[0]) * kept[0], OLD.view(-1, 3) * 3)
+
+
+def test_a_tensor_as_a_fill_value_is_dataflow():
+    t = tracelab.trace(lambda x: torch.full((3, 4), x), torch.tensor(2.0))
+    assert t.ops[0].inputs == t.inputs
+    assert torch.equal(t(torch.tensor(5.0)), torch.full((3, 4), 5.0))
+
+
+def test_arguments_that_are_not_tensors_are_pinned():
+    t = tracelab.trace(lambda batch, scale: batch["a"] * scale, ({"a": OLD}, 2))
+    assert torch.equal(t(scale=2, batch={"a": NEW}), NEW * 2)
+    with pytest.raises(ReplayError, match="scale being 2, but now it is 3"):
+        t({"a": NEW}, 3)
+    with pytest.raises(ReplayError, match="holding"):
+        t({"b": NEW}, 2)
+
+
+def test_what_the_trace_cannot_tell_apart_is_pinned():
+    with pytest.raises(ReplayError, match="a and b were one tensor"):
+        tracelab.trace(lambda a, b: a - b, (OLD, OLD))(OLD, OLD * 2)
+    with pytest.raises(ReplayError, match="returned its input"):
+        tracelab.trace(lambda x: (x.float(), x + 1), OLD)(OLD.double())
+    with pytest.raises(ReplayError, match="random numbers outside torch"):
+        tracelab.trace(lambda x: x * random.random(), OLD)(OLD)
+
+
+class Scripted(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = nn.Sequential(nn.Linear(4, 4), nn.ReLU())
+
+    def forward(self, x):
+        return self.inner(x) * 2 + x
+
+
+@pytest.mark.parametrize("reload", [False, True])
+def test_torchscript_opens_into_its_ops(reload, tmp_path):
+    script = torch.jit.script(Scripted())
+    if reload:
+        torch.jit.save(script, buffer := io.BytesIO())
+        script = torch.jit.load(io.BytesIO(buffer.getvalue()))
+    model, x = nn.Sequential(nn.Tanh(), script), torch.randn(3, 4, requires_grad=True)
+    t = tracelab.trace(model, x)
+    assert [(op.name, op.module) for op in t.ops] == [
+        *[("tanh", "0"), ("linear", "1.inner.0"), ("relu", "1.inner.1")],
+        *[("mul", "1"), ("add", "1"), ("script", "1")],
+    ]
+    assert t.ops[-2].source.text == "self.inner(x) * 2 + x"
+    assert [value.producer for value in t.ops[-2].inputs] == [t.ops[-3], t.ops[0]]
+    assert t["1"].outputs[0].producer is t.ops[-1]
+    assert t["1.inner.0"].type == "Linear" and t.ops[1].outputs[0].shape is None
+    t.output.sum().backward()
+    assert torch.equal(t["0"].grad_input[0].tensor, x.grad)
+    assert t["1"].grad_output[0].stats.mean == 1 and t["1"].grad_input[0].stats.norm > 0
+    assert torch.equal(t(x * 2), model(x * 2))
+    assert str(tracelab.load(t.save(tmp_path / "script"))) == str(t)
+    t.check()

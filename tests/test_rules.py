@@ -1,0 +1,51 @@
+"""Each local rule, applied to the kept tensors, gives autograd's gradients."""
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+import tracelab
+from tracelab.analysis.rules import rule_for, work_out
+
+CLASSES = torch.tensor([2, 0, 1])
+PAIRS = [((), ()), ((3, 4), (3, 4)), ((3, 1), (4,))]
+CASES = [
+    *((f, shapes) for f in (torch.add, torch.sub, torch.mul, torch.div, torch.pow) for shapes in PAIRS),
+    *((f, [(3, 4)]) for f in (torch.relu, torch.tanh, torch.sigmoid, torch.exp, torch.log, torch.neg)),
+    *((torch.matmul, [a, b]) for a in [(4,), (3, 4), (2, 3, 4)] for b in [(4,), (4, 5), (2, 4, 5)]),
+    *((F.linear, [x, (5, 4), (5,)]) for x in [(4,), (3, 4), (2, 3, 4)]),
+    (F.linear, [(3, 4), (5, 4)]),
+    (lambda x: x**3, [(3,)]),
+    (lambda x: 2 - x, [(3,)]),
+    (lambda x: x.sum(), [(3, 4)]),
+    (lambda x: x.sum(0), [(3, 4)]),
+    (lambda x: x.mean(), [(3, 4)]),
+    (lambda x: x.mean(dim=(0, -1), keepdim=True), [(2, 3, 4)]),
+    (lambda x: x.softmax(0), [(3, 4)]),
+    (lambda x: F.softmax(x, dim=-1), [(3, 4)]),
+    *((lambda x, r=r: F.cross_entropy(x, CLASSES, reduction=r), [(3, 4)]) for r in ("mean", "sum", "none")),
+]
+
+
+@pytest.mark.parametrize(("function", "shapes"), CASES)
+def test_rule(function, shapes):
+    offset = -0.5 if function is torch.relu else 0.5
+    inputs = [(torch.rand(shape) + offset).requires_grad_() for shape in shapes]
+    t = tracelab.trace(lambda *inputs: function(*inputs), inputs, backward=False)
+    expected = torch.autograd.grad(t.output, inputs, torch.randn_like(t.output))
+    (op,) = t._run.ops
+    worked = work_out(t._run, op, rule_for(op))
+    torch.testing.assert_close(tuple(worked.gradients.values()), expected)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: torch.add(x, x, alpha=2),
+        lambda x: F.cross_entropy(x, CLASSES, label_smoothing=0.1),
+        lambda x: F.cross_entropy(x, torch.tensor([2, -100, 1])),
+    ],
+)
+def test_no_rule_is_shown_where_options_change_it(function):
+    t = tracelab.trace(function, torch.rand(3, 4, requires_grad=True))
+    assert rule_for(t._run.ops[-1]) is None

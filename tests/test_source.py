@@ -1,0 +1,132 @@
+"""Every op and call knows its exact expression, and every module where it was made."""
+
+import importlib.util
+from collections import OrderedDict
+
+import pytest
+import torch
+from torch import nn
+
+import tracelab
+
+
+def texts(t):
+    return [op.source.text for op in t.ops]
+
+
+def test_each_op_of_a_line_has_its_own_range():
+    def function(x):
+        größe = "日本語🙂"; y = (x * 2).sum() + -x[0]  # fmt: skip  # noqa: E702
+        return y, größe
+
+    t = tracelab.trace(function, torch.ones(2))
+    assert texts(t) == ["x * 2", "(x * 2).sum()", "x[0]", "-x[0]", "(x * 2).sum() + -x[0]"]
+    with open(__file__, encoding="utf-8") as file:
+        lines = file.read().split("\n")
+    for source in (op.source for op in t.ops):
+        assert lines[source.line - 1][source.col : source.end_col] == source.text
+
+
+def test_a_method_chain_over_several_lines_starts_at_its_start():
+    def function(x):
+        return (
+            x.abs()
+            .sum(
+                0,
+            )
+            .T
+        )  # fmt: skip
+
+    found = ["".join(text.split()) for text in texts(tracelab.trace(function, torch.ones(2, 2, 2)))]
+    assert found == ["x.abs()", "x.abs().sum(0,)", "x.abs().sum(0,).T"]
+
+
+def test_statements_that_are_ops():
+    def function(x):
+        y = x.clone()
+        y[0] = 5
+        y += 1
+        first, second = y
+        return [row.exp() for row in (first, second)][0]  # noqa: RUF015
+
+    expected = ["x.clone()", "y[0]", "y += 1", "first, second", "row.exp()", "row.exp()"]
+    assert texts(tracelab.trace(function, torch.ones(2))) == expected
+
+
+class Block(nn.Module):
+    def __init__(self, wide=True):
+        super().__init__()
+        self.norm, self.act = nn.LayerNorm(4), nn.GELU() if wide else nn.Tanh()
+        self.mlp = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 4))
+        self.heads = nn.ModuleList([nn.Linear(4, 4, bias=False) for _ in range(2)])
+        self.named = nn.Sequential(OrderedDict([("a", nn.Linear(4, 5)), ("b", nn.Linear(5, 4))]))
+        layers = []
+        for _ in range(2):
+            layers += [nn.Dropout(0.1), nn.SiLU()]
+        self.built = nn.Sequential(*layers)
+
+    def forward(self, x):
+        h = self.mlp(self.act(self.norm(x)))
+        return self.built(self.named(self.heads[1](h)))
+
+
+def test_calls_have_a_source_a_stack_and_a_definition():
+    model = Block().eval()
+    t = tracelab.trace(model, torch.ones(4))
+    assert t["norm"].source.text == t.ops[0].source.text == "self.norm(x)"
+    assert t["mlp.2"].source.text == "self.mlp(self.act(self.norm(x)))"
+    assert [s.text for s in t.ops[0].stack] == ["tracelab.trace(model, torch.ones(4))", "self.norm(x)"]
+    expected = {
+        "": "Block()",
+        "norm": "nn.LayerNorm(4)",
+        "act": "nn.GELU()",
+        "mlp.0": "nn.Linear(4, 8)",
+        "mlp.2": "nn.Linear(8, 4)",
+        "heads.1": "nn.Linear(4, 4, bias=False)",
+        "named.b": "nn.Linear(5, 4)",
+        "built.3": "nn.SiLU()",
+    }
+    assert {path: t[path].definition.text for path in expected} == expected
+
+
+def test_a_replaced_module_is_not_blamed_on_the_old_line():
+    model = Block()
+    model.mlp[1] = nn.Sigmoid()
+    assert tracelab.trace(model, torch.ones(4))["mlp.1"].definition is None
+
+
+def load_module(path, data):
+    path.write_bytes(data)
+    spec = importlib.util.spec_from_file_location(path.stem, path)
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+CODE = "def f(x):\n    é = 'é'; return (x + 1).exp()\n"
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        CODE.replace("\n", "\r\n").encode(),
+        CODE.replace("    ", "\t").encode("utf-8-sig"),
+        f"# coding: latin-1\n{CODE}".encode("latin-1"),
+        f"# a \x0c form feed and a \u2028 separator\n{CODE.rstrip()}".encode(),
+    ],
+)
+def test_files_as_editors_save_them(tmp_path, data):
+    module = load_module(tmp_path / "saved.py", data)
+    assert texts(tracelab.trace(module.f, torch.ones(1))) == ["x + 1", "(x + 1).exp()"]
+
+
+def test_the_text_stays_as_it_ran_and_is_never_guessed(tmp_path):
+    traced = load_module(tmp_path / "traced.py", CODE.encode())
+    edited = load_module(tmp_path / "edited.py", CODE.encode())
+    t = tracelab.trace(traced.f, torch.ones(1))
+    for module in (traced, edited):
+        with open(module.__file__, "w") as file:
+            file.write("def f(x):\n    return some_other_function_that_is_long(x)\n")
+    assert texts(t) == ["x + 1", "(x + 1).exp()"]
+    assert [op.source for op in tracelab.trace(edited.f, torch.ones(1)).ops] == [None, None]
+    assert tracelab.trace(eval("lambda x: x + 1"), torch.ones(1)).ops[0].source is None

@@ -1,0 +1,187 @@
+"""Trace files: whole round trips, atomic saves, and hostile input."""
+
+import json
+import random
+import zipfile
+from pathlib import Path
+
+import pytest
+import torch
+from example import example_trace
+from oracle import assert_bit_equal
+from torch import nn
+
+import tracelab
+from tracelab.storage import file
+
+FIXTURES = Path(__file__).parent / "fixtures"
+
+
+def facts(t):
+    def value(v):
+        return v and (v.name, v.shape, v.dtype, v.device, v.stats, v.grad and v.grad.stats)
+
+    def nested(item):
+        if isinstance(item, dict):
+            return {key: nested(each) for key, each in item.items()}
+        return type(item)(map(nested, item)) if isinstance(item, list | tuple) else value(item)
+
+    return [
+        [(o.name, o.module, o.source, o.stack, nested([o.inputs, o.outputs])) for o in t.ops],
+        [(c.path, c.type, c.source, c.definition, c.metadata, len(c.ops)) for c in t.calls],
+        [nested([c.grad_input, c.grad_kwargs, c.grad_output, c.parameters]) for c in t.calls],
+        [(f.kind, f.severity, f.message, f.source, f.module) for f in t.findings],
+        [nested(t.inputs), t.metadata, t.gradients, str(t)],
+    ]
+
+
+def test_a_round_trip_keeps_everything(tmp_path):
+    t = example_trace()
+    loaded = tracelab.load(t.save(tmp_path / "run.tracelab"))
+    again = tracelab.load(loaded.save(tmp_path / "run.tracelab"))
+    bare = tracelab.load(t.save(tmp_path / "bare.tracelab", tensors=False))
+    assert facts(t) == facts(loaded) == facts(again) == facts(bare)
+    assert torch.equal(again["body.0"].grad_output[0].tensor, t["body.0"].grad_output[0].tensor)
+    assert bare.inputs[0].tensor is None
+    assert zipfile.ZipFile(tmp_path / "bare.tracelab").namelist() == ["trace.json"]
+    with pytest.raises(tracelab.ReplayError, match="no model and no code"):
+        loaded(torch.ones(3, 4))
+
+
+def test_every_kind_of_tensor_survives(tmp_path):
+    dtypes = [torch.bool, torch.uint8, torch.bfloat16, torch.float8_e4m3fn, torch.cdouble]
+    tensors = [torch.randn(3, 2).abs().to(dtype).T for dtype in dtypes]
+    tensors += [torch.empty(0, 2), torch.tensor(torch.nan), torch.ones(1).expand(5)]
+    tensors += [torch.eye(3).to_sparse_csr()]
+    t = tracelab.trace(lambda *tensors: None, tensors)
+    for value, tensor in zip(tracelab.load(t.save(tmp_path / "all")).inputs, tensors, strict=True):
+        assert (value.tensor.dtype, value.tensor.layout) == (tensor.dtype, tensor.layout)
+        assert_bit_equal(value.tensor.to_dense().cfloat(), tensor.to_dense().cfloat())
+
+
+def test_a_failed_run_keeps_its_error(tmp_path):
+    with pytest.raises(RuntimeError):
+        tracelab.trace(nn.Linear(2, 2), torch.ones(3))
+    loaded = tracelab.load(tracelab.last().save(tmp_path / "failed"))
+    assert "cannot be multiplied" in str(loaded.error)
+    assert loaded.findings[0].op is loaded.ops[0]
+
+
+def test_the_fixtures_of_format_version_1_open_whole():
+    """Never write these files again: they stand for what users have saved."""
+    t = tracelab.load(FIXTURES / "v1.tracelab")
+    assert [op.name for op in t.ops] == [op.name for op in example_trace().ops]
+    assert t["body.0"].definition.text == "nn.Linear(4, 4)"
+    assert t["body"].metadata == {"note": "é"} and t.metadata["run"] == 7
+    assert [f.kind for f in t.findings] == ["unused"]
+    layer = t["body.0"]
+    expected = layer.grad_output[0].tensor.T @ layer.inputs[0].tensor
+    torch.testing.assert_close(layer.parameters["weight"].grad.tensor, expected)
+    assert layer.parameters["weight"].grad.stats.norm == pytest.approx(expected.norm().item())
+    w = tracelab.load(FIXTURES / "v1-watch.tracelab")
+    assert (w.steps, w.failure_step, w.failure.findings[0].kind) == ([0, 2], 3, "non-finite")
+    assert w.history["0"]["grad_output"][1] == w[2]["0"].grad_output[0].stats.norm
+
+
+def test_the_wire_format_has_the_fields_of_the_golden_file():
+    """labextension/tests reads the same file."""
+    golden = json.loads(zipfile.ZipFile(FIXTURES / "v1.tracelab").read("trace.json"))
+    written = json.loads(json.dumps(file.manifest_of(example_trace()._run)))
+    assert written.keys() == golden.keys()
+    for table in ("nodes", "ops", "calls", "values", "steps"):
+        fields = [{key: set(row) for key, row in each[table].items()} for each in (written, golden)]
+        assert fields[0] == fields[1], table
+
+
+@pytest.mark.parametrize("failure", [OSError("disk full"), KeyboardInterrupt()])
+def test_a_failed_save_leaves_the_old_file_whole(tmp_path, monkeypatch, failure):
+    def fail(tensor):
+        raise failure
+
+    t = example_trace()
+    before = t.save(tmp_path / "run.tracelab").read_bytes()
+    monkeypatch.setattr(file, "to_bytes", fail)
+    with pytest.raises(type(failure)):
+        t.save(tmp_path / "run.tracelab")
+    t.metadata["notes"] = []
+    t.metadata["notes"].append(object())
+    with pytest.raises(TypeError, match="'notes'"):
+        t.save(tmp_path / "run.tracelab")
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [before]
+
+
+def rewritten(path, change):
+    """A copy of the fixture, with its members passed through `change`."""
+    with zipfile.ZipFile(FIXTURES / "v1.tracelab") as source:
+        members = {name: source.read(name) for name in source.namelist()}
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as target:
+        for name, data in change(members).items():
+            target.writestr(name, data)
+    return path
+
+
+def with_manifest(data):
+    return lambda path: rewritten(path, lambda members: members | {"trace.json": data})
+
+
+@pytest.mark.parametrize(
+    ("write", "cause"),
+    [
+        (lambda path: path.write_bytes(b""), "empty"),
+        (lambda path: path.write_text("a,b"), "no zip archive"),
+        (lambda path: path.mkdir(), "a folder"),
+        (lambda path: torch.save(torch.ones(1), path), "has no trace.json"),
+        (lambda path: path.write_bytes((FIXTURES / "v1.tracelab").read_bytes()[:-99]), "cut short"),
+        (with_manifest('{"format": "tracelab", "version": 2}'), "newer tracelab"),
+        (with_manifest('{"format": "tracelab", "version": 1}'), "field 'title' is missing"),
+        (with_manifest('{"traceEvents": []}'), "another format"),
+        (with_manifest("[" * 100_000), "damaged"),
+        (with_manifest(" " * 2**25), "past the limit"),
+    ],
+)
+def test_a_bad_file_gets_a_value_error_that_names_it_and_the_cause(tmp_path, write, cause):
+    write(tmp_path / "bad.tracelab")
+    with pytest.raises(ValueError, match=f"bad.tracelab.*{cause}"):
+        tracelab.load(tmp_path / "bad.tracelab")
+
+
+def test_tensors_load_lazily(tmp_path):
+    def spoil(members):
+        return members | {"tensors/0.safetensors": b"not safetensors"}
+
+    t = tracelab.load(rewritten(tmp_path / "lazy.tracelab", spoil))
+    assert t.ops[0].outputs[0].tensor is not None
+    with pytest.raises(ValueError, match=r"lazy\.tracelab is damaged"):
+        assert t.inputs[0].tensor
+
+
+def mutate_json(rng, members):
+    manifest = json.loads(members["trace.json"])
+    holder = manifest
+    while True:
+        key = rng.choice(list(holder) if isinstance(holder, dict) else range(len(holder)))
+        if not isinstance(holder[key], dict | list) or not holder[key] or rng.random() < 0.1:
+            break
+        holder = holder[key]
+    holder[key] = rng.choice([None, -1, 0, 1, 3, 10**30, 1.5, "x", "os.system", [], [0], {}, True])
+    return members | {"trace.json": json.dumps(manifest)}
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_fuzzed_files_load_and_work_or_raise_value_error(tmp_path, seed):
+    rng, path, refused = random.Random(seed), tmp_path / "fuzzed.tracelab", 0
+    for attempt in range(150):
+        if attempt % 3:
+            rewritten(path, lambda members: mutate_json(rng, members))
+        else:
+            data = bytearray((FIXTURES / "v1.tracelab").read_bytes())
+            for _ in range(3):
+                data[rng.randrange(len(data))] = rng.randrange(256)
+            path.write_bytes(data)
+        try:
+            t = tracelab.load(path)
+            facts(t), t.to_graphviz(), t.diff(t), t.save(tmp_path / "again")
+        except ValueError as error:
+            assert "fuzzed.tracelab" in str(error)
+            refused += 1
+    assert 30 < refused < 150

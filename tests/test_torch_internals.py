@@ -1,0 +1,98 @@
+"""The private torch APIs that tracelab leans on. A failure here names what a new torch changed."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch.overrides import BaseTorchFunctionMode
+
+import tracelab
+from tracelab.capture import torch_internals as internals
+
+
+def test_private_torch_apis_are_used_from_one_module():
+    for path in Path(tracelab.__file__).parent.rglob("*.py"):
+        if path.name != "torch_internals.py":
+            assert not re.search(r"torch(\.\w+)*\._[a-zA-Z]", path.read_text()), path
+
+
+def test_views_versions_and_storage():
+    base = torch.ones(4)
+    view = base[1:].add_(1)
+    assert internals.is_view(view) and internals.base_of(view) is base
+    assert internals.version_of(base) == 1
+    assert internals.storage_address(view) == internals.storage_address(base.data)
+    assert internals.storage_address(base) != internals.storage_address(base.clone())
+    with pytest.raises(RuntimeError):
+        internals.storage_address(base.to_sparse())
+    assert internals.stored_elements(base.to_sparse()).tolist() == base.tolist()
+
+
+def test_held_by_python_tells_variables_from_autograd():
+    tensor = torch.ones(2, requires_grad=True) * 2
+    assert not internals.held_by_python(tensor, own_references=1)
+    graph = tensor.sin()
+    assert graph.grad_fn and not internals.held_by_python(tensor, own_references=1)
+    holder = [tensor]
+    assert holder and internals.held_by_python(tensor, own_references=1)
+
+
+def test_the_stack_of_modes():
+    outer, inner, below = (BaseTorchFunctionMode() for _ in range(3))
+    stack = torch.overrides._get_current_function_mode_stack
+    with outer, inner:
+        internals.push_mode_below(below)
+        with internals.without_mode(outer):
+            assert stack() == [below, inner]
+        internals.remove_mode(below)
+        assert stack() == [outer, inner]
+        with internals.no_torch_function():
+            assert not torch.overrides.has_torch_function((1,))
+
+
+def test_transforms():
+    def inside(row):
+        assert internals.in_transform() and internals.is_wrapped(row) and internals.is_batched(row)
+        assert internals.unwrapped(row).shape == (3, 2)
+        with internals.no_transforms():
+            assert not internals.is_wrapped(torch.ones(1))
+        return row.sum()
+
+    torch.vmap(torch.func.grad(inside))(torch.ones(3, 2))
+    assert not internals.in_transform() and not internals.any_autocast()
+    with torch.autocast("cpu"):
+        assert internals.any_autocast()
+
+
+def test_the_autograd_engine():
+    leaf, events = torch.ones(1, requires_grad=True), []
+    node = (result := leaf * 2).grad_fn
+
+    def before(_):
+        assert internals.current_node() is node and internals.graph_task() >= 0
+        node.register_hook(lambda *_: events.append("a hook added just in time"))
+        internals.after_backward(lambda: events.append("end"))
+
+    node.register_prehook(before)
+    leaf.register_post_accumulate_grad_hook(lambda _: events.append("accumulated"))
+    result.backward()
+    assert events == ["a hook added just in time", "accumulated", "end"]
+    assert type(node.next_functions[0][0]) is internals.AccumulateGrad
+    assert len(internals.accumulation_hooks(leaf)) == 1 and internals.graph_task() == -1
+    assert torch.autograd.Function.__mro__[1] is internals.FunctionBase
+    assert internals.total_norm([torch.ones(4), torch.ones(9).to_sparse()]) == 5
+
+
+def test_modules_and_operators():
+    norm = nn.BatchNorm1d(2)
+    assert list(internals.own_parameters(norm)) == ["weight", "bias"]
+    assert "running_mean" in internals.own_buffers(norm)
+    assert internals.own_children(nn.Sequential(norm)) == {"0": norm}
+    assert not internals.has_pre_hooks(norm) and internals.has_pre_hooks(nn.LazyLinear(1))
+    assert internals.written_by_schema(torch.ops.aten.add.out) == ((3, "out"),)
+    script = torch.jit.script(nn.Sequential(norm))
+    assert isinstance(script.forward, internals.ScriptMethod)
+    child = internals.script_child(script.forward.owner, "0")
+    assert "prim::GetAttr" in str(internals.script_graph(internals.script_method(child, "forward")))
