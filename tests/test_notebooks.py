@@ -23,6 +23,7 @@ FINDINGS = {
         "frozen-trace": {"gradient-cut", "unregistered"},
     },
 }
+SHOWS_A_TRACE = re.compile(r"^(\w+ = )?%%?trace|^tracelab\.last\(\)$", re.MULTILINE)
 PRINT_FINDINGS = "print(*(f.kind for f in tracelab.last().findings if f.severity != 'note'))"
 
 
@@ -91,8 +92,7 @@ def test_it_runs_untouched_and_then_solved(path, tmp_path, monkeypatch):
         for cell in cells:
             if cell.cell_type == "code":
                 said[cell.id] = run(cell.source)
-                shows_trace = "%trace" in cell.source or cell.source.endswith("tracelab.last()")
-                if shows_trace and (kinds := set(run(PRINT_FINDINGS).split())):
+                if SHOWS_A_TRACE.search(cell.source) and (kinds := set(run(PRINT_FINDINGS).split())):
                     found[cell.id] = kinds
         assert found == FINDINGS.get(path.stem, {})
 
