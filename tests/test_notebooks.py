@@ -92,7 +92,9 @@ def test_it_runs_untouched_and_then_solved(path, tmp_path, monkeypatch):
         for cell in cells:
             if cell.cell_type == "code":
                 said[cell.id] = run(cell.source)
-                if SHOWS_A_TRACE.search(cell.source) and (kinds := set(run(PRINT_FINDINGS).split())):
+                if SHOWS_A_TRACE.search(cell.source) and (
+                    kinds := set(run(PRINT_FINDINGS).split())
+                ):
                     found[cell.id] = kinds
         assert found == FINDINGS.get(path.stem, {})
 
