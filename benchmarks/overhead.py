@@ -13,7 +13,7 @@ import torch
 from harness import describe_machine, gpt2, medians, resnet50, timed, tiny_ops
 
 import tracelab
-from tracelab.display.notebook import static_picture
+from tracelab.display.static import static_picture
 from tracelab.display.requests import Answers
 
 
@@ -42,7 +42,7 @@ def loss_of(output):
 def first_picture(t):
     """All that the kernel does between the end of a trace and its output."""
     answers = Answers(t._run, t)
-    return answers.summary(), static_picture(answers)
+    return answers.summary(), static_picture(answers.ids.tree)
 
 
 def measure(model, x):
@@ -60,10 +60,10 @@ def measure(model, x):
     def traced():
         return tracelab.trace(model, x, backward=False)
 
-    forward = medians({"eager": lambda: model(x), "traced": traced}, 15)
-    inference = medians({"eager": without_grad(lambda: model(x)), "traced": without_grad(traced)}, 9)
+    forward = medians({"eager": lambda: model(x), "traced": traced}, 9)
+    inference = medians({"eager": without_grad(lambda: model(x)), "traced": without_grad(traced)}, 5)
     contenders = {"eager": eager_step, "backward": traced_step}
-    step = medians(contenders | {"probe": lambda: tracelab.trace(model, x)}, 7)
+    step = medians(contenders | {"probe": lambda: tracelab.trace(model, x)}, 5)
     findings, pictures = [], []
     for _ in range(5):
         t = tracelab.trace(model, x)

@@ -2,6 +2,7 @@
 
 import ast
 import copy
+import gc
 import inspect
 import pickle
 import subprocess
@@ -196,7 +197,7 @@ def torch_state():
     patched += [torch.overrides.has_torch_function, vars(torch._C.ScriptMethod)["__call__"]]
     function_base = vars(torch.autograd.function._SingleLevelFunction)
     modes = torch._C._len_torch_function_stack()
-    return [*patched, "apply" in function_base, modes, sys.getprofile(), torch.is_grad_enabled()]
+    return [*patched, "apply" in function_base, modes, sys.getprofile(), gc.get_threshold(), torch.is_grad_enabled()]
 
 
 class Fails(nn.Module):
@@ -263,7 +264,7 @@ def test_other_threads_are_not_recorded_and_may_trace_too():
 def test_it_prints_as_a_tree():
     t = tracelab.trace(mlp(), torch.ones(3, 4), backward=False)
     assert str(t).split("\n") == [
-        "Sequential: 3 ops, 4 module calls, 58 parameters",
+        "Sequential: 3 ops, 4 module calls, 58 parameters, no gradients",
         "               output",
         "Sequential     (3, 2)",
         "├─ 0 (Linear)  (3, 8)",

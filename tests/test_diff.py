@@ -26,7 +26,7 @@ def first(a, b, **options):
 def test_equal_runs(model):
     diff = tracelab.trace(model, X).diff(tracelab.trace(torch.compile(model), X.clone()))
     assert diff.first is None and diff.changes == []
-    assert "no difference in 5 ops, by their tensors" in repr(diff)
+    assert "no difference in 5 ops, comparing tensors" in repr(diff)
 
 
 @pytest.mark.parametrize(("keep", "basis"), [("auto", "tensors"), ("stats", "statistics")])

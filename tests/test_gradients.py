@@ -271,3 +271,15 @@ def test_hooks_keep_neither_the_trace_nor_the_graph_alive():
         assert graph() is None
     finally:
         gc.enable()
+
+
+@pytest.mark.parametrize("keep", ["auto", "all"])
+def test_a_large_gradient_shares_memory_with_grad_but_never_shows_its_changes(keep):
+    layer = nn.Linear(1024, 512)
+    t = tracelab.trace(layer, torch.randn(2, 1024), keep=keep)
+    t.output.sum().backward()
+    grad, expected = t[""].parameters["weight"].grad, layer.weight.grad.clone()
+    assert torch.equal(grad.tensor, expected)
+    layer.weight.grad.data.zero_()
+    assert grad.stats.max == expected.max()
+    assert grad.tensor is None if keep == "auto" else torch.equal(grad.tensor, expected)

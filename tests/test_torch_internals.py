@@ -47,7 +47,7 @@ def test_the_stack_of_modes():
         with internals.without_mode(outer):
             assert stack() == [below, inner]
         internals.remove_mode(below)
-        assert stack() == [outer, inner]
+        assert stack() == [outer, inner] and internals.mode_count() == 2
         with internals.no_torch_function():
             assert not torch.overrides.has_torch_function((1,))
 

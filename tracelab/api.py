@@ -78,6 +78,7 @@ class Recording:
         run = Run(title, ignore=self._ignore, metadata=self._metadata)
         recorder = SymbolicRecorder if self._symbolic else Recorder
         self._session = Session(run, self._keep, stop, caller, namespaces, recorder)
+        # This frees the trace before, whose memory the new one can then use.
         self._trace = _newest = Trace(run, self._session)
         self._breaker = self._break_on and Breaker(self._trace._owner, self._break_on)
         self._session.recorder.on_op = self._breaker or None

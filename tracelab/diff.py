@@ -79,10 +79,11 @@ class Diff:
 
     def _verdict(self) -> str:
         if self.first:
-            return f"{count_text(len(self.changes), 'change')}, first [{self.first.reason}] {self.first.message}"
+            count = count_text(len(self.changes), "change")
+            return f"{count}, first [{self.first.reason}] {self.first.message}"
         measured = [c.gap.basis for c in self._forward if c.a and c.a.outputs]
         bases = " and ".join(sorted(set(measured), reverse=True)) or "shapes"
-        return f"no difference in {count_text(len(self._forward), 'op')}, by their {bases}"
+        return f"no difference in {count_text(len(self._forward), 'op')}, comparing {bases}"
 
     def __repr__(self) -> str:
         return f"<Diff {self._verdict()}>"

@@ -6,7 +6,7 @@ import os
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
@@ -14,9 +14,11 @@ from tracelab.analysis.describe import count_text
 from tracelab.analysis.history import History
 from tracelab.capture.session import Session
 from tracelab.capture.source import ipython_shell
-from tracelab.capture.steps import Follower
 from tracelab.records import Run
 from tracelab.traces import Trace
+
+if TYPE_CHECKING:
+    from tracelab.capture.steps import Follower
 
 
 class Watch:
@@ -41,6 +43,7 @@ class Watch:
     def history(self) -> dict[str, dict[str, list[float | None]]]:
         """`history[path][metric]` has one number for each of `steps`.
 
+        It has the innermost modules, and those with parameters of their own.
         The metrics are mean, std, zeros, grad_output, grad_input and update_ratio.
         """
         rows = self._history.series.items()
@@ -76,6 +79,8 @@ class Watch:
     def __enter__(self) -> Watch:
         if self._model is None or self._follower:
             raise RuntimeError("A Watch runs once. Start another with tracelab.watch(model).")
+        from tracelab.capture.steps import Follower
+
         history = self._history
         self._follower = Follower(
             self._model, lambda step: step % history.every == 0, self._sampled, self._failed
@@ -106,7 +111,7 @@ class Watch:
 
     def __repr__(self) -> str:
         steps = self._history.steps
-        span = f" of steps {steps[0]} to {steps[-1]}" if steps else ""
+        span = f" up to step {steps[-1]}" if steps else ""
         failure = "" if self.failure_step is None else f", not finite at step {self.failure_step}"
         return f"<Watch {count_text(len(steps), 'sample')}{span}{failure}>"
 
@@ -117,7 +122,7 @@ class Watch:
 
 
 def watch(model: nn.Module, every: int = 50) -> Watch:
-    """`with tracelab.watch(model) as w:` goes around a training loop, and samples every few steps."""
+    """`with tracelab.watch(model) as w:` goes around a training loop, and samples its steps."""
     if not isinstance(model, nn.Module):
         raise TypeError(
             f"watch needs the nn.Module that the loop calls, not a {type(model).__name__}."

@@ -22,16 +22,7 @@ const table = <Row extends v.GenericSchema>(row: Row) => v.record(v.string(), ro
 const array = v.object({ shape: v.array(count), data: v.array(real) });
 
 const node = v.object({
-  kind: v.picklist([
-    "root",
-    "input",
-    "output",
-    "op",
-    "call",
-    "repeat",
-    "pass",
-    "group",
-  ]),
+  kind: v.picklist(["root", "input", "output", "op", "call", "repeat", "pass", "group"]),
   label: v.string(),
   ops: span,
   calls: span,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -49,11 +50,17 @@ def module_text(module: ModuleRecord) -> str:
     return f"{module.path} ({module.type})" if module.path else module.type
 
 
+def path_text(path: str) -> str:
+    """A child of nn.Sequential has a path that would read as a number."""
+    return f"module {path}" if path[:1].isdigit() else path
+
+
 def op_text(run: Run, op: OpRecord) -> str:
     """The op, with the user's expression and its place."""
-    where = f" in {path}" if (path := run.path_of(op)) else ""
-    source = source_of(op.stack)
-    return f"{op.name}{where}" + (f" (`{one_line(source.text, 50)}`, {source})" if source else "")
+    where = f" in {path_text(path)}" if (path := run.path_of(op)) else ""
+    if source := source_of(op.stack):
+        where += f" (`{one_line(source.text, 50)}`, {os.path.basename(source.file)}:{source.line})"
+    return op.name + where
 
 
 def variable_of(run: Run, value: ValueRecord) -> str | None:
@@ -80,13 +87,20 @@ def value_text(run: Run, value: ValueRecord) -> str:
     if op is None:
         return "a tensor"
     call = run.calls[op.call] if op.call is not None else None
-    return f"the output of {call.module.path if call and value in call.outputs and call.module.path else op.name}"
+    is_result = call and call.module.path and value in call.outputs
+    return f"the output of {path_text(call.module.path) if call and is_result else op.name}"
 
 
 def origin_text(run: Run, value: ValueRecord) -> str:
-    if value.producer is not None and value.role == "result":
-        return f"from {op_text(run, run.ops[value.producer])}"
-    return "an input" if value.role == "input" else f"a {value.role}"
+    """Where a value got its shape: an activation or a dropout only hands that on."""
+    if value.producer is None or value.role != "result":
+        return "is an input" if value.role == "input" else f"is a {value.role}"
+    op = run.ops[value.producer]
+    while len(op.inputs) == 1 and (given := op.inputs[0]).producer is not None:
+        if (given.shape, given.dtype, given.device) != (value.shape, value.dtype, value.device):
+            break
+        op = run.ops[given.producer]
+    return f"comes from {op_text(run, op)}"
 
 
 def argument_text(run: Run, argument: Any) -> str:

@@ -154,8 +154,11 @@ def _widest(gaps: list[Gap]) -> Gap:
 
 
 def _size(gap: Gap) -> str:
-    error = "" if gap.error is None else f"with a relative error of {gap.error:.2g} "
-    return f"{error}by their {gap.basis}"
+    if gap.error is None:
+        return f"judged by {gap.basis}"
+    # Unlike tensors can have like statistics, so those give only a lower bound.
+    size = "of" if gap.basis == "tensors" else "of at least about"
+    return f"with a relative error {size} {gap.error:.2g} (comparing {gap.basis})"
 
 
 def _tensor_gap(first: torch.Tensor, second: torch.Tensor, rtol: float, atol: float) -> Gap:

@@ -89,7 +89,11 @@ class Hierarchy:
         assert wanted is not None
 
         def span(node: Node) -> range:
-            return range(node.start, node.end) if call is None else range(node.first_call, node.end_call)
+            return (
+                range(node.start, node.end)
+                if call is None
+                else range(node.first_call, node.end_call)
+            )
 
         path = [self.root]
         while ((node := path[-1]).kind, node.ref) not in (("op", op), ("call", call)):

@@ -193,7 +193,8 @@ class Calls:
             if scope.direct and not any(open_scope.direct for open_scope in self.scopes):
                 self._profiling = False
                 sys.setprofile(None)
-            scope.frame, scope.direct, scope.forwards = None, None, ()  # They refer to the scope.
+            # These frames refer to the scope in turn.
+            scope.frame, scope.home, scope.direct, scope.forwards = None, None, None, ()
 
     def _read_parameters(self, call: CallRecord, module: nn.Module) -> None:
         for name, parameter in internals.own_parameters(module).items():

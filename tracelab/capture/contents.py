@@ -19,6 +19,8 @@ from tracelab.config import settings
 from tracelab.records import Stats, ValueRecord
 
 BORROW_ABOVE = 16_384  # A parameter or buffer with more elements than this is not copied.
+_LEND_ABOVE = 2**18
+_SMALL_BYTES = 1024
 _BATCH_BYTES = 32 * 2**20
 CHANGED = "It was changed in place after it was recorded."
 _EVICTED = "It was dropped to stay within the memory budget. Trace with keep='all' to keep it."
@@ -105,16 +107,20 @@ class Store:
             self.allowance = self.nbytes + _BATCH_BYTES
 
     def hold(
-        self, tensor: Tensor, block: Block, version: int, *, expendable: bool = False
+        self, tensor: Tensor, block: Block, version: int, expendable: bool = False
     ) -> Held | None:
         if self.keep == "shapes" or tensor.is_meta:
             return None
-        held = Held(tensor.detach(), version, None if self.wanted else _UNWANTED)
+        data = tensor.detach()
+        held = Held(data, version, None if self.wanted else _UNWANTED)
         if block.sharing is None:
-            self._admit(held, block, expendable)
+            self._admit(held, data, block, expendable)
         elif block.sharing == "borrowed" and self.keep != "all":
-            held.sample = _sample(held.data)  # type: ignore[arg-type]
+            held.sample = _sample(data)
             block.helds.append(held)
+        elif data.numel() <= BORROW_ABOVE:
+            held.data, held.version = data.clone(), -1
+            self._admit(held, held.data, Block(-1), False)
         else:
             self.copy(held)
         return held
@@ -131,7 +137,7 @@ class Store:
             return
         with internals.no_transforms():
             held.data, held.version = _compact_copy(data), -1
-        self._admit(held, Block(-1), is_large_parameter)
+        self._admit(held, held.data, Block(-1), is_large_parameter)
 
     def preserve(self, block: Block) -> None:
         helds, block.helds = block.helds, []
@@ -139,6 +145,17 @@ class Store:
         block.charged = 0
         for held in helds:
             self.copy(held)
+
+    def can_lend(self, gradient: Tensor) -> bool:
+        """Whether a gradient is so large that `.grad` should have its memory, not a copy."""
+        is_plain = type(gradient) is Tensor and gradient.layout == torch.strided
+        return is_plain and self.keep != "all" and gradient.numel() > _LEND_ABOVE
+
+    def lend(self, block: Block) -> None:
+        """The statistics are safe from now on, and the tensor for as long as it is unchanged."""
+        _summarise_all(block.helds)
+        for held in block.helds:
+            held.sample = None if held.data is None else _sample(held.data)
 
     def release(self, values: Iterable[ValueRecord]) -> None:
         """Stop counting values that no record refers to any more."""
@@ -163,10 +180,10 @@ class Store:
         self.nbytes = 0
         self.refresh()
 
-    def _admit(self, held: Held, block: Block, expendable: bool) -> None:
+    def _admit(self, held: Held, data: Tensor, block: Block, expendable: bool) -> None:
         block.helds.append(held)
         if not block.charged:
-            block.charged = _bytes(held.data) or 1  # type: ignore[arg-type]
+            block.charged = _bytes(data) or 1
             self.nbytes += block.charged
             (self.expendable if expendable else self.blocks).append(block)
             if self.nbytes > self.allowance:
@@ -180,14 +197,21 @@ class Store:
         # Go a little below the budget, so that statistics are computed in batches.
         excess = sum(store.nbytes for store in stores) - settings.memory_budget * 31 / 32
         leaving: list[Held] = []
-        for store in stores:
-            for queue in (store.expendable, store.blocks):
-                while queue and excess > 0:
-                    block = queue.popleft()
-                    excess -= block.charged
-                    store.nbytes -= block.charged
-                    leaving += block.helds
-                    block.helds, block.charged = [], 0
+        # A tiny tensor frees next to nothing, so it goes only if the others were not enough.
+        for smallest in (_SMALL_BYTES, 0):
+            for store in stores:
+                for queue in (store.expendable, store.blocks):
+                    spared = []
+                    while queue and excess > 0:
+                        block = queue.popleft()
+                        if 0 < block.charged <= smallest:
+                            spared.append(block)
+                            continue
+                        excess -= block.charged
+                        store.nbytes -= block.charged
+                        leaving += block.helds
+                        block.helds, block.charged = [], 0
+                    queue.extendleft(reversed(spared))
         _drop(leaving)
         self.refresh()
 
@@ -222,7 +246,7 @@ def non_finite(values: Iterable[ValueRecord]) -> list[ValueRecord]:
 
 
 def _rough_norms(values: Sequence[ValueRecord]) -> dict[ValueRecord, float]:
-    """The finite norms of values that have no statistics yet. One that may have underflowed is 0."""
+    """The finite norms of values with no statistics yet. One that may have underflowed is 0."""
     waiting = {
         value: data
         for value in values

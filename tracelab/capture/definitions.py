@@ -9,14 +9,12 @@ from __future__ import annotations
 import ast
 import inspect
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, lru_cache
 from types import CodeType
 from typing import NamedTuple
 
 from tracelab.capture.source import Source, cell_sources, source_for, span_of
 from tracelab.records import SourceRange
-
-_ADDERS = ("append", "extend", "insert", "add_module", "register_module")
 
 
 class _Found(NamedTuple):
@@ -62,7 +60,7 @@ class Origin:
         if source.document.is_cell:
             places += [(cell, cell.tree, 10**9) for cell in cell_sources() if cell is not source]
         for where, scope, before in places:
-            for node in reversed(list(_assignments(scope, self.name))):
+            for node in reversed(_assignments(scope, self.name)):
                 # `model = model.to(device)` constructs nothing.
                 if node.lineno <= before and ast.unparse(_unchained(node)) != self.name:
                     return self._resolve(_Found(where, scope, node))
@@ -71,7 +69,7 @@ class Origin:
     def _attribute(self, parent: Origin) -> _Found | None:
         for source, scope in _initialisers(parent.cls):
             owner = scope.args.args[0].arg if scope.args.args else "self"
-            nodes = [*_assignments(scope, f"{owner}.{self.name}"), *_added(scope, owner, self.name)]
+            nodes = _assignments(scope, f"{owner}.{self.name}")
             if found := self._choose([_Found(source, scope, node) for node in nodes]):
                 return found
         return None
@@ -118,32 +116,35 @@ class Origin:
         return _Found(source, scope, calls[0]) if len(calls) == 1 else None
 
 
-def _walk(scope: ast.AST) -> Iterator[ast.AST]:
-    """The nodes of one scope, in source order, without those of the functions inside it."""
+@lru_cache(maxsize=256)
+def _walk(scope: ast.AST) -> list[ast.AST]:
+    """The assignments and calls of one scope in source order, without those of inner functions."""
+    found = []
     waiting = list(ast.iter_child_nodes(scope))[::-1]
     while waiting:
         node = waiting.pop()
         if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
-            yield node
+            found += [node] * isinstance(node, ast.Assign | ast.AnnAssign | ast.Call)
             waiting += list(ast.iter_child_nodes(node))[::-1]
+    return found
 
 
-def _assignments(scope: ast.AST, target: str) -> Iterator[ast.expr]:
+@lru_cache(maxsize=4096)
+def _assignments(scope: ast.AST, target: str) -> list[ast.expr]:
+    """What a scope assigns to a variable or an attribute, or registers under its name."""
+    found: list[ast.expr] = []
     for node in _walk(scope):
         if isinstance(node, ast.Assign | ast.AnnAssign) and node.value:
             for left in node.targets if isinstance(node, ast.Assign) else [node.target]:
                 pairs = [(left, node.value)]
                 if isinstance(left, ast.Tuple) and isinstance(node.value, ast.Tuple):
                     pairs = list(zip(left.elts, node.value.elts, strict=False))
-                yield from (right for name, right in pairs if ast.unparse(name) == target)
-
-
-def _added(scope: ast.AST, owner: str, name: str) -> Iterator[ast.expr]:
-    for node in _walk(scope):
+                found += [right for name, right in pairs if ast.unparse(name) == target]
         match node:
-            case ast.Call(ast.Attribute(ast.Name(receiver), method), [ast.Constant(key), module]):
-                if (receiver, key) == (owner, name) and method in _ADDERS:
-                    yield module
+            case ast.Call(ast.Attribute(ast.Name(owner), method), [ast.Constant(key), module]):
+                if f"{owner}.{key!s}" == target and method in ("add_module", "register_module"):
+                    found.append(module)
+    return found
 
 
 def _argument(call: ast.Call, name: str) -> ast.expr | None:
@@ -196,13 +197,14 @@ def _unchained(node: ast.expr) -> ast.expr:
     return node
 
 
+@lru_cache(maxsize=256)
 def _function(source: Source, code: CodeType) -> ast.AST:
     """The definition of a function, or the whole file for code at the top level."""
     waiting: list[ast.AST] = [source.tree]
     while waiting:
         node = waiting.pop()
         if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
-            if min(n.lineno for n in (node, *node.decorator_list)) == code.co_firstlineno:
+            if min([node.lineno, *(each.lineno for each in node.decorator_list)]) == code.co_firstlineno:
                 return node
         waiting += [
             child

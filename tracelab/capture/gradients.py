@@ -68,6 +68,8 @@ class Pass:
             op = sender if slot == 0 else tap.op
             flow = self.flow(grad, op, totals, len(steps), self._feeds_parameter(edge, grad))
             step.outgoing.append(flow.value)
+            if edge[0].op == OUTSIDE and self.store.can_lend(grad):
+                flow = flow._replace(tensor=grad.detach())  # Autograd copies what others hold.
             self.send(edge, flow)
         steps.append(step)
 
@@ -80,9 +82,7 @@ class Pass:
         if seen is None:
             total = self.add(flows, tap)
         else:
-            if tap.op == OUTSIDE and not any(flow.tensor is seen for flow in direct):
-                seen = seen.clone()  # It may have become `.grad`, which changes.
-            own = self.flow(seen, ONWARD, direct, expendable=tap.op == OUTSIDE)
+            own = self._total(tap, seen, direct)
             total = self.add([own, *(flow for flow in flows if flow.detoured)], tap)
         if total is None:
             return None
@@ -106,6 +106,20 @@ class Pass:
                 share = sums[inside]
             if share:
                 self.backward.ports[port.key] = share.value
+        return total
+
+    def _total(self, tap: Tap, seen: Tensor, direct: list[Flow]) -> Flow:
+        if tap.op != OUTSIDE:
+            return self.flow(seen, ONWARD, direct)
+        # A leaf's gradient may have become its `.grad`, which the training loop will change.
+        is_lent = self.store.can_lend(seen)
+        if is_lent and len(direct) == 1 and address_of(direct[0].tensor) == address_of(seen):
+            total = direct[0]
+        else:
+            is_ours = is_lent or any(flow.tensor is seen for flow in direct)
+            total = self.flow(seen if is_ours else seen.clone(), ONWARD, direct, expendable=True)
+        if is_lent and self.backward.kind != "probe":
+            self.store.lend(total.block)
         return total
 
     def _onward_share(
@@ -158,11 +172,11 @@ class Pass:
             tap = tap.targets[0][0]
         return bool(tap.links) and self.run.values[tap.links[0][1]].role == "parameter"
 
-    def finish(self) -> None:
+    def finish(self, totals: dict[Edge, Tensor | None]) -> None:
         """Settle the edges whose nodes did not run: bypassed views, and the inputs of `grad`."""
         for tap, arrived in self.waiting.items():
             for nr, flows in arrived.items():
-                self.settle(tap, nr, None, flows)
+                self.settle(tap, nr, totals.get((tap, nr)), flows)
         self.waiting.clear()
 
 
@@ -204,8 +218,8 @@ class Listener:
                 tap.targets = []
                 for target, nr in node.next_functions:
                     # A node that no value owns is an inner step of the op that leads to it.
-                    behind = target and wiring.tap(target, tap.op)
-                    tap.targets.append(behind and (behind, nr))
+                    behind = wiring.tap(target, tap.op) if target else None
+                    tap.targets.append((behind, nr) if behind else None)
                     if behind:
                         waiting.append((target, behind))
                 nested = wiring is not self.wiring
@@ -223,11 +237,13 @@ class Listener:
             internals.after_backward(partial(_on_end, self._ref, task))
         return self.current
 
-    def end(self) -> None:
+    def end(self, totals: dict[Edge, Tensor | None]) -> None:
+        """`totals` are the gradients that `autograd.grad` returned, if they are known."""
         finished, self.current = self.current, None
-        assert finished is not None
+        if finished is None:
+            return
         with internals.no_torch_function():
-            finished.finish()
+            finished.finish(totals)
             old, new = self.run.backward, finished.backward
             if old and _are_separate(old, new):
                 new = _merged(old, new)
@@ -300,7 +316,8 @@ def _on_outer_node(ref: weakref.ref[Listener], tap: Tap, _: Gradients, incoming:
 def _on_end(ref: weakref.ref[Listener], task: int) -> None:
     listener = ref()
     if listener and listener.current and listener.current.task == task:
-        listener.end()
+        if listener.probe_seed is None:  # A probe ends its pass itself.
+            listener.end({})
 
 
 def _remove_all(handles: list[Any]) -> None:

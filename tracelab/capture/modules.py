@@ -7,13 +7,15 @@ from fnmatch import fnmatchcase
 from types import FrameType
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor, jit, nn
 
 from tracelab.capture import torch_internals as internals
 from tracelab.capture.definitions import Origin
 from tracelab.capture.names import index_names, locals_of, variable_name
 from tracelab.capture.stacks import user_frames
 from tracelab.records import ModuleRecord, Role, Run
+
+_PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 
 
 def join(path: str, name: str) -> str:
@@ -27,10 +29,12 @@ def matches(path: str, globs: tuple[str, ...]) -> bool:
 def wrapped_by(module: nn.Module) -> nn.Module | None:
     """The model inside a distributed wrapper. Paths leave the wrapper out."""
     children = internals.own_children(module)
-    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+    if isinstance(module, _PARALLEL):
         return module.module  # type: ignore[no-any-return]
-    names = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module")
-    return next((children[name] for name in names if name in children), None)
+    for name in ("_fsdp_wrapped_module", "_checkpoint_wrapped_module"):
+        if name in children:
+            return children[name]  # type: ignore[no-any-return]
+    return None
 
 
 class Modules:
@@ -137,7 +141,7 @@ class Modules:
     def read(self, module: nn.Module) -> None:
         """Note a module's class and tensors. Lazy and sharded modules change them as they run."""
         record = self.records[id(module)]
-        record.type = getattr(module, "original_name", None) or type(module).__name__
+        record.type = module.original_name if isinstance(module, jit.RecursiveScriptModule) else type(module).__name__
         if is_sharded(module):
             record.type = record.type.removeprefix("FSDP")
         parameters = [(k, p) for k, p in internals.own_parameters(module).items() if p is not None]

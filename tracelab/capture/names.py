@@ -13,6 +13,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from tracelab.capture.structure import accessor, children
+from tracelab.capture.torch_internals import own_children
 
 _DEPTH = 4
 _MOST_OBJECTS = 20_000
@@ -98,10 +99,9 @@ def closure_of(function: Any) -> dict[str, Any]:
 
 def positional_names(function: Callable[..., Any], count: int) -> list[str]:
     """The names of the parameters that take the first `count` arguments."""
-    while hasattr(getattr(function, "__self__", None), "_orig_mod") or hasattr(
-        function, "_orig_mod"
-    ):
-        function = getattr(function, "__self__", function)._orig_mod  # torch.compile
+    module = getattr(function, "__self__", None) if inspect.ismethod(function) else function
+    while isinstance(module, nn.Module) and "_orig_mod" in own_children(module):
+        function = module = own_children(module)["_orig_mod"]  # Made by torch.compile.
     if isinstance(function, nn.Module):
         function = function.forward
     plain = getattr(function, "__func__", None)

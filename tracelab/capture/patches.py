@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -76,6 +77,11 @@ def _install() -> None:
     _patch(torch, "from_numpy", _from_numpy)
     _patch(torch, "compile", _compile)
     _patch(torch.overrides, "has_torch_function", partial(_has_torch_function, running_recorder))
+    # Records are many and form no cycles. Collecting every 700 objects would cost more than
+    # the recording does, since each full collection walks all that torch has imported.
+    thresholds = gc.get_threshold()
+    _undo.append(partial(gc.set_threshold, *thresholds))
+    gc.set_threshold(thresholds[0] and max(thresholds[0], 50_000), *thresholds[1:])
     if internals.is_compiler_loaded():
         _force_eager()
 
@@ -166,8 +172,7 @@ def _function_apply(_: Any) -> Any:
         if cls is CheckpointFunction and recorder.on_checkpoint:
             return recorder.on_checkpoint(recorder, original, args)
         info = OpInfo(cls.__name__, Kind.COMPUTE, None, every_argument)
-        public = cls.apply  # type: ignore[attr-defined]
-        return recorder.record(info, original, args, kwargs, sys._getframe(1), "function", public)
+        return recorder.record(info, original, args, kwargs, sys._getframe(1), "function")
 
     return classmethod(apply)
 

@@ -19,6 +19,12 @@ from tracelab.capture.wiring import OUTSIDE
 from tracelab.records import FindingRecord
 
 _SEED = 0
+# Parts of the names of ops whose backward pass talks to other ranks.
+_COLLECTIVES = (
+    *("AllReduce", "AllGather", "AllToAll", "AlltoAll", "ReduceScatter", "Broadcast"),
+    *("all_reduce", "all_gather", "all_to_all", "reduce_scatter"),
+    *("Redistribute", "SyncBatchNorm", "DDPSink"),
+)
 
 
 class Probe:
@@ -87,10 +93,13 @@ class Probe:
             leaves = [node.variable for node, _ in reached]
             with _grads_set_aside(leaves + [leaf for leaf, _ in wiring.leaves.values()]):
                 torch.autograd.backward(roots, cotangents, retain_graph=True)
+            self.listener.end({})
             return
-        edges = wiring.walk(nodes, lambda node: wiring.tap(node, OUTSIDE).op == OUTSIDE)
+        edges = list(wiring.walk(nodes, lambda node: wiring.tap(node, OUTSIDE).op == OUTSIDE))
         inputs = [GradientEdge(*edge) for edge in edges]
-        torch.autograd.grad(roots, inputs, cotangents, retain_graph=True, allow_unused=True)
+        grads = torch.autograd.grad(roots, inputs, cotangents, retain_graph=True, allow_unused=True)
+        taps = [(wiring.tap(node, OUTSIDE), nr) for node, nr in edges]
+        self.listener.end(dict(zip(taps, grads, strict=True)))
 
     @contextmanager
     def _leaving_no_mark(self, roots: list[Tensor]) -> Iterator[None]:
@@ -120,14 +129,12 @@ class Probe:
         if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
             return False
         wiring = self.listener.wiring
-        collective = ("AllReduce", "AllGather", "AllToAll", "AlltoAll", "ReduceScatter", "c10d")
-        collective += ("Broadcast", "Redistribute", "SyncBatchNorm", "DDPSink", "all_reduce")
         names = {step.name for step in self.listener.run.ops}
         return (
             wiring.has_reentrant  # It runs DDP's hooks on the parameters.
             or any(is_sharded(module) for module in self.modules)
             or any(type(leaf).__name__ == "DTensor" for leaf, _ in wiring.leaves.values())
-            or any(word in name for name in names for word in collective)
+            or any(word in name for name in names for word in _COLLECTIVES)
         )
 
 
@@ -139,24 +146,24 @@ def _cotangents(roots: list[Tensor]) -> list[Tensor]:
     if len(roots) == 1 and _is_scalar(roots[0]):
         return [torch.ones_like(roots[0])]
     generator = torch.Generator().manual_seed(_SEED)
-    cotangents = []
-    for root in roots:
-        sparse = root.layout not in (torch.strided, torch.jagged)
-        like = root.detach().clone() if sparse else torch.empty_like(root)
-        if not root.is_meta:
-            with torch.no_grad():
-                parts = (
-                    like.unbind()
-                    if root.is_nested
-                    else [like._values() if root.is_sparse else like.values() if sparse else like]
-                )
-                for part in parts:
-                    dtype = torch.cfloat if part.is_complex() else torch.float
-                    part.copy_(
-                        torch.randn(part.shape, generator=generator, dtype=dtype, device="cpu")
-                    )
-        cotangents.append(like)
-    return cotangents
+    return [_random_like(root.detach(), generator) for root in roots]
+
+
+def _random_like(root: Tensor, generator: torch.Generator) -> Tensor:
+    """Drawn on the CPU in single precision, so that runs on any device and dtype compare."""
+
+    def draw(like: Tensor) -> Tensor:
+        dtype = torch.cfloat if like.is_complex() else torch.float
+        return torch.randn(like.shape, generator=generator, dtype=dtype, device="cpu").to(like)
+
+    if root.is_meta:
+        return torch.empty_like(root)
+    if root.layout == torch.strided and not root.is_nested:
+        return draw(root)
+    cotangent = root.coalesce().clone() if root.is_sparse else root.clone()
+    for part in cotangent.unbind() if root.is_nested else [cotangent.values()]:
+        part.copy_(draw(part))
+    return cotangent
 
 
 @contextmanager

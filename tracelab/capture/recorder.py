@@ -2,27 +2,28 @@
 
 from __future__ import annotations
 
-import sys
+from sys import _getframe
 from collections.abc import Callable, Mapping
 from time import perf_counter
 from types import FrameType
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 from torch.overrides import TorchFunctionMode, redispatch_function
 
 from tracelab.capture import torch_internals as internals
 from tracelab.capture.calls import Calls
 from tracelab.capture.contents import Store
 from tracelab.capture.modules import Modules
-from tracelab.capture.ops import Kind, OpInfo, describe, written_by_keyword
+from tracelab.capture.ops import Kind, OpInfo, describe
 from tracelab.capture.outside import Outside
 from tracelab.capture.stacks import Scope, Stacks
 from tracelab.capture.structure import tensors_in
 from tracelab.capture.tensors import Entry, Tracker
-from tracelab.capture.torch_internals import any_autocast, in_transform, no_torch_function
-from tracelab.capture.wiring import Edge, Wiring
+from tracelab.capture.torch_internals import any_autocast, in_transform, mode_count, no_torch_function
+from tracelab.capture.wiring import Wiring
+from tracelab.capture.writes import Write, after_writes, before_writes
 from tracelab.config import settings
 from tracelab.records import FindingRecord, OpRecord, Run, SizeRead, ValueRecord, source_of
 
@@ -70,9 +71,11 @@ class Recorder(TorchFunctionMode):
         if self.busy:
             return func(*args, **kwargs) if kwargs else func(*args)
         info = describe(func)
-        if info.kind < _FIRST_SPECIAL:
-            return self.record(info, func, args, kwargs or _NO_KWARGS, sys._getframe(1))
-        return self._special(info, func, types, args, kwargs or _NO_KWARGS)
+        if info.kind >= _FIRST_SPECIAL:
+            return self._special(info, func, types, args, kwargs or _NO_KWARGS)
+        # With no subclass and no other mode about, nobody would see the recorder's own calls.
+        is_alone = not types and not mode_count()
+        return self.record(info, func, args, kwargs or _NO_KWARGS, _getframe(1), None, is_alone)
 
     def record(
         self,
@@ -82,43 +85,21 @@ class Recorder(TorchFunctionMode):
         kwargs: Kwargs,
         frame: FrameType,
         opaque: str | None = None,
-        public: Any = None,
+        is_alone: bool = False,
     ) -> Any:
-        """Run one op and record it. A replay calls `public`, if that is given."""
+        """Run one op and record it."""
         __tracebackhide__ = True
-        ops = self.run.ops
-        if len(ops) >= self.max_ops:
+        if len(self.run.ops) >= self.max_ops:
             self._stop()
             return func(*args, **kwargs)
-        with no_torch_function():
-            stack = self.stacks.read(frame)
-            scope = self.stacks.scopes[-1]
-            inputs: list[ValueRecord] = []
-            recorded_args = self._with_values(args, inputs)
-            recorded_kwargs = self._with_values(kwargs, inputs) if kwargs else None
-            op = OpRecord(
-                len(ops),
-                info.name,
-                scope.call.index if scope.call else None,
-                stack,
-                inputs,
-                [],
-                recorded_args,
-                recorded_kwargs,
-                public or func,
-                torch.is_grad_enabled(),
-            )
-            written = None
-            if opaque or self.met_numpy:
-                op.opaque, self.met_numpy = opaque or "numpy", False
-            if kwargs or info.written or info.touched or info.kind is not _COMPUTE:
-                written = self._before_writes(info, args, kwargs, op)
-            if any_autocast():
-                op.autocast = autocast_state(inputs[0].device.type if inputs else "cpu")
-            ops.append(op)
-
+        if is_alone:
+            op, written = self._begin(info, func, args, kwargs, frame, opaque)
+        else:
+            with no_torch_function():
+                op, written = self._begin(info, func, args, kwargs, frame, opaque)
         if self.callable_with:
             args, kwargs = self.callable_with(args, kwargs)
+
         self.busy = True
         started = perf_counter()
         try:
@@ -131,25 +112,49 @@ class Recorder(TorchFunctionMode):
             op.seconds = perf_counter() - started
             self.busy = False
 
-        with no_torch_function():
-            if written is None and type(result) is Tensor and not in_transform():
-                self._add_result(result, op, scope)
-            else:
-                with internals.no_transforms():
-                    if not self._finish(info, op, args, result, written or [], scope):
-                        return result
-            if scope.call is None and op.outputs:
-                self.note_result(result, op.outputs)
+        if is_alone and written is None and type(result) is Tensor and not in_transform():
+            self._add_result(result, op)
+        else:
+            with no_torch_function(), internals.no_transforms():
+                if not self._finish(info, op, args, result, written or []):
+                    return result
+        if op.call is None:
+            self.note_result(result, op.outputs)
         if self.on_op:
             self.on_op(op, frame)
         return result
 
+    def _begin(
+        self, info: OpInfo, func: Any, args: Args, kwargs: Kwargs, frame: FrameType, opaque: Any
+    ) -> tuple[OpRecord, list[Write] | None]:
+        stack = self.stacks.read(frame)
+        call, ops = self.stacks.scopes[-1].call, self.run.ops
+        inputs: list[ValueRecord] = []
+        # These come first, because explaining an unknown tensor can add an op.
+        with_values = self._with_values(args, inputs)
+        named = self._with_values(kwargs, inputs) if kwargs else None
+        op = OpRecord(
+            len(ops), info.name, call and call.index, stack, inputs, [], with_values, named, func
+        )
+        op.grad_enabled = is_grad_enabled()
+        if opaque or self.met_numpy:
+            op.opaque, self.met_numpy = opaque or "numpy", False
+        if any_autocast():
+            op.autocast = autocast_state(inputs[0].device.type if inputs else "cpu")
+        written = None
+        if kwargs or info.written or info.touched or info.kind is not _COMPUTE:
+            written = before_writes(self.tracker, info, args, kwargs, op)
+            if written is None and info.kind is not _COMPUTE:
+                written = []
+        ops.append(op)
+        return op, written
+
     def add_op(self, name: str, inputs: list[ValueRecord], opaque: str | None) -> OpRecord:
         """A node for work that was noticed only afterwards."""
-        stack = self.stacks.read(sys._getframe())
+        stack = self.stacks.read(_getframe())
         call = self.stacks.scopes[-1].call
         op = OpRecord(len(self.run.ops), name, call.index if call else None, stack, inputs, [])
-        op.opaque, op.grad_enabled = opaque, torch.is_grad_enabled()
+        op.opaque, op.grad_enabled = opaque, is_grad_enabled()
         self.run.ops.append(op)
         return op
 
@@ -197,63 +202,21 @@ class Recorder(TorchFunctionMode):
             self.exported, self.met_numpy = [], True
         return obj
 
-    def _before_writes(
-        self, info: OpInfo, args: Args, kwargs: Kwargs, op: OpRecord
-    ) -> list[tuple[Tensor, Entry, list[Edge] | None]] | None:
-        """Save what the op is about to overwrite. Returns the tensors to look at afterwards."""
-        tracker = self.tracker
-        sure = info.written(args, kwargs) if info.written else []
-        if kwargs:
-            sure = sure or written_by_keyword(args, kwargs, info.name)
-            op.name += "_" * bool(sure and kwargs.get("inplace"))
-        maybe = info.touched(args, kwargs) if info.touched else []
-        if not sure and not maybe:
-            return None if info.kind is _COMPUTE else []
-        written: list[tuple[Tensor, Entry, list[Edge] | None]] = []
-        for tensor in sure:
-            entry = tracker.entry(tensor)
-            tracker.store.preserve(entry.block)
-            is_view = tensor.requires_grad and internals.is_view(tensor) and op.grad_enabled
-            written.append((tensor, entry, tracker.wiring.views_above(tensor) if is_view else []))
-        for tensor in maybe:
-            entry = tracker.entry(tensor)
-            if not any(entry is other for _, other, _ in written):
-                if entry.block.sharing is None or sure:
-                    tracker.store.preserve(entry.block)
-                written.append((tensor, entry, None))
-        return written
-
     def _finish(
-        self,
-        info: OpInfo,
-        op: OpRecord,
-        args: Args,
-        result: Any,
-        written: list[tuple[Tensor, Entry, list[Edge] | None]],
-        scope: Scope,
+        self, info: OpInfo, op: OpRecord, args: Args, result: Any, written: list[Write]
     ) -> bool:
         """Record what an op wrote and returned. False if it was no op after all."""
         tracker = self.tracker
-        changed = [
-            (tensor, entry, chain)
-            for tensor, entry, chain in written
-            if chain is not None or 0 <= entry.version != internals.version_of(tensor)
-        ]
-        ids = {id(tensor) for tensor, _, _ in changed}
+        changed = [write for write in written if write.has_happened()]
         if info.kind is Kind.GET_GRAD and (result is None or tracker.find(result)):
             result = None
         returned = tensors_in(result) if info.kind not in (Kind.FLAG, Kind.EXTRACT) else []
         if returned and not isinstance(result, Tensor):
             op.unpacked = len(returned)
         for tensor in returned:
-            if id(tensor) not in ids:
-                self._add_result(tensor, op, scope)
-        for tensor, entry, _ in changed:
-            tracker.log_write(tensor, entry, op)
-        for tensor, entry, chain in changed:
-            if op.grad_enabled and tensor.requires_grad and internals.is_view(tensor):
-                tracker.wiring.reroute(tensor, chain or [], op.index)
-            tracker.add_version(tensor, entry, op)
+            if not any(tensor is write.tensor for write in changed):
+                self._add_result(tensor, op)
+        after_writes(tracker, changed, op)
 
         if info.kind is Kind.FLAG:
             op.outputs.append(tracker.add_flag(args[0], op.index))
@@ -272,7 +235,7 @@ class Recorder(TorchFunctionMode):
             return False
         return True
 
-    def _add_result(self, tensor: Tensor, op: OpRecord, scope: Scope) -> None:
+    def _add_result(self, tensor: Tensor, op: OpRecord) -> None:
         tracker = self.tracker
         entry = tracker.entries.get(id(tensor))
         if entry is None or entry() is not tensor:
@@ -281,7 +244,7 @@ class Recorder(TorchFunctionMode):
             tracker.log_write(tensor, entry, op)  # A write that the op's name did not announce.
             tracker.add_version(tensor, entry, op)
         else:
-            if scope.call:
+            if (scope := self.stacks.scopes[-1]).call:
                 scope.aliased.append((entry, entry.value))
             op.outputs.append(tracker.add_alias(entry, op.index))
 
@@ -305,7 +268,7 @@ class Recorder(TorchFunctionMode):
         elif info.kind is Kind.SIZE and args and len(self.run.size_reads) < self.max_ops:
             entry = self.tracker.find(args[0])
             if entry and entry.value.role not in ("parameter", "buffer"):
-                stack = self.stacks.read(sys._getframe(1))
+                stack = self.stacks.read(_getframe(1))
                 read = SizeRead(
                     len(self.run.ops), entry.value, func, args[1:], kwargs, result, stack
                 )

@@ -136,7 +136,9 @@ class _Inliner:
         if record is None or module is around.module or around.call is None:
             return (yield self._graph(method, place, arguments))
         start, training = len(run.ops), module.training
-        call = CallRecord(len(run.calls), record, around.call.index, place.stack, start, 0, training)
+        call = CallRecord(
+            len(run.calls), record, around.call.index, place.stack, start, 0, training
+        )
         run.calls.append(call)
         call.inputs = list(_joined(arguments))
         call.input_names = positional_names(method, len(call.inputs))
@@ -175,7 +177,9 @@ class _Inliner:
         code = document.lines[number] = lines[marker - 1]
         bounds = lines[marker].index("~"), lines[marker].rindex("~") + 1
         start, end = (len(code.encode()[:at].decode(errors="ignore")) for at in bounds)
-        self.sites.ranges.append(document.range(number, start, number, end, location["function"] or ""))
+        self.sites.ranges.append(
+            document.range(number, start, number, end, location["function"] or "")
+        )
         return len(self.sites.ranges) - 1
 
 

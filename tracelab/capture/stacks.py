@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
+from typing import Any
 
 import torch
 from torch import nn
@@ -41,6 +43,8 @@ class Scope:
     call: CallRecord | None = None
     module: nn.Module | None = None
     forwards: tuple[FrameType, ...] = ()  # Frames of this module's own `forward`.
+    home: FrameType | None = None  # A frame with none of the user's between it and `frame`.
+    home_code: Any = None
     direct: FrameType | None = None  # Set where `forward` was called without `__call__`.
     first_op: int = 0  # The first op that can use the inputs, whose edges follow.
     edges: list[Edge | None] = field(default_factory=list)
@@ -57,6 +61,8 @@ class Stacks:
     def read(self, start: FrameType | None) -> Stack:
         """The stack from `start` outwards. It walks no further than the innermost module call."""
         scope = self.scopes[-1]
+        if start is scope.home and start is not None:  # Nearly always, in a loop of ops.
+            return scope.home_code, start.f_lasti, scope.stack
         stop, frame = scope.frame, start
         found = []
         while frame is not stop and frame is not None:
@@ -70,6 +76,9 @@ class Stacks:
             if not code.hidden:
                 found.append((code, frame.f_lasti))
             frame = frame.f_back
+        if len(found) == 1 and start is not None and found[0][0].code is start.f_code:
+            if not start.f_code.co_flags & inspect.CO_GENERATOR:  # Its callers can change.
+                scope.home, scope.home_code = start, found[0][0]
         stack = scope.stack
         while found:
             code, offset = found.pop()

@@ -87,8 +87,9 @@ class Tracker:
             address = None
         viewing = is_view(tensor)
         if block is None:
-            block = self._shared_block(tensor, address, viewing, producer) or Block(index)
-            self.blocks[address] = block
+            if address in self.blocks:
+                block = self._shared_block(tensor, address, viewing, producer)
+            block = self.blocks[address] = block or Block(index)
         requires_grad = tensor.requires_grad
         shape = shape_of(tensor) if tensor.is_nested else tensor.size()
         value = ValueRecord(

@@ -15,6 +15,7 @@ _C: Any = torch._C
 
 no_torch_function = _C.DisableTorchFunction
 no_transforms = _C._DisableFuncTorch
+mode_count: Callable[[], int] = _C._len_torch_function_stack
 in_transform: Callable[[], bool] = _C._are_functorch_transforms_active
 any_autocast: Callable[[], bool] = _C._is_any_autocast_enabled
 storage_address: Callable[[Tensor], int] = _C._storage_address
@@ -47,7 +48,7 @@ def after_backward(callback: Callable[[], None]) -> None:
 
 def remove_mode(mode: object) -> None:
     """Take a mode off the stack, even if the traced code left another above it."""
-    stack = [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())]
+    stack = [_C._pop_torch_function_stack() for _ in range(mode_count())]
     for other in reversed(stack):
         if other is not mode:
             _C._push_on_torch_function_stack(other)
@@ -55,12 +56,12 @@ def remove_mode(mode: object) -> None:
 
 @contextmanager
 def without_mode(mode: object) -> Iterator[None]:
-    stack = [_C._get_function_stack_at(at) for at in range(_C._len_torch_function_stack())]
+    stack = [_C._get_function_stack_at(at) for at in range(mode_count())]
     remove_mode(mode)
     try:
         yield
     finally:
-        for _ in range(_C._len_torch_function_stack()):
+        for _ in range(mode_count()):
             _C._pop_torch_function_stack()
         for each in stack:
             _C._push_on_torch_function_stack(each)
@@ -150,7 +151,7 @@ def is_batched(tensor: Tensor) -> bool:
 
 def push_mode_below(mode: object) -> None:
     """Modes that the user entered earlier pop the top of the stack when they end."""
-    others = [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())][::-1]
+    others = [_C._pop_torch_function_stack() for _ in range(mode_count())][::-1]
     # torch insists that the default device stays at the very bottom.
     place = int(bool(others) and type(others[0]).__name__ == "DeviceContext")
     for each in [*others[:place], mode, *others[place:]]:

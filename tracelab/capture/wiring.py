@@ -75,7 +75,11 @@ class Wiring:
         if node is None:
             leaf = self._leaf(tensor)
             return None if leaf in self.shared else (leaf, 0)
-        return self.tap(node, op), tensor.output_nr
+        notes = node.metadata
+        tap = notes.get(self.key)
+        if tap is None:
+            tap = notes[self.key] = Tap(op) if self.journal is None else self._new(op)
+        return tap, tensor.output_nr
 
     def tap(self, node: Any, op: int) -> Tap:
         notes = node.metadata

@@ -11,14 +11,13 @@ from IPython.display import display
 
 from tracelab.analysis.diff import Comparison
 from tracelab.analysis.history import History
-from tracelab.analysis.picture import first_open
 from tracelab.capture.session import Session
 from tracelab.capture.source import ipython_shell
 from tracelab.display import text
 from tracelab.display.comparisons import DiffAnswers
 from tracelab.display.requests import Answers, Reply
 from tracelab.display.widget import Explorer
-from tracelab.export.dot import draw
+from tracelab.display.static import static_picture
 from tracelab.records import Run
 from tracelab.storage import document
 from tracelab.storage import history as history_format
@@ -74,15 +73,6 @@ def _in_kernel() -> bool:
     return getattr(ipython_shell(), "kernel", None) is not None
 
 
-def static_picture(answers: Answers) -> str:
-    import pygraphviz
-
-    opened = first_open(answers.ids.tree)
-    dot = draw(answers.ids.tree, lambda node: node.id in opened).source
-    svg: str = pygraphviz.AGraph(string=dot).draw(format="svg", prog="dot").decode()
-    return " ".join(svg[svg.index("<svg") :].split("\n"))
-
-
 def show_trace(run: Run, session: Session | None, trace: object) -> None:
     if not _in_kernel():
         print(text.report(run))
@@ -90,7 +80,7 @@ def show_trace(run: Run, session: Session | None, trace: object) -> None:
     answers = Answers(run, trace)
     output = _Output(
         lambda: (answers.summary(), text.report(run, answers.ids.tree)),
-        static_picture(answers),
+        static_picture(answers.ids.tree),
         answers.answer,
     )
     if session:

@@ -18,6 +18,7 @@ _names = itertools.count(1)
 
 
 class Answers:
+    @document.without_collector()
     def __init__(self, run: Run, trace: Any) -> None:
         self.run = run
         self.trace = trace

@@ -13,6 +13,7 @@ from tracelab.analysis.picture import contents_of
 from tracelab.records import FindingRecord, Run, SourceRange, one_line
 
 _MOST_ROWS = 60
+_FEW_OPS = 40
 _MOST_FINDINGS = 10
 
 
@@ -24,6 +25,8 @@ def headline(run: Run) -> str:
         facts += [count_text(parameters, "parameter")]
     if run.backward:
         facts += ["gradients from " + ("a probe" if run.backward.kind == "probe" else "backward()")]
+    elif run.ops:
+        facts += ["no gradients"]
     return f"{one_line(run.title, 50)}: {', '.join(facts)}"
 
 
@@ -53,8 +56,10 @@ def _rows(
 ) -> Iterator[tuple[str, str, str]]:
     run = tree.run
     nodes = [n for n in contents_of(tree, parent or tree.root) if n.kind not in ("input", "output")]
-    if run.calls:  # Bare ops would bury the modules, so they show only outside any.
-        nodes = [n for n in nodes if n.end_call > n.first_call or parent is None]
+    has_modules = any(node.end_call > node.first_call for node in nodes)
+    # The one op of a Linear says nothing new, and in a big model bare ops bury the modules.
+    if parent and run.calls and not (has_modules and len(run.ops) <= _FEW_OPS):
+        nodes = [node for node in nodes if node.end_call > node.first_call]
     for node in nodes:
         is_last = node is nodes[-1]
         branch = "" if parent is None else "└─ " if is_last else "├─ "
@@ -70,7 +75,7 @@ def _rows(
         stats = grad and grad.stats
         norm = "" if not stats else "non-finite" if stats.nan + stats.inf else f"{stats.norm:.3g}"
         yield indent + branch + one_line(label, 60), shapes_text(outputs), norm
-        if tree.is_container(node) and depth > 1:
+        if tree.is_container(node) and (depth > 1 or node.kind == "repeat"):
             below = "" if parent is None else "   " if is_last else "│  "
             yield from _rows(tree, depth - 1, node, indent + below)
 

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import base64
+import gc
 import gzip
 import json
 import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from tracelab.analysis.findings import findings_of
 from tracelab.analysis.hierarchy import Node
@@ -106,6 +108,19 @@ def _depth(run: Run) -> Json:
     ]
 
 
+@contextmanager
+def without_collector() -> Iterator[None]:
+    """Tables are many small objects and no cycles. Collections would take most of the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@without_collector()
 def view(ids: Ids, most_nodes: float = math.inf, extend: Extend | None = None) -> Json:
     encoder, head = build(ids, most_nodes)
     return head | (extend(encoder) if extend else {}) | encoder.finish()

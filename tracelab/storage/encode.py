@@ -136,7 +136,9 @@ class Encoder:
             repeat = tree.nodes[node.id.rpartition("/")[0]]
             if (following := (node.ref or 0) + 1) < repeat.times:
                 reads = tree.reads(tree.iteration(repeat, following))
-                made_here = [v for v in reads if v.producer is not None and v.producer >= node.start]
+                made_here = [
+                    v for v in reads if v.producer is not None and v.producer >= node.start
+                ]
                 row["carries"] = self.values(made_here)
         return row
 

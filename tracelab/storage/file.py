@@ -15,6 +15,7 @@ from tracelab.storage.encode import Ids, Json
 from tracelab.storage.tensors import Stored, is_storable, member_name, to_bytes
 
 
+@document.without_collector()
 def manifest_of(run: Run) -> Json:
     encoder, head = document.build(Ids(run), exact=True)
     backward = run.backward
@@ -67,5 +68,6 @@ def write(path: Path, manifest: Json, kept: list[ValueRecord]) -> None:
             file.writestr(member_name(value), to_bytes(value.tensor))
 
 
+@document.without_collector()
 def decode(manifest: Json, file: zipfile.ZipFile) -> Run:
     return Decoder(manifest, partial(Stored, file)).decode()

@@ -38,7 +38,10 @@ const MOST_LONG_EDGES = 12;
 
 export function visible(doc: Doc, view: View): Picture {
   const items = listItems(doc, view);
-  let edges = connect(doc, items.filter((item) => !item.isFrame));
+  let edges = connect(
+    doc,
+    items.filter((item) => !item.isFrame),
+  );
   if (!view.hideMinor) return { items, edges: stubLongEdges(doc, items, edges) };
   const hidden = new Set(
     items.filter(

@@ -66,8 +66,7 @@ function Details({ node }: { node: Node }) {
       return { id, name: names[at] ?? own ?? (ids.length > 1 ? `${fallback} ${at}` : fallback) };
     });
   const isTerminal = node.kind === "input" || node.kind === "output";
-  const given =
-    op?.inputs ?? call?.inputs ?? (isTerminal ? [] : node.reads);
+  const given = op?.inputs ?? call?.inputs ?? (isTerminal ? [] : node.reads);
   const inputs = rows(given, "input", call?.input_names);
   const outputs = rows(op?.outputs ?? call?.outputs ?? node.outputs, "output");
   const parameters = call?.parameters.map(([name, id]) => ({ name, id })) ?? [];

@@ -74,13 +74,13 @@ def _is_read_out(flow: Dataflow, end: ValueRecord) -> bool:
         return False
     if not op.grad_enabled:
         return True
-    outer = flow.upstream([end], lambda op, _: data_inputs(op) if op.call is None else ())
-    outer_ops = [op for v in outer if not v.requires_grad and (op := flow.producer(v))]
-    if all(not op.grad_enabled for op in outer_ops if op.call is not None):
-        if any(not op.grad_enabled for op in outer_ops):
-            return True
-    names = {op.name for op in outer_ops}
-    return op.call is None and (names <= _READING_OUT or not names.isdisjoint(_COMPARISONS))
+    if op.call is not None:
+        return False
+    outer = flow.upstream([end], lambda each, _: data_inputs(each) if each.call is None else ())
+    makers = [maker for v in outer if not v.requires_grad and (maker := flow.producer(v))]
+    names = {maker.name for maker in makers}
+    is_inference = any(not maker.grad_enabled for maker in makers)
+    return is_inference or names <= _READING_OUT or not names.isdisjoint(_COMPARISONS)
 
 
 def _python_scalars(flow: Dataflow) -> dict[OpRecord, list[ValueRecord]]:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 from tracelab.analysis.dataflow import Dataflow
-from tracelab.analysis.describe import shape_text, value_text
+from tracelab.analysis.describe import path_text, shape_text, value_text
 from tracelab.capture.contents import quick_norms
 from tracelab.records import FindingRecord, OpRecord, Run, ValueRecord
 
@@ -135,4 +135,4 @@ def _deepest_chain(flow: Dataflow) -> list[tuple[OpRecord, ValueRecord]]:
 
 
 def _layer(run: Run, op: OpRecord) -> str:
-    return run.path_of(op) or f"{op.name} (op {op.index})"
+    return path_text(run.path_of(op) or "") or f"{op.name} (op {op.index})"

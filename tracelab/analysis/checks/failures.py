@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from tracelab.analysis.checks.clashes import clash_of
 from tracelab.analysis.dataflow import Dataflow
-from tracelab.analysis.describe import op_text, origin_text, shape_text, value_text
+from tracelab.analysis.describe import listing, op_text, origin_text, shape_text, value_text
 from tracelab.records import Failure, FindingRecord, OpRecord, Run, one_line
 
 
@@ -23,11 +23,9 @@ def exception(flow: Dataflow) -> Iterator[FindingRecord]:
         op = run.ops[failure.op]
         clash = clash_of(run, op)
         operands = clash.operands if clash else op.inputs[:3]
-        described = "; ".join(
-            f"{value_text(run, v)} {shape_text(v.shape)} is {origin_text(run, v)}" for v in operands
-        )
         message = f"{op.name} failed: {clash.text}" if clash else f"{op.name} raised {said}"
-        message = message.rstrip(".") + (f" ({described})." if described else ".")
+        origins = [f"{value_text(run, v)} {shape_text(v.shape)} {origin_text(run, v)}" for v in operands]
+        message = f"{message.rstrip('.')}{'. Here ' if origins else ''}{listing(origins)}."
         fix = clash.fix if clash else "Check the operands. %debug opens the failing frame."
         makers = [value.producer for value in operands if value.producer is not None]
         yield run.finding("exception", "error", op, message, fix, *makers)

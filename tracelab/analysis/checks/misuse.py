@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from tracelab.analysis.dataflow import BOOKKEEPING, Dataflow, argument, leaves
+from tracelab.analysis.dataflow import BOOKKEEPING, Dataflow, argument
 from tracelab.analysis.describe import is_float, module_text, op_text, shape_text, value_text
 from tracelab.records import FindingRecord, OpRecord, ValueRecord
 
@@ -32,7 +32,7 @@ def broadcast(flow: Dataflow) -> Iterator[FindingRecord]:
             f"{value_text(run, row)} {shape_text(row.shape)} to ({size}, {size}), so every element "
             "meets every other."
         )
-        fix = "Give both one shape, with .squeeze(-1). To mean all pairs, write b[None, :]."
+        fix = "Give both one shape, with .squeeze(-1). If all pairs are meant, index with [None, :]."
         yield run.finding("broadcast", "warning", op, message, fix)
 
 

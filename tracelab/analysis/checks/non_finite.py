@@ -19,6 +19,10 @@ _FIXES = {
     "pow": "A fractional or negative power needs a base above 0.",
     "softmax": "A row that is masked everywhere has no softmax. Leave one position open.",
     "std": "It needs two or more elements that differ. Use (x.var() + 1e-6).sqrt().",
+    **dict.fromkeys(
+        ["linear", "addmm", "matmul", "conv1d", "conv2d", "conv3d"],
+        "The numbers have outgrown the dtype. Check the learning rate and the weights' scale.",
+    ),
     "acos": "Clamp the input to a little inside (-1, 1).",
 }
 _DEFAULT_FIX = "Keep the inputs inside the op's domain, and the result inside the dtype's range."

@@ -1,0 +1,17 @@
+"""Notebook cells that several browser tests share."""
+
+MODEL = """import torch
+from torch import nn
+torch.manual_seed(0)
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(nn.Linear(4, 8), nn.ReLU(inplace=True))
+        self.head = nn.Linear(8, 2)
+    def forward(self, x):
+        hidden = self.body(x)
+        note = "é🙂"; scaled = hidden.view(-1, 8) * 2
+        return self.head(scaled)
+model, x = Net(), torch.randn(3, 4)"""
+LOAD = "%load_ext tracelab\nimport tracelab"
+TRACE = "t = %trace -o model(x)"

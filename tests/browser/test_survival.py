@@ -1,0 +1,158 @@
+"""The explorer without a kernel, without trust, without the extension, and in files."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import nbformat
+import pytest
+import torch
+from cells import LOAD, MODEL, TRACE
+from jupyter import Notebook, Server, settle
+from playwright.sync_api import expect
+from torch import nn
+
+import tracelab
+from tracelab.display.notebook import MIME
+from tracelab.storage import document
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+HOSTILE = ['<img src=x onerror="window.hacked=1">', 'a"];b', "</script><script>window.hacked=1</script>"]
+
+
+def assert_works(root, is_live, path="head", text="self.head(scaled)"):
+    root.locator(f'[data-module="{path}"]').click()
+    expect(root.locator('[data-panel="source"] mark')).to_have_text(text)
+    expect(root.locator('[data-panel="gradients"] [data-stat="norm"]').first).to_be_attached()
+    if is_live:
+        root.get_by_role("button", name="View weight").first.click()
+        expect(root.locator(".tl-cells")).to_be_visible()
+        root.get_by_role("button", name="Close").click()
+    else:
+        expect(root).to_contain_text("Tensor contents need a re-run")
+
+
+def test_a_saved_notebook_after_a_reload_a_restart_and_without_trust(open_notebook, server):
+    nb = open_notebook([f"{LOAD}\n{MODEL}", TRACE])
+    nb.run(0, 1)
+    assert_works(nb.explorer(1), is_live=True)
+    nb.save()
+    assert nb.path.stat().st_size < 50_000
+    nb = open_notebook(name=nb.name)
+    assert_works(nb.explorer(1), is_live=True)
+    nb.evaluate("await panel.sessionContext.restartKernel()")
+    assert_works(nb.explorer(1), is_live=False)
+
+    saved = nbformat.read(nb.path, 4)
+    saved.cells[0].source += "\n# From a stranger, so that its signature does not match."
+    nbformat.write(saved, server.root / "stranger.ipynb")
+    nb = open_notebook(name="stranger.ipynb")
+    nb.evaluate("await panel.sessionContext.shutdown()")
+    assert not nb.evaluate("return panel.model.cells.get(1).trusted")
+    assert_works(nb.explorer(1), is_live=False)
+
+
+def test_the_notebook_fixture_of_format_version_1(open_notebook, server):
+    shutil.copy(FIXTURES / "v1.ipynb", server.root)
+    assert_works(open_notebook(name="v1.ipynb").explorer(1), is_live=False)
+
+
+def test_notebook_7(open_notebook, page):
+    nb = open_notebook([f"{LOAD}\n{MODEL}", TRACE], app="notebook")
+    nb.run(0, 1)
+    assert_works(nb.explorer(1), is_live=True)
+    expect(page.locator(".tracelab-highlight")).to_have_text("self.head(scaled)")
+
+
+def test_without_the_extension_and_while_the_kernel_is_busy(page, tmp_path):
+    server = Server(tmp_path, disable_extension=True)
+    try:
+        nb = Notebook(page, server, [f"{LOAD}\n{MODEL}", f"{TRACE}\n_ = input()"])
+        nb.run(0)
+        nb.activate(1)
+        nb.evaluate("void app.commands.execute('notebook:run-cell')")
+        settle(root := nb.cell(1).locator("[data-tracelab]"))
+        page.locator(".jp-Stdin-input").press("Enter")
+        assert_works(root, is_live=True)
+        expect(page.locator(".tracelab-highlight")).to_have_count(0)
+    finally:
+        server.stop()
+
+
+def hostile_trace():
+    model = nn.Sequential()
+    for name in HOSTILE:
+        model.add_module(name.replace(".", "_"), nn.Linear(2, 2))
+    return tracelab.trace(
+        lambda x: model(x) * len("<img src=x onerror='window.hacked=1'></script>"),
+        torch.ones(2),
+        metadata=dict(zip(HOSTILE, HOSTILE)),
+    )
+
+
+def assert_text_stays_text(root):
+    settle(root)
+    expect(root.locator('[data-panel="metadata"]')).to_contain_text(HOSTILE[2])
+    expect(root.locator(".tl-picture")).to_contain_text('a"];b')
+    root.locator('[data-op="3"]').click()
+    expect(root.locator("mark")).to_contain_text("<img src=x onerror=")
+    root.get_by_role("button", name="Table").click()
+    assert root.locator("img, script").count() == 0
+    assert root.page.evaluate("window.hacked") is None
+
+
+def test_one_html_file_works_offline(page, tmp_path):
+    t = hostile_trace()
+    t._run.title = HOSTILE[2]
+    page.context.set_offline(True)
+    page.goto(t.to_html(tmp_path / "trace.html").as_uri())
+    assert_text_stays_text(page.locator("[data-tracelab]"))
+
+
+def test_a_double_click_opens_a_trace_file(open_notebook, server, page):
+    hostile_trace().save(server.root / "run.tracelab")
+    shutil.copy(FIXTURES / "v1-watch.tracelab", server.root)
+    (server.root / "cut.tracelab").write_bytes((server.root / "run.tracelab").read_bytes()[:300])
+    open_notebook([""], kernel=False).command("filebrowser:activate")
+    shown = page.locator(".jp-MainAreaWidget:not(.lm-mod-hidden)")
+
+    def double_click(name):
+        page.locator(".jp-DirListing-itemText", has_text=name).dblclick()
+
+    double_click("run.tracelab")
+    assert_text_stays_text(shown.locator("[data-tracelab]"))
+    double_click("v1-watch.tracelab")
+    shown.get_by_role("button", name="Step 3 is the first").click()
+    expect(shown.locator("[data-finding]")).to_contain_text("log makes")
+    double_click("cut.tracelab")
+    expect(shown.get_by_role("alert")).to_contain_text("cut.tracelab: it is cut short")
+
+
+def test_a_damaged_snapshot_gets_a_clear_message(open_notebook, server, page):
+    good = document.view(document.Ids(hostile_trace()._run))
+    payloads = {
+        "cut short": document.pack(good)[:200],
+        "from a newer tracelab": document.pack(good | {"version": 2}),
+        "totals.ops is not": document.pack(good | {"totals": {"ops": HOSTILE[0]}}),
+        "not a tree": document.pack(good | {"nodes": {"root": good["nodes"]["root"] | {"children": ["root"]}}}),
+    }
+    outputs = [
+        nbformat.v4.new_output("display_data", {MIME: {"payload": payload}})
+        for payload in [*payloads.values(), document.pack(good)]
+    ]
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(outputs=outputs)])
+    notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
+    nbformat.write(notebook, server.root / "damaged.ipynb")
+    open_notebook(name="damaged.ipynb", kernel=False)
+    expect(page.locator(".tl-damaged")).to_contain_text(list(payloads))
+    assert_text_stays_text(page.locator("[data-tracelab]").last)
+
+
+@pytest.mark.parametrize("execute", [[], ["--execute", "--ExecutePreprocessor.store_widget_state=False"]])
+def test_nbconvert_shows_a_static_picture(page, tmp_path, execute):
+    shutil.copy(FIXTURES / "v1.ipynb", tmp_path)
+    command = [sys.executable, "-m", "nbconvert", "--to", "html", "--template", "basic", *execute]
+    subprocess.run([*command, "v1.ipynb"], cwd=tmp_path, check=True)
+    page.goto((tmp_path / "v1.html").as_uri())
+    assert page.locator("img").evaluate("image => image.naturalHeight") > 100
