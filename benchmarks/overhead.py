@@ -13,8 +13,8 @@ import torch
 from harness import describe_machine, gpt2, medians, resnet50, timed, tiny_ops
 
 import tracelab
-from tracelab.display.static import static_picture
 from tracelab.display.requests import Answers
+from tracelab.display.static import static_picture
 
 
 def torchlens(model, x):
@@ -61,7 +61,9 @@ def measure(model, x):
         return tracelab.trace(model, x, backward=False)
 
     forward = medians({"eager": lambda: model(x), "traced": traced}, 9)
-    inference = medians({"eager": without_grad(lambda: model(x)), "traced": without_grad(traced)}, 5)
+    inference = medians(
+        {"eager": without_grad(lambda: model(x)), "traced": without_grad(traced)}, 5
+    )
     contenders = {"eager": eager_step, "backward": traced_step}
     step = medians(contenders | {"probe": lambda: tracelab.trace(model, x)}, 5)
     findings, pictures = [], []
@@ -90,7 +92,7 @@ def measure_peer(peer, model, x):
 
 
 def import_seconds():
-    code = "import time, torch; t = time.perf_counter(); import tracelab; print(time.perf_counter() - t)"
+    code = "import time, torch; t = time.time(); import tracelab; print(time.time() - t)"
     return sorted(float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(5))[2]
 
 

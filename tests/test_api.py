@@ -73,7 +73,14 @@ def test_public_surface_is_pinned():
 
 
 def test_imports_point_one_way():
-    layers = [["records", "config", "errors"], "capture", "analysis", "storage", "export", "display"]
+    layers = [
+        ["records", "config", "errors"],
+        "capture",
+        "analysis",
+        "storage",
+        "export",
+        "display",
+    ]
 
     def rank(name):
         found = (i for i, layer in enumerate(layers) if name == layer or name in list(layer))
@@ -161,6 +168,8 @@ def test_inputs_take_their_names_from_the_signature():
     names = ['batch["image"]', 'batch["pair"][1]', "rest[0]", "scale", "shift", "outer"]
     assert [value.name for value in t.inputs] == names
     assert not t.findings
+    whole = tracelab.trace(nn.Tanh(), outer)
+    assert whole.ops[0].outputs[0].name is None
 
 
 def test_several_models_a_loss_and_a_backward():
@@ -197,7 +206,14 @@ def torch_state():
     patched += [torch.overrides.has_torch_function, vars(torch._C.ScriptMethod)["__call__"]]
     function_base = vars(torch.autograd.function._SingleLevelFunction)
     modes = torch._C._len_torch_function_stack()
-    return [*patched, "apply" in function_base, modes, sys.getprofile(), gc.get_threshold(), torch.is_grad_enabled()]
+    return [
+        *patched,
+        "apply" in function_base,
+        modes,
+        sys.getprofile(),
+        gc.get_threshold(),
+        torch.is_grad_enabled(),
+    ]
 
 
 class Fails(nn.Module):

@@ -12,7 +12,9 @@ import tracelab
 
 @pytest.fixture
 def model():
-    return nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Dropout(), nn.Linear(8, 8), nn.Tanh()).eval()
+    return nn.Sequential(
+        nn.Linear(8, 8), nn.Tanh(), nn.Dropout(), nn.Linear(8, 8), nn.Tanh()
+    ).eval()
 
 
 X = torch.linspace(-1, 1, 32).view(4, 8)
@@ -47,7 +49,9 @@ def test_dtype_shape_input_and_mode(model):
     halved = tracelab.trace(copy.deepcopy(model).bfloat16(), X.bfloat16())
     assert first(a, halved) == ("dtype", "0", "0")
     expected = (a.ops[0].outputs[0].tensor - halved.ops[0].outputs[0].tensor).norm().item()
-    assert a.diff(halved).first.error == pytest.approx(expected / a.ops[0].outputs[0].stats.norm, rel=0.01)
+    assert a.diff(halved).first.error == pytest.approx(
+        expected / a.ops[0].outputs[0].stats.norm, rel=0.01
+    )
     assert first(a, tracelab.trace(model, X[:2])) == ("shape", "0", "0")
     assert first(a, tracelab.trace(model, X + 1)) == ("input", "0", "0")
     training = tracelab.trace(model.train(), X)
@@ -88,6 +92,19 @@ def test_independent_ops_line_up_in_any_order():
         return a + b
 
     assert tracelab.trace(one, X).diff(tracelab.trace(other, X)).first is None
+
+
+def test_uninitialised_memory_is_no_difference():
+    def filled(scale, garbage):
+        result = torch.empty(4, 8)
+        result.numpy()[:] = garbage
+        result[:2] = X[:2]
+        result[2:] = X[2:] * scale
+        return result
+
+    a, b, c = (tracelab.trace(filled, arguments) for arguments in [(1, 5), (1, 6), (2, 5)])
+    assert a.diff(b).first is None
+    assert [change[0].name for change in a.diff(c).changes] == ["mul", "setitem"]
 
 
 def test_gradients_alone_can_differ(model):

@@ -45,7 +45,9 @@ def test_names_stay_text_in_dot_fx_and_tensorboard(tmp_path):
     assert {f"{name}: Linear (2,)" for name in HOSTILE} <= set(labels(t.to_graphviz()))
     assert torch.equal(t.to_fx()(x), model(x))
     t.to_tensorboard(tmp_path)
-    assert "Sequential/a_b/linear" in {n.name for n in EventAccumulator(str(tmp_path)).Reload().Graph().node}
+    assert "Sequential/a_b/linear" in {
+        n.name for n in EventAccumulator(str(tmp_path)).Reload().Graph().node
+    }
 
 
 def test_tensorboard_reads_scopes_inputs_and_outputs(tmp_path):

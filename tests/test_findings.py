@@ -111,6 +111,10 @@ PLANTED = [
     ("gradient-cut", "m.a(x).detach()",
      lambda: Net(lambda m, x: m.b(torch.from_numpy(np.tanh(m.a(x).detach().numpy()))))),
     ("gradient-cut", "m.a(x)", lambda: Net(without_grad)),
+    ("gradient-cut", "m.a(x).max(1)[0].detach()", lambda: Net(lambda m, x: m.b(x).T * m.a(x).max(1)[0].detach())),
+    ("unused", "nn.Linear(4, 4)", lambda: Net(lambda m, x: (m.a(x), m.b(x))[1])),
+    ("unregistered", "both(m, x) * m.gain", lambda: Net(lambda m, x: both(m, x) * m.gain, gain=nn.Parameter(torch.ones(4).double()).float())),
+    ("exploding", "m.a(x * 9)", lambda: Net(lambda m, x: m.b([x := m.a(x * 9) for _ in range(20)][-1]))),
     ("overwritten", "h += 1", lambda: Net(overwrite)),
     ("overwritten", "h[:, 0]", lambda: Net(overwrite_view)),
     ("unused", "nn.Linear(4, 4)", lambda: Net(lambda m, x: m.a(m.a(x)))),
@@ -148,6 +152,9 @@ HEALTHY = {
     "prediction": lambda: Net(lambda m, x: both(m, x).argmax(-1)),
     "accuracy": lambda: lambda x, net=Net(both): (net(x).argmax(-1) == CLASSES).float().mean(),
     "read out": lambda: lambda x, net=Net(both): net(x).detach().cpu(),
+    "GAN": lambda: lambda x, g=Net(both), d=Net(both): d(g(x).detach()).mean(),
+    "result kept for later": lambda: Net(lambda m, x: setattr(m, "side", m.a(x)) or m.b(x)),
+    "MAML": lambda: lambda x, net=Net(both): net(x) + torch.func.functional_call(net, {k: v * 2 for k, v in net.named_parameters()}, x),
     "harmless write": lambda: Net(harmless_write),
     "frozen and unused": lambda: Net(both, spare=nn.Linear(4, 4).requires_grad_(False)),
     "one unused parameter": lambda: Net(both, mask_token=nn.Parameter(torch.ones(4))),
@@ -211,13 +218,25 @@ def test_nan_in_an_input_or_a_parameter_blames_it():
 @pytest.mark.parametrize(
     ("forward", "text"),
     [
-        (lambda m, x: m.b(m.a(x).T), "dimension 1 of the output of T is 6, but dimension 1 of b.weight is 4"),
-        (lambda m, x: m.a(x) + TARGETS, "dimension 1 of the output of a is 4, but dimension 0 of TARGETS is 6"),
+        (
+            lambda m, x: m.b(m.a(x).T),
+            "dimension 1 of the output of T is 6, but dimension 1 of b.weight is 4",
+        ),
+        (
+            lambda m, x: m.a(x) + TARGETS,
+            "dimension 1 of the output of a is 4, but dimension 0 of TARGETS is 6",
+        ),
         (lambda m, x: m.a(x) @ x, "dimension 1 of the output of a is 4, but dimension 0 of x is 6"),
-        (lambda m, x: torch.cat([x, x.T]), "dimension 1 of x is 4, but dimension 1 of the output of T is 6"),
+        (
+            lambda m, x: torch.cat([x, x.T]),
+            "dimension 1 of x is 4, but dimension 1 of the output of T is 6",
+        ),
         (lambda m, x: m.a(x).view(5, -1), "the 24 elements of the output of a do not fill (5, -1)"),
         (lambda m, x: m.a(x.double()), "has dtype float64, but a.weight has float32"),
-        (lambda m, x: F.cross_entropy(x, CLASSES + 1), "runs from 1 to 4, but x has only 4 entries"),
+        (
+            lambda m, x: F.cross_entropy(x, CLASSES + 1),
+            "runs from 1 to 4, but x has only 4 entries",
+        ),
         (lambda m, x: F.conv1d(x[None], torch.ones(1, 2, 1)), "is 6, but dimension 1 of"),
     ],
 )

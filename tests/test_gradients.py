@@ -69,7 +69,9 @@ def test_a_pre_hook_that_scales_is_outside_the_module():
 
 
 @pytest.mark.parametrize("shape", [(3, 4), (2, 3, 4)])
-@pytest.mark.parametrize("between", [nn.Identity, lambda: nn.Flatten(0, -2), lambda: nn.Unflatten(0, (1, -1))])
+@pytest.mark.parametrize(
+    "between", [nn.Identity, lambda: nn.Flatten(0, -2), lambda: nn.Unflatten(0, (1, -1))]
+)
 def test_in_place_ops_give_the_gradients_of_their_out_of_place_twins(shape, between):
     """A 3-D Linear returns a view, so a write to it goes round that view's node."""
     traces = []
@@ -121,7 +123,8 @@ def test_one_tensor_in_three_positions_gives_each_the_whole():
 
 
 @pytest.mark.parametrize(
-    "wrap", [lambda loss, y: loss, lambda loss, y: {"loss": loss, "y": y}, lambda loss, y: (loss, y)]
+    "wrap",
+    [lambda loss, y: loss, lambda loss, y: {"loss": loss, "y": y}, lambda loss, y: (loss, y)],
 )
 def test_a_probe_starts_from_the_loss(wrap):
     layer, x = nn.Linear(3, 3), torch.randn(2, 3)

@@ -8,7 +8,7 @@ from IPython.core.error import UsageError
 from jupyter_client.manager import start_new_kernel
 
 from tracelab.display.notebook import MIME
-from tracelab.magic import parse_options
+from tracelab.magic.options import parse_options
 
 EARLY = """
 
@@ -122,8 +122,16 @@ def test_code_reaches_python_untouched_and_assignments_stay(kernel):
         ("-- -o + 1", {}, "-o + 1"),
         ("--keep=a.*,b f('--keep all')", {"keep": ["a.*", "b"]}, "f('--keep all')"),
         ("--no-backward --symbolic f()", {"backward": False, "symbolic": True}, "f()"),
-        ("--break nan --ignore dead,unused f()", {"break_on": "nan", "ignore": ["dead", "unused"]}, "f()"),
-        ('--meta a=007 --meta b="x=é y" --meta c=1e-3 f', {"metadata": {"a": "007", "b": "x=é y", "c": "1e-3"}}, "f"),
+        (
+            "--break nan --ignore dead,unused f()",
+            {"break_on": "nan", "ignore": ["dead", "unused"]},
+            "f()",
+        ),
+        (
+            '--meta a=007 --meta b="x=é y" --meta c=1e-3 f',
+            {"metadata": {"a": "007", "b": "x=é y", "c": "1e-3"}},
+            "f",
+        ),
     ],
 )
 def test_options_come_off_the_front_only(line, options, code):

@@ -9,7 +9,6 @@ from torch import nn
 from torch.testing import assert_close
 
 
-
 def write_row(a, b):
     a = a.clone()
     a[1] = b[0]

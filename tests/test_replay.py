@@ -4,6 +4,7 @@ import io
 import math
 import random
 
+import numpy as np
 import pytest
 import torch
 from example import Example
@@ -89,6 +90,12 @@ PINNED = {
     "list": lambda x: torch.cat([x] * x.size(0)),
     "tolist": lambda x: torch.tensor(x.tolist()),
     "numpy": lambda x: torch.from_numpy(x.numpy() * 2),
+    "nbytes": lambda x: x * x.nbytes,
+    "format": lambda x: x * float(f"{x.sum():.2f}"),
+    "numpy function": lambda x: x * float(np.sqrt(x.shape[0])),
+    "shapes in torch": lambda x: x.expand(torch.broadcast_shapes(x.shape, (1, 1, 1))),
+    "distribution": lambda x: torch.distributions.Categorical(logits=x).entropy(),
+    "vmap": lambda x: torch.vmap(torch.sum)(x),
     "dict key": lambda x: x * {3: 1, 5: 2}[x.size(0)],
 }
 OLD, NEW = torch.ones(3, 4), -torch.arange(20.0).view(5, 4)
@@ -142,6 +149,34 @@ def test_what_the_trace_cannot_tell_apart_is_pinned():
         tracelab.trace(lambda x: (x.float(), x + 1), OLD)(OLD.double())
     with pytest.raises(ReplayError, match="random numbers outside torch"):
         tracelab.trace(lambda x: x * random.random(), OLD)(OLD)
+
+
+class Stateful(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.total = torch.zeros(4)
+
+    def forward(self, x):
+        self.total = self.total + x
+        return self.total
+
+
+@pytest.mark.parametrize(
+    ("function", "cause"),
+    [
+        (Stateful(), "read total and then replaced it"),
+        (lambda x: torch.manual_seed(3) and torch.rand_like(x), "set torch's random state"),
+        (lambda x: torch.rand(4, generator=torch.Generator()) + x, "generator of its own"),
+    ],
+)
+def test_state_that_a_replay_cannot_repeat(function, cause):
+    with pytest.raises(ReplayError, match=cause):
+        tracelab.trace(function, OLD)(OLD)
+
+
+def test_a_frozen_script_module():
+    frozen = torch.jit.freeze(torch.jit.script(Scripted().eval()))
+    assert torch.equal(tracelab.trace(frozen, OLD)(NEW), frozen(NEW))
 
 
 class Scripted(nn.Module):

@@ -10,8 +10,15 @@ from tracelab.analysis.rules import rule_for, work_out
 CLASSES = torch.tensor([2, 0, 1])
 PAIRS = [((), ()), ((3, 4), (3, 4)), ((3, 1), (4,))]
 CASES = [
-    *((f, shapes) for f in (torch.add, torch.sub, torch.mul, torch.div, torch.pow) for shapes in PAIRS),
-    *((f, [(3, 4)]) for f in (torch.relu, torch.tanh, torch.sigmoid, torch.exp, torch.log, torch.neg)),
+    *(
+        (f, shapes)
+        for f in (torch.add, torch.sub, torch.mul, torch.div, torch.pow)
+        for shapes in PAIRS
+    ),
+    *(
+        (f, [(3, 4)])
+        for f in (torch.relu, torch.tanh, torch.sigmoid, torch.exp, torch.log, torch.neg)
+    ),
     *((torch.matmul, [a, b]) for a in [(4,), (3, 4), (2, 3, 4)] for b in [(4,), (4, 5), (2, 4, 5)]),
     *((F.linear, [x, (5, 4), (5,)]) for x in [(4,), (3, 4), (2, 3, 4)]),
     (F.linear, [(3, 4), (5, 4)]),
@@ -23,7 +30,10 @@ CASES = [
     (lambda x: x.mean(dim=(0, -1), keepdim=True), [(2, 3, 4)]),
     (lambda x: x.softmax(0), [(3, 4)]),
     (lambda x: F.softmax(x, dim=-1), [(3, 4)]),
-    *((lambda x, r=r: F.cross_entropy(x, CLASSES, reduction=r), [(3, 4)]) for r in ("mean", "sum", "none")),
+    *(
+        (lambda x, r=r: F.cross_entropy(x, CLASSES, reduction=r), [(3, 4)])
+        for r in ("mean", "sum", "none")
+    ),
 ]
 
 

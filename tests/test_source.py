@@ -75,7 +75,10 @@ def test_calls_have_a_source_a_stack_and_a_definition():
     t = tracelab.trace(model, torch.ones(4))
     assert t["norm"].source.text == t.ops[0].source.text == "self.norm(x)"
     assert t["mlp.2"].source.text == "self.mlp(self.act(self.norm(x)))"
-    assert [s.text for s in t.ops[0].stack] == ["tracelab.trace(model, torch.ones(4))", "self.norm(x)"]
+    assert [s.text for s in t.ops[0].stack] == [
+        "tracelab.trace(model, torch.ones(4))",
+        "self.norm(x)",
+    ]
     expected = {
         "": "Block()",
         "norm": "nn.LayerNorm(4)",

@@ -7,7 +7,12 @@ from oracle import assert_bit_equal, assert_matches_hooks, assert_unchanged_by_t
 
 import tracelab
 
-SMALL = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 32}
+SMALL = {
+    "hidden_size": 16,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "intermediate_size": 32,
+}
 
 
 def text():
@@ -24,12 +29,16 @@ def image():
 
 
 def gpt2():
-    config = hf.GPT2Config(vocab_size=50, n_embd=16, n_layer=2, n_head=2, bos_token_id=1, eos_token_id=2)
+    config = hf.GPT2Config(
+        vocab_size=50, n_embd=16, n_layer=2, n_head=2, bos_token_id=1, eos_token_id=2
+    )
     return hf.GPT2LMHeadModel(config), text() | labels()
 
 
 def llama():
-    config = hf.LlamaConfig(vocab_size=50, num_key_value_heads=1, attn_implementation="eager", **SMALL)
+    config = hf.LlamaConfig(
+        vocab_size=50, num_key_value_heads=1, attn_implementation="eager", **SMALL
+    )
     return hf.LlamaForCausalLM(config), text()
 
 
@@ -60,13 +69,25 @@ def wav2vec2():
 
 
 def whisper():
-    sizes = {f"{side}_{name}": 2 for side in ("encoder", "decoder") for name in ("layers", "attention_heads", "ffn_dim")}
-    tokens = dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id"], 1)
-    config = hf.WhisperConfig(vocab_size=50, d_model=16, num_mel_bins=8, max_source_positions=10, **sizes, **tokens)
-    return hf.WhisperForConditionalGeneration(config), {"input_features": torch.randn(2, 8, 20)} | labels()
+    sizes = {
+        f"{side}_{name}": 2
+        for side in ("encoder", "decoder")
+        for name in ("layers", "attention_heads", "ffn_dim")
+    }
+    tokens = dict.fromkeys(
+        ["pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id"], 1
+    )
+    config = hf.WhisperConfig(
+        vocab_size=50, d_model=16, num_mel_bins=8, max_source_positions=10, **sizes, **tokens
+    )
+    return hf.WhisperForConditionalGeneration(config), {
+        "input_features": torch.randn(2, 8, 20)
+    } | labels()
 
 
-every_model = pytest.mark.parametrize("make", [gpt2, llama, bert, t5, vit, resnet, wav2vec2, whisper])
+every_model = pytest.mark.parametrize(
+    "make", [gpt2, llama, bert, t5, vit, resnet, wav2vec2, whisper]
+)
 
 
 def case(make, training=True):
@@ -78,7 +99,9 @@ def case(make, training=True):
 def test_unchanged_named_and_healthy(make):
     t, model, twin = assert_unchanged_by_tracing(lambda: case(make))
     assert [value.name for value in t.inputs] == list(make()[1])
-    assert {call.path for call in t.calls if "<" not in call.path} <= dict(model.named_modules(remove_duplicate=False)).keys()
+    assert {call.path for call in t.calls if "<" not in call.path} <= dict(
+        model.named_modules(remove_duplicate=False)
+    ).keys()
     assert all("transformers" in op.source.file for op in t.ops)
     for call in t.calls:
         for name, value in call.parameters.items():

@@ -1,6 +1,8 @@
 """Values: their producers, their contents at that moment, their statistics, and their memory."""
 
 import math
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -155,6 +157,16 @@ def test_a_long_chain_meets_no_recursion_limit(tmp_path):
     assert "5000 times" in str(t)
 
 
+def test_a_long_graph_is_freed_without_overflowing_the_stack():
+    code = """if True:
+        import torch, tracelab
+        x = torch.ones(1, requires_grad=True)
+        tracelab.trace(lambda: sum([x] * 80_000), keep="shapes")
+        tracelab.trace(lambda: None)
+    """
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
 class Tagged(torch.Tensor):
     calls = 0
 
@@ -226,6 +238,17 @@ def test_compiled_code_runs_eagerly_and_says_so():
     assert t.inputs[0].name == "input"
     compiled(x)
     assert compiled_graphs
+
+
+def test_torch_cond_keeps_its_backward():
+    def function(x):
+        return torch.cond(x.sum() > 0, torch.sin, torch.cos, (x * 2,)).sum()
+
+    x = torch.ones(2, requires_grad=True)
+    t = tracelab.trace(function, x)
+    t.output.backward()
+    assert torch.equal(x.grad, 2 * (2 * x).cos()) and torch.equal(t.inputs[0].grad.tensor, x.grad)
+    t.check()
 
 
 def test_work_that_no_mode_sees_is_never_a_silent_gap():

@@ -132,6 +132,33 @@ def test_the_history_is_bounded_and_spans_the_run(monkeypatch):
     assert len(w._history.graphs) == history.MOST_GRAPHS
 
 
+class Counting(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 1)
+        self.calls, self.generator = 0, torch.Generator()
+
+    def forward(self, x):
+        self.calls += 1
+        return super().forward(x + torch.rand(4, generator=self.generator)) / (self.calls - 7)
+
+
+def test_running_a_step_again_sees_and_keeps_the_models_own_state():
+    train(twin := Counting(), 5)
+    with tracelab.watch(model := Counting()) as w:
+        train(model, 5)
+    assert (w.failure_step, w.failure.findings[0].op.name) == (3, "div")
+    assert model.calls == twin.calls
+    assert torch.equal(model.generator.get_state(), twin.generator.get_state())
+
+
+def test_a_scripted_model_and_a_model_that_is_never_called():
+    with tracelab.watch(model := torch.jit.script(build()), every=2) as w:
+        train(model, 3)
+    assert w.steps == [0, 2]
+    with pytest.warns(UserWarning, match="saw no training step"), tracelab.watch(build()):
+        train(build(), 1)
+
+
 def test_bad_arguments():
     with pytest.raises(TypeError, match=r"nn\.Module"):
         tracelab.watch(print)

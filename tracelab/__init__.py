@@ -34,7 +34,7 @@ __all__ = [
 
 
 def load_ipython_extension(shell: Any) -> None:
-    from tracelab.magic import install
+    from tracelab.magic.magics import install
 
     install(shell)
 

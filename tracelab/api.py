@@ -133,7 +133,7 @@ def trace(
     keep: "shapes", "stats", "auto" (tensors up to the memory budget), "all", or path globs.
     metadata: notes to show and to save with the trace.
     symbolic: trace sizes and `.item()` too, so that a replay follows them.
-    break_on: enter the debugger at "nan", at a module path glob, or where a function of an Op is true.
+    break_on: enter the debugger at "nan", at a module path glob, or at a predicate on an Op.
     ignore: kinds of finding to leave out.
     """
     __tracebackhide__ = True

@@ -59,7 +59,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     options, unknown = parser.parse_known_args(words[:end])
     options.arguments = unknown + words[end + 1 :]
-    if options.run is _run:
+    if "script" in options:
         if not Path(options.script).is_file():
             parser.error(f"there is no script {options.script}")
         return _run(options)  # The script's own errors keep their tracebacks.

@@ -2,4 +2,4 @@
 
 
 class ReplayError(RuntimeError):
-    """A replay would not give what eager gives. The message names the line that pinned the trace."""
+    """A replay would not give what eager gives. The message names the line that pinned it."""

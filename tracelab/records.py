@@ -315,6 +315,7 @@ class Run:
     signature: Signature | None = None
     losses: list[ValueRecord] = field(default_factory=list)  # Where backward() was called.
     checkpoints: list[range] = field(default_factory=list)  # Ops that get their graph later.
+    held: set[int] = field(default_factory=set)  # Storages that the code kept after its end.
     size_reads: list[SizeRead] = field(default_factory=list)
     backward: Backward | None = None
     failures: list[Failure] = field(default_factory=list)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
@@ -94,6 +95,12 @@ class Watch:
         follower, self._follower, self._model = self._follower, None, None
         if follower:
             follower.stop()
+        if follower and follower.step < 0 and not exception[0]:
+            warnings.warn(
+                "The watch saw no training step. Watch the module that the loop calls, as in "
+                "model(x), with gradients enabled.",
+                stacklevel=2,
+            )
         if self._on_change:
             self._on_change(True)
 

@@ -5,7 +5,7 @@ import { warmUp } from "./graph/layout";
 import type { Host } from "./host";
 import { unpack } from "./packing";
 import { parseDocument, type Doc, type WatchDoc } from "./schema";
-import styles from "./style.css";
+import styles from "./styles";
 import type { Kernel } from "./transport";
 import { Explorer } from "./views/Explorer";
 import { Watch } from "./views/Watch";
@@ -59,8 +59,12 @@ function Root({ payload, ...rest }: Options) {
     return () => void (isCurrent = false);
   }, [payload]);
   return (
-    // Without the attribute, JupyterLab would take keys such as "b" for its own shortcuts.
-    <div data-tracelab class={rest.fill ? "tl tl-fill" : "tl"} data-lm-suppress-shortcuts="true">
+    <div
+      data-tracelab
+      class={rest.fill ? "tl tl-fill" : "tl"}
+      data-lm-suppress-shortcuts="true"
+      onKeyDown={keepKey}
+    >
       {doc instanceof Error ? (
         <Damaged error={doc} />
       ) : (
@@ -71,6 +75,12 @@ function Root({ payload, ...rest }: Options) {
       )}
     </div>
   );
+}
+
+/** JupyterLab would insert a cell on "b". Its shortcuts match `:focus` before they see the attribute. */
+function keepKey(event: KeyboardEvent): void {
+  const runsCell = event.key === "Enter" && event.shiftKey;
+  if (!event.ctrlKey && !event.metaKey && !runsCell) event.stopPropagation();
 }
 
 function Damaged({ error }: { error: Error }) {

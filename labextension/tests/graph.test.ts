@@ -18,12 +18,14 @@ const doc = parseDocument(json()) as Doc;
 const repeat = Object.keys(doc.nodes).find((id) => doc.nodes[id].times);
 const view = (pass = 0, hideMinor = false) =>
   visible(doc, { open: new Set(["c0", repeat]), passes: new Map([[repeat, pass]]), hideMinor });
-const arrows = (picture) => picture.edges.map(({ from, to }) => `${from.node.label} > ${to.node.label}`);
+const arrows = (picture) =>
+  picture.edges.map(({ from, to }) => `${from.node.label} > ${to.node.label}`);
 
 describe("the golden document", () => {
   test("has a path to every op and call", () => {
     for (let op = 0; op < doc.totals.ops; op++) expect(pathTo(doc, { op }).found).toBe(true);
-    for (let call = 0; call < doc.totals.calls; call++) expect(pathTo(doc, { call }).found).toBe(true);
+    for (let call = 0; call < doc.totals.calls; call++)
+      expect(pathTo(doc, { call }).found).toBe(true);
   });
 
   test("routes edges through the hidden passes of a repeat", () => {
@@ -41,8 +43,12 @@ describe("the golden document", () => {
   test("lays out every box inside its frame, from top to bottom", async () => {
     const picture = view(2);
     const dot = toDot(picture, () => ({ width: 80, height: 24 }));
-    const { boxes } = fromGraphviz(picture, JSON.parse((await instance()).renderString(dot, { format: "json0" })));
-    for (const { from, to } of picture.edges) expect(boxes.get(from.id).y).toBeLessThan(boxes.get(to.id).y);
+    const { boxes } = fromGraphviz(
+      picture,
+      JSON.parse((await instance()).renderString(dot, { format: "json0" })),
+    );
+    for (const { from, to } of picture.edges)
+      expect(boxes.get(from.id).y).toBeLessThan(boxes.get(to.id).y);
     for (const item of picture.items.filter(({ parent }) => parent)) {
       const [inner, outer] = [boxes.get(item.id), boxes.get(item.parent.id)];
       expect(inner.x).toBeGreaterThan(outer.x);
@@ -54,7 +60,9 @@ describe("the golden document", () => {
     const [{ id }] = search(doc, "mul");
     const [{ range }] = placesOf(doc, doc.nodes[id]);
     expect(textOf(range)).toBe("h.view(-1, 4) * mask");
-    expect(targetAt(doc, range.file, range.line, range.endCol - 1)).toEqual({ op: doc.nodes[id].ref });
+    expect(targetAt(doc, range.file, range.line, range.endCol - 1)).toEqual({
+      op: doc.nodes[id].ref,
+    });
   });
 
   test("is refused when a link goes round", () => {
@@ -84,5 +92,13 @@ test("the viewer puts heads and images side by side, in a bounded window", () =>
 
 test("numbers", () => {
   const numbers = [0, 1234567, 0.000012, -0.123456, 100, NaN, -Infinity];
-  expect(numbers.map((n) => formatNumber(n))).toEqual(["0", "1.235e+6", "1.2e-5", "-0.1235", "100", "NaN", "-inf"]);
+  expect(numbers.map((n) => formatNumber(n))).toEqual([
+    "0",
+    "1.235e+6",
+    "1.2e-5",
+    "-0.1235",
+    "100",
+    "NaN",
+    "-inf",
+  ]);
 });

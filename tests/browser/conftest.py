@@ -1,5 +1,5 @@
 import pytest
-from jupyter import Notebook, Server, chromium
+from lab import Notebook, Server, chromium
 
 
 @pytest.fixture(scope="session")

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from cells import LOAD, MODEL, TRACE
-from jupyter import settle
+from lab import settle
 from playwright.sync_api import expect
 
 AXE = Path(__file__).parents[2] / "labextension/node_modules/axe-core/axe.min.js"
@@ -24,7 +24,10 @@ def test_from_graph_to_source_to_gradients(open_notebook, page):
     nb = open_notebook([MODEL, LOAD, TRACE, "(t.output * 5).sum().backward()"])
     nb.run(0, 1, 2)
     root = nb.explorer(2)
-    marked, highlight = root.locator('[data-panel="source"] mark'), page.locator(".tracelab-highlight")
+    marked, highlight = (
+        root.locator('[data-panel="source"] mark'),
+        page.locator(".tracelab-highlight"),
+    )
     expect(module(root, "head")).to_contain_text("head Linear 3×2")
 
     root.locator('[data-op="3"]').click()
@@ -74,7 +77,10 @@ def test_opening_panning_colouring_searching_and_exporting(open_notebook, page):
     expect(module(root, "body.0")).to_have_count(0)
     settle(root)
 
-    before, pane = middle_top(module(root, "head")).expected, root.locator(".tl-pane").bounding_box()
+    before, pane = (
+        middle_top(module(root, "head")).expected,
+        root.locator(".tl-pane").bounding_box(),
+    )
     page.mouse.move(pane["x"] + 20, pane["y"] + 200)
     page.mouse.down()
     page.mouse.move(pane["x"] + 70, pane["y"] + 230, steps=3)
@@ -82,7 +88,9 @@ def test_opening_panning_colouring_searching_and_exporting(open_notebook, page):
     assert [before[0] + 50, before[1] + 30] == middle_top(module(root, "head"))
     top = root.bounding_box()["y"]
     page.mouse.wheel(0, 120)
-    page.wait_for_function(f"document.querySelector('[data-tracelab]').getBoundingClientRect().y < {top}")
+    page.wait_for_function(
+        f"document.querySelector('[data-tracelab]').getBoundingClientRect().y < {top}"
+    )
     width = module(root, "head").bounding_box()["width"]
     root.get_by_role("button", name="Zoom in").click()
     assert module(root, "head").bounding_box()["width"] == pytest.approx(1.25 * width, 0.03)
@@ -107,7 +115,9 @@ def test_opening_panning_colouring_searching_and_exporting(open_notebook, page):
         assert download.value.path().read_bytes().startswith(start)
     root.get_by_role("button", name="Table").click()
     root.get_by_role("button", name="parameters").click()
-    expect(root.locator("tbody tr td:first-child")).to_have_text(["Net", "body", "body.0", "head", "body.1"])
+    expect(root.locator("tbody tr td:first-child")).to_have_text(
+        ["Net", "body", "body.0", "head", "body.1"]
+    )
     root.get_by_role("button", name="Full size").click()
     expect(root.locator(".tl-explorer")).to_have_js_property("offsetWidth", 1300)
 
@@ -148,7 +158,7 @@ def test_a_tiny_graph_shows_its_numbers_and_rules(open_notebook):
     root = nb.explorer(1)
     expect(root.locator('[data-op="0"]')).to_contain_text("= -6 grad -12")
     root.locator('[data-op="0"]').click()
-    expect(root.locator('[data-panel="rule"]')).to_contain_text("∂L/∂a = g * b = (-12) * (-3) = 36")
+    expect(root.locator('[data-panel="rule"]')).to_contain_text("∂L/∂u = g * v = (-12) * (-3) = 36")
 
 
 BROKEN = """%%trace
@@ -194,7 +204,12 @@ def test_the_notebook_and_the_graph_point_at_each_other(open_notebook, page):
     nb.cell(0).locator(".cm-line").get_by_text("view").click()
     expect(root.locator("h3")).to_have_text("view")
     expect(shapes).to_have_count(4)
-    assert [each.get_attribute("data-shape") for each in shapes.all()] == ["3×8", "3×8", "3×2", "3×2"]
+    assert [each.get_attribute("data-shape") for each in shapes.all()] == [
+        "3×8",
+        "3×8",
+        "3×2",
+        "3×2",
+    ]
     root.locator(".tl-code").click(position={"x": 150, "y": 64})
     expect(root.locator("h3")).to_have_text("head")
 
@@ -206,7 +221,9 @@ def test_the_notebook_and_the_graph_point_at_each_other(open_notebook, page):
     expect(shapes).to_have_count(1)
     nb.command("tracelab:open-side-panel")
     module(page.locator("#tracelab-side-panel"), "head").click()
-    expect(page.locator("#tracelab-side-panel").get_by_role("button", name="View weight").first).to_be_visible()
+    expect(
+        page.locator("#tracelab-side-panel").get_by_role("button", name="View weight").first
+    ).to_be_visible()
 
 
 LOOP = """%%trace
@@ -247,7 +264,7 @@ def test_a_diff_and_a_watch(open_notebook, page):
     nb.run(0, 1)
     root = nb.explorer(1)
     expect(root.locator('[data-panel="diff"]')).to_contain_text("the parameter head.bias differs")
-    expect(root.locator("mark")).to_have_text(["self.head(scaled)"] * 2)
+    expect(root.locator('[data-panel="diff"] mark')).to_have_text(["self.head(scaled)"] * 2)
     expect(root.locator("[data-legend]")).to_contain_text("relative error")
     expect(root.locator('[data-panel="depth"]')).to_contain_text("Error by depth")
     nb.run(2)

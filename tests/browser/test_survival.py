@@ -9,7 +9,7 @@ import nbformat
 import pytest
 import torch
 from cells import LOAD, MODEL, TRACE
-from jupyter import Notebook, Server, settle
+from lab import Notebook, Server, settle
 from playwright.sync_api import expect
 from torch import nn
 
@@ -18,7 +18,11 @@ from tracelab.display.notebook import MIME
 from tracelab.storage import document
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
-HOSTILE = ['<img src=x onerror="window.hacked=1">', 'a"];b', "</script><script>window.hacked=1</script>"]
+HOSTILE = [
+    '<img src=x onerror="window.hacked=1">',
+    'a"];b',
+    "</script><script>window.hacked=1</script>",
+]
 
 
 def assert_works(root, is_live, path="head", text="self.head(scaled)"):
@@ -135,7 +139,9 @@ def test_a_damaged_snapshot_gets_a_clear_message(open_notebook, server, page):
         "cut short": document.pack(good)[:200],
         "from a newer tracelab": document.pack(good | {"version": 2}),
         "totals.ops is not": document.pack(good | {"totals": {"ops": HOSTILE[0]}}),
-        "not a tree": document.pack(good | {"nodes": {"root": good["nodes"]["root"] | {"children": ["root"]}}}),
+        "not a tree": document.pack(
+            good | {"nodes": {"root": good["nodes"]["root"] | {"children": ["root"]}}}
+        ),
     }
     outputs = [
         nbformat.v4.new_output("display_data", {MIME: {"payload": payload}})
@@ -149,7 +155,9 @@ def test_a_damaged_snapshot_gets_a_clear_message(open_notebook, server, page):
     assert_text_stays_text(page.locator("[data-tracelab]").last)
 
 
-@pytest.mark.parametrize("execute", [[], ["--execute", "--ExecutePreprocessor.store_widget_state=False"]])
+@pytest.mark.parametrize(
+    "execute", [[], ["--execute", "--ExecutePreprocessor.store_widget_state=False"]]
+)
 def test_nbconvert_shows_a_static_picture(page, tmp_path, execute):
     shutil.copy(FIXTURES / "v1.ipynb", tmp_path)
     command = [sys.executable, "-m", "nbconvert", "--to", "html", "--template", "basic", *execute]

@@ -65,6 +65,14 @@ def op_text(run: Run, op: OpRecord) -> str:
 
 def variable_of(run: Run, value: ValueRecord) -> str | None:
     """The name that the user's code gave a value, if it gave one."""
+    for _ in range(8):  # A write keeps the name. Looking all the way back would be quadratic.
+        if (name := _own_name(run, value)) or value.earlier is None:
+            return name
+        value = run.values[value.earlier]
+    return None
+
+
+def _own_name(run: Run, value: ValueRecord) -> str | None:
     if value.name or value.producer is None:
         return value.name
     op = run.ops[value.producer]

@@ -49,6 +49,7 @@ class Comparer:
     def __init__(self, a: Run, b: Run, rtol: float | None, atol: float | None) -> None:
         self.a, self.b = a, b
         self.rtol, self.atol = rtol, atol
+        self._garbage = _uninitialised(a) | _uninitialised(b)
         self._gaps: dict[tuple[ValueRecord, ValueRecord], Gap] = {}
 
     def compare(self) -> tuple[list[Comparison], list[Comparison]]:
@@ -121,6 +122,8 @@ class Comparer:
     def _measure(self, x: ValueRecord, y: ValueRecord) -> Gap:
         if tuple(x.shape) != tuple(y.shape):
             return Gap(True, None, "shapes")
+        if x in self._garbage or y in self._garbage:
+            return _UNMEASURED
         defaults = [_TOLERANCES.get(dtype_text(value.dtype), (0, 0)) for value in (x, y)]
         rtol = max(d[0] for d in defaults) if self.rtol is None else self.rtol
         atol = max(d[1] for d in defaults) if self.atol is None else self.atol
@@ -131,6 +134,16 @@ class Comparer:
         if x.stats and y.stats:
             return _stats_gap(x.stats, y.stats, x.numel, rtol, atol)
         return _UNMEASURED
+
+
+def _uninitialised(run: Run) -> set[ValueRecord]:
+    """What `torch.empty` makes holds anything, up to the last write to it."""
+    makers = [op for op in run.ops if "empty" in op.name or op.name == "resize_"]
+    filled_at = {value.storage: op.index + 1 for op in makers for value in op.outputs}
+    for op in run.ops:
+        for storage in filled_at.keys() & op.writes:
+            filled_at[storage] = max(op.index, filled_at[storage])
+    return {v for v in run.values if (v.producer or 0) < filled_at.get(v.storage, 0)}
 
 
 def _same_op(a: OpRecord, b: OpRecord) -> bool:

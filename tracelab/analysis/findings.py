@@ -19,6 +19,7 @@ CHECKS: tuple[Callable[[Dataflow], Iterable[FindingRecord]], ...] = (
     misuse.dropout_in_eval,
     unused.unregistered,
     unused.unused,
+    unused.discarded,
     cuts.gradient_cut,
     depth.dead,
     depth.vanishing_or_exploding,

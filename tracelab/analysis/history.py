@@ -32,8 +32,10 @@ class History:
                 numbers += [None] * (len(self.steps) - len(numbers))
         if len(self.steps) > MOST_SAMPLES:
             self.every *= 2
-            for numbers in [self.steps, *(n for row in self.series.values() for n in row.values())]:
-                del numbers[1::2]
+            del self.steps[1::2]
+            for row in self.series.values():
+                for numbers in row.values():
+                    del numbers[1::2]
         self.graphs[step] = run
         if len(self.graphs) > MOST_GRAPHS:  # Drop the one that leaves the smallest gap.
             kept = sorted(self.graphs)

@@ -29,12 +29,12 @@ class Worked(NamedTuple):
     gradients: dict[str, Tensor]
 
 
-def _binary(forward: str, for_a: str, for_b: str) -> Callable[[OpRecord], Rule | None]:
+def _binary(forward: str, for_u: str, for_v: str) -> Callable[[OpRecord], Rule | None]:
     def rule(op: OpRecord) -> Rule | None:
-        operands = {"a": argument(op, 0, "input"), "b": argument(op, 1, "other")}
+        operands = {"u": argument(op, 0, "input"), "v": argument(op, 1, "other")}
         if len(op.args) != 2 or op.kwargs:
             return None  # alpha= and rounding_mode= change the rule.
-        return Rule(forward, operands, {"a": for_a, "b": for_b})
+        return Rule(forward, operands, {"u": for_u, "v": for_v})
 
     return rule
 
@@ -44,14 +44,14 @@ def _unary(forward: str, gradient: str) -> Callable[[OpRecord], Rule]:
 
 
 def _matmul(op: OpRecord) -> Rule:
-    a, b = op.inputs[:2]
-    for_a, for_b = {
-        (False, False): ("g * b", "g * a"),
-        (True, False): ("g[..., None] * b", "g[..., None] * a"),
-        (False, True): ("(b @ g[..., None])[..., 0]", "a[:, None] * g[..., None, :]"),
-        (True, True): ("g @ b.mT", "a.mT @ g"),
-    }[len(a.shape) > 1, len(b.shape) > 1]
-    return Rule("a @ b", {"a": a, "b": b}, {"a": for_a, "b": for_b})
+    u, v = op.inputs[:2]
+    for_u, for_v = {
+        (False, False): ("g * v", "g * u"),
+        (True, False): ("g[..., None] * v", "g[..., None] * u"),
+        (False, True): ("(v @ g[..., None])[..., 0]", "u[:, None] * g[..., None, :]"),
+        (True, True): ("g @ v.mT", "u.mT @ g"),
+    }[len(u.shape) > 1, len(v.shape) > 1]
+    return Rule("u @ v", {"u": u, "v": v}, {"u": for_u, "v": for_v})
 
 
 def _linear(op: OpRecord) -> Rule | None:
@@ -103,12 +103,12 @@ def _cross_entropy(op: OpRecord) -> Rule | None:
 
 
 _RULES: dict[str, Callable[[OpRecord], Rule | None]] = {
-    "add": _binary("a + b", "g", "g"),
-    "sub": _binary("a - b", "g", "-g"),
-    "rsub": _binary("b - a", "-g", "g"),
-    "mul": _binary("a * b", "g * b", "g * a"),
-    "div": _binary("a / b", "g / b", "-g * a / b**2"),
-    "pow": _binary("a ** b", "g * b * a ** (b - 1)", "g * y * log(a)"),
+    "add": _binary("u + v", "g", "g"),
+    "sub": _binary("u - v", "g", "-g"),
+    "rsub": _binary("v - u", "-g", "g"),
+    "mul": _binary("u * v", "g * v", "g * u"),
+    "div": _binary("u / v", "g / v", "-g * u / v**2"),
+    "pow": _binary("u ** v", "g * v * u ** (v - 1)", "g * y * log(u)"),
     "neg": _unary("-x", "-g"),
     "relu": _unary("max(x, 0)", "g * (x > 0)"),
     "tanh": _unary("tanh(x)", "g * (1 - y**2)"),

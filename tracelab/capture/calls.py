@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
 from tracelab.capture import torch_internals as internals
-from tracelab.capture.modules import is_sharded, matches
+from tracelab.capture.modules import is_sharded, is_training, matches
 from tracelab.capture.names import positional_names
 from tracelab.capture.stacks import Scope
 from tracelab.capture.structure import flatten, tensors_in
@@ -119,7 +119,9 @@ class Calls:
         if record is None:
             return None
         parent = around.call.index if around.call else None
-        call = CallRecord(len(self.run.calls), record, parent, stack, 0, ONWARD, module.training)
+        call = CallRecord(
+            len(self.run.calls), record, parent, stack, 0, ONWARD, is_training(module)
+        )
         self.run.calls.append(call)
         scope = Scope(frame, stack, call, module)
         self.choose_keeping(call)

@@ -13,7 +13,7 @@ from typing import Any
 
 from tracelab.capture import torch_internals as internals
 from tracelab.capture.contents import Store
-from tracelab.capture.gradients import Listener
+from tracelab.capture.listener import Listener
 from tracelab.capture.patches import recording
 from tracelab.capture.recorder import Recorder
 from tracelab.capture.stacks import Scope

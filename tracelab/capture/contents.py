@@ -30,7 +30,7 @@ _UNWANTED = "This trace kept only its statistics."
 class Held:
     """The contents of one value. It shares memory with the model's tensor until `copy`."""
 
-    __slots__ = ("data", "reason", "sample", "summary", "version")
+    __slots__ = ("data", "reason", "rough_norm", "sample", "summary", "version")
 
     def __init__(self, data: Tensor, version: int, reason: str | None) -> None:
         self.data: Tensor | None = data
@@ -38,6 +38,7 @@ class Held:
         self.reason = reason
         self.summary: Stats | None = None
         self.sample: Tensor | None = None
+        self.rough_norm: float | None = None
 
     def current(self) -> Tensor | None:
         """The tensor, if it still holds what was recorded."""
@@ -247,15 +248,14 @@ def non_finite(values: Iterable[ValueRecord]) -> list[ValueRecord]:
 
 def _rough_norms(values: Sequence[ValueRecord]) -> dict[ValueRecord, float]:
     """The finite norms of values with no statistics yet. One that may have underflowed is 0."""
+    helds = {v: h for v in values if isinstance(h := v.contents, Held) and h.summary is None}
     waiting = {
-        value: data
-        for value in values
-        if isinstance(held := value.contents, Held)
-        and held.summary is None
-        and (data := held.current()) is not None
+        h: d for h in helds.values() if h.rough_norm is None and (d := h.current()) is not None
     }
-    norms = zip(waiting, rough_norms(list(waiting.values())), strict=True)
-    return {value: norm * (norm > 1e-12) for value, norm in norms if math.isfinite(norm)}
+    for held, norm in zip(waiting, rough_norms(list(waiting.values())), strict=True):
+        held.rough_norm = norm
+    norms = {value: norm for value, held in helds.items() if (norm := held.rough_norm) is not None}
+    return {value: norm * (norm > 1e-12) for value, norm in norms.items() if math.isfinite(norm)}
 
 
 def _summarise_all(helds: list[Held]) -> None:

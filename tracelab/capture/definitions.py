@@ -204,7 +204,10 @@ def _function(source: Source, code: CodeType) -> ast.AST:
     while waiting:
         node = waiting.pop()
         if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
-            if min([node.lineno, *(each.lineno for each in node.decorator_list)]) == code.co_firstlineno:
+            if (
+                min([node.lineno, *(each.lineno for each in node.decorator_list)])
+                == code.co_firstlineno
+            ):
                 return node
         waiting += [
             child

@@ -141,7 +141,9 @@ class Modules:
     def read(self, module: nn.Module) -> None:
         """Note a module's class and tensors. Lazy and sharded modules change them as they run."""
         record = self.records[id(module)]
-        record.type = module.original_name if isinstance(module, jit.RecursiveScriptModule) else type(module).__name__
+        record.type = (
+            module.original_name if isinstance(module, jit.ScriptModule) else type(module).__name__
+        )
         if is_sharded(module):
             record.type = record.type.removeprefix("FSDP")
         parameters = [(k, p) for k, p in internals.own_parameters(module).items() if p is not None]
@@ -170,3 +172,8 @@ class Modules:
 def is_sharded(module: nn.Module) -> bool:
     fsdp = sys.modules.get("torch.distributed.fsdp")
     return fsdp is not None and isinstance(module, fsdp.FSDPModule | fsdp.FullyShardedDataParallel)
+
+
+def is_training(module: nn.Module) -> bool:
+    """A frozen script module has no such flag."""
+    return bool(getattr(module, "training", False))

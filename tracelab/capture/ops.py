@@ -46,10 +46,10 @@ _KINDS = {
         Kind.EXPORT: "numpy dlpack",
         Kind.IMPORT: "as_tensor asarray frombuffer",
         Kind.FLAG: "requires_grad_",
-        Kind.SIZE: "size shape numel nelement len dim ndim ndimension stride dtype device is_contiguous "
-        "is_floating_point is_complex",
+        Kind.SIZE: "size shape numel nelement len dim ndim ndimension stride dtype device "
+        "format is_contiguous is_floating_point is_complex",
         Kind.IGNORE: "requires_grad grad_fn is_leaf layout is_cuda is_cpu is_meta is_nested "
-        "is_sparse repr format hash dir reduce_ex setstate register_hook _base _version "
+        "is_sparse repr hash dir reduce_ex setstate register_hook _base _version "
         "_set_grad_enabled set_grad share_memory_ untyped_storage data_ptr "
         "register_post_accumulate_grad_hook _record_function_enter_new _record_function_exit",
         Kind.BACKWARD: "backward",

@@ -98,8 +98,9 @@ class Outside:
         entry = self._input(tensor, name, renameable=not argument)
         if not self.is_quiet and entry.value.role != "parameter":  # A layer under construction.
             message = (
-                f"No recorded op made {'a tensor here' if name == 'tensor' else name}. It comes from before the trace, or from code that "
-                "tracelab cannot see: another thread, NumPy or a C++ extension."
+                f"No recorded op made {name if name != 'tensor' else 'a tensor here'}. It comes "
+                "from before the trace, or from code that tracelab cannot see: another thread, "
+                "NumPy or a C++ extension."
             )
             source = source_of(self.recorder.stacks.read(sys._getframe()))
             self.recorder.run.notes.append(FindingRecord("unseen", "note", message, source=source))
@@ -148,15 +149,16 @@ class Outside:
                 continue
             for depth in (1, 3):
                 if name := index_names({"": scope.module}, depth).get(id(tensor)):
-                    role: Role = (
-                        "parameter" if tensor.requires_grad and tensor.is_leaf else "buffer"
-                    )
+                    # `nn.Parameter(...).to(device)` is no parameter any more, but was meant as one.
+                    node = tensor.grad_fn
+                    is_weight = "ToCopy" in node.name() if node else tensor.requires_grad
+                    role: Role = "parameter" if is_weight else "buffer"
                     return modules.owner(tensor) or (role, join(scope.call.module.path, name[1:]))
         return None
 
     def _in_namespaces(self, tensor: Tensor) -> str | None:
-        for namespace in self._before:
-            for name, obj in namespace.items():
+        for variables in self._before:
+            for name, obj in variables.items():
                 if obj is tensor and not name.startswith("_"):
                     return name
         for namespace in self._namespaces():

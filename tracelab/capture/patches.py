@@ -76,6 +76,8 @@ def _install() -> None:
     _patch(internals.ScriptMethod, "__call__", _script_call)
     _patch(torch, "from_numpy", _from_numpy)
     _patch(torch, "compile", _compile)
+    _patch(torch, "manual_seed", _reseed)
+    _patch(torch, "set_rng_state", _reseed)
     _patch(torch.overrides, "has_torch_function", partial(_has_torch_function, running_recorder))
     # Records are many and form no cycles. Collecting every 700 objects would cost more than
     # the recording does, since each full collection walks all that torch has imported.
@@ -198,21 +200,47 @@ def _from_numpy(original: Any) -> Any:
     return from_numpy
 
 
+def _reseed(original: Any) -> Any:
+    @wraps(original)
+    def reseed(*args: Any, **kwargs: Any) -> Any:
+        if recorder := listening():
+            recorder.reseeded = True
+        return original(*args, **kwargs)
+
+    return reseed
+
+
 def _compile(original: Any) -> Any:
     def compile(*args: Any, **kwargs: Any) -> Any:
         """The first call loads the compiler, which would go on to compile the recorder."""
         with _lock:
             if _recorders:
                 _force_eager()
-        return original(*args, **kwargs)
+        compiled = original(*args, **kwargs)
+        caller = sys._getframe(1).f_globals.get("__name__", "")
+        return partial(_control_flow, compiled) if internals.needs_compiler(caller) else compiled
 
     return compile
+
+
+def _control_flow(compiled: Any, *args: Any, **kwargs: Any) -> Any:
+    """`torch.cond` and its like do not work without the compiler, so each runs as one op."""
+    __tracebackhide__ = True
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with torch.compiler.set_stance("default"), internals.without_mode(running_recorder()):
+            return compiled(*args, **kwargs)
+
+    if recorder := listening():
+        info = OpInfo("control_flow", Kind.COMPUTE)
+        return recorder.record(info, run, args, kwargs, sys._getframe(1), "compiled")
+    return run(*args, **kwargs)
 
 
 def _has_torch_function(mode_now: Callable[[], Any], original: Any) -> Any:
     def has_torch_function(tensors: Any) -> Any:
         """Transformer layers leave their fused path under any mode, which changes results."""
-        caller = sys._getframe(1).f_globals["__name__"]
+        caller = sys._getframe(1).f_globals.get("__name__", "")
         if (mode := mode_now()) and (caller.startswith("torch.nn.modules.") or caller == __name__):
             with internals.without_mode(mode):
                 return original(tensors)

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge
 
 from tracelab.capture import torch_internals as internals
-from tracelab.capture.gradients import Listener
-from tracelab.capture.modules import is_sharded
+from tracelab.capture.listener import Listener
+from tracelab.capture.modules import is_sharded, is_training
 from tracelab.capture.structure import result_tensors
 from tracelab.capture.wiring import OUTSIDE
 from tracelab.records import FindingRecord
@@ -107,7 +107,7 @@ class Probe:
         buffers = [
             (buffer, buffer.detach().clone())
             for module in self.modules
-            if module.training
+            if is_training(module)
             for buffer in internals.own_buffers(module).values()
             if type(buffer) is Tensor and buffer.layout == torch.strided and not buffer.is_meta
         ]

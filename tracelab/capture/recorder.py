@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from sys import _getframe
 from collections.abc import Callable, Mapping
+from sys import _getframe
 from time import perf_counter
 from types import FrameType
 from typing import Any
@@ -21,7 +21,12 @@ from tracelab.capture.outside import Outside
 from tracelab.capture.stacks import Scope, Stacks
 from tracelab.capture.structure import tensors_in
 from tracelab.capture.tensors import Entry, Tracker
-from tracelab.capture.torch_internals import any_autocast, in_transform, mode_count, no_torch_function
+from tracelab.capture.torch_internals import (
+    any_autocast,
+    in_transform,
+    mode_count,
+    no_torch_function,
+)
 from tracelab.capture.wiring import Wiring
 from tracelab.capture.writes import Write, after_writes, before_writes
 from tracelab.config import settings
@@ -30,7 +35,7 @@ from tracelab.records import FindingRecord, OpRecord, Run, SizeRead, ValueRecord
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 _NO_KWARGS: Kwargs = {}
-_PLAIN = frozenset({int, float, bool, str, type(None), torch.dtype, torch.device, torch.Size})
+_PLAIN = frozenset({int, float, bool, str, type(None), torch.dtype, torch.device})
 _COMPUTE = Kind.COMPUTE
 _FIRST_SPECIAL = Kind.IGNORE
 
@@ -62,6 +67,7 @@ class Recorder(TorchFunctionMode):
         self.retaining: list[Tensor] = []  # A probe would write to the `.grad` of these.
         self.grads: list[Entry] = []  # Tensors that were read from `.grad`.
         self.exported: list[ValueRecord] = []  # Values that went to NumPy.
+        self.reseeded = False
         self.met_numpy = False
 
     def __torch_function__(
@@ -232,6 +238,12 @@ class Recorder(TorchFunctionMode):
             self.grads.append(tracker.entry(result))
         elif not op.outputs and not op.opaque:
             self.run.ops.pop()
+            if (
+                isinstance(result, int | float | str)
+                and op.inputs
+                and op.args[:1] == (op.inputs[0],)
+            ):
+                self._note_read(op.inputs[0], op.func, op.args[1:], op.kwargs or {}, result)
             return False
         return True
 
@@ -265,15 +277,17 @@ class Recorder(TorchFunctionMode):
         result = func(*args, **kwargs)
         if info.kind is Kind.RETAIN:
             self.retaining.append(args[0])
-        elif info.kind is Kind.SIZE and args and len(self.run.size_reads) < self.max_ops:
-            entry = self.tracker.find(args[0])
-            if entry and entry.value.role not in ("parameter", "buffer"):
-                stack = self.stacks.read(_getframe(1))
-                read = SizeRead(
-                    len(self.run.ops), entry.value, func, args[1:], kwargs, result, stack
-                )
-                self.run.size_reads.append(read)
+        elif info.kind is Kind.SIZE and args and (entry := self.tracker.find(args[0])):
+            self._note_read(entry.value, func, args[1:], kwargs, result)
         return result
+
+    def _note_read(
+        self, value: ValueRecord, func: Any, args: Args, kwargs: Kwargs, result: Any
+    ) -> None:
+        reads = self.run.size_reads
+        if value.role not in ("parameter", "buffer") and len(reads) < self.max_ops:
+            stack = self.stacks.read(_getframe())
+            reads.append(SizeRead(len(self.run.ops), value, func, args, kwargs, result, stack))
 
     def _stop(self) -> None:
         self.busy = self.run.truncated = True

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, jit, nn
 
 from tracelab.capture import torch_internals as internals
+from tracelab.capture.modules import is_training
 from tracelab.capture.names import positional_names
 from tracelab.capture.ops import Kind, OpInfo, every_argument
 from tracelab.capture.structure import tensors_in
@@ -111,7 +112,8 @@ class _Inliner:
                 elif isinstance(attribute, Tensor):
                     result = (self.recorder.tracker.entry(attribute).value,)
             elif kind == "prim::CallMethod" and inputs[0] in modules:
-                result = yield self._method(node, place, *modules[inputs[0]], arguments)
+                owner, module = modules[inputs[0]]
+                result = yield self._method(node, place, owner, module, arguments)
             elif kind in ("prim::If", "prim::Loop"):
                 ends = [] if kind == "prim::If" else [result]
                 for branch in node.blocks():
@@ -131,11 +133,13 @@ class _Inliner:
     ) -> Walk:
         run = self.recorder.run
         method = internals.script_method(owner, node.s("name"))
+        if method is None:
+            return self._op(node, node.s("name"), around, _joined(arguments))
         place = _Place(owner, module, around.call, self._stack(node, around))
         record = self.recorder.modules.records.get(id(module))
         if record is None or module is around.module or around.call is None:
             return (yield self._graph(method, place, arguments))
-        start, training = len(run.ops), module.training
+        start, training = len(run.ops), is_training(module)
         call = CallRecord(
             len(run.calls), record, around.call.index, place.stack, start, 0, training
         )

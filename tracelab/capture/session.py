@@ -16,19 +16,19 @@ from torch import Tensor, nn
 from tracelab.capture import torch_internals as internals
 from tracelab.capture.checkpoints import Checkpoints
 from tracelab.capture.contents import Store
-from tracelab.capture.gradients import Listener
-from tracelab.capture.modules import matches
+from tracelab.capture.listener import Listener
+from tracelab.capture.modules import is_training, matches
 from tracelab.capture.names import positional_names
 from tracelab.capture.ops import Kind, OpInfo
 from tracelab.capture.patches import recording, running_recorder
 from tracelab.capture.probe import Probe
 from tracelab.capture.recorder import Args, Kwargs, Recorder, autocast_state
 from tracelab.capture.results import Template
-from tracelab.capture.source import LiveCode
+from tracelab.capture.source import CallerCode, LiveCode
 from tracelab.capture.stacks import TRACELAB_DIR, Scope, is_hidden, user_frames
 from tracelab.capture.structure import flatten, outline, result_tensors, tensors_in
 from tracelab.config import suggest
-from tracelab.records import Failure, FindingRecord, Run, Signature, Stack, source_of
+from tracelab.records import Failure, FindingRecord, Run, Signature, Stack, ValueRecord, source_of
 
 
 @final
@@ -52,7 +52,7 @@ class Session:
         self.run = run
         self.store = Store(keep)
         outer = next(user_frames(caller), None)
-        stack: Stack = (LiveCode(outer.f_code, False), outer.f_lasti, None) if outer else None
+        stack: Stack = (CallerCode(outer.f_code, False), outer.f_lasti, None) if outer else None
         self.recorder = recorder = recorder_class(run, self.store, Scope(stop, stack), namespaces)
         wants = None if recorder.globs is None else _Wants(run, recorder.globs)
         self.listener = Listener(run, self.store, recorder.tracker.wiring, wants)
@@ -69,7 +69,7 @@ class Session:
         self.model_state: dict[str, tuple[bool, dict[str, nn.Module]]] = {}
         self.grad_enabled = torch.is_grad_enabled()
         self.autocast = autocast_state("cpu") or autocast_state("cuda")
-        self.drew_python_random = False
+        self.unrepeatable: str | None = None  # Why no replay can be right.
         self._python_random = _python_random_state()
         self._backward_error: BaseException | None = None
         self._installed = ExitStack()
@@ -117,6 +117,12 @@ class Session:
             self.probe.run()
         self.store.settle()
 
+    def live_tensor(self, value: ValueRecord) -> Tensor:
+        """What the model holds under this name now. `model.double()` replaces its buffers."""
+        path, _, name = (value.name or "").rpartition(".")
+        held = None if value in self.run.inputs else getattr(self.modules.get(path), name, None)
+        return held if isinstance(held, Tensor) else self.externals[value.index]
+
     def note_unmatched(self, globs: list[str]) -> None:
         paths = {call.module.path for call in self.run.calls}
         for glob in globs:
@@ -144,7 +150,7 @@ class Session:
             record = recorder.modules.records[key]
             self.modules[record.path] = module
             self.model_state[record.path] = (
-                module.training,
+                is_training(module),
                 dict(internals.own_children(module).items()),
             )
             for name, parameter in internals.own_parameters(module).items():
@@ -192,7 +198,16 @@ class Session:
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             facts["rank"] = torch.distributed.get_rank()
         run.metadata.update(facts | run.metadata)
-        self.drew_python_random = self._python_random != _python_random_state()
+        if self._python_random != _python_random_state():
+            self.unrepeatable = "it drew random numbers outside torch"
+        elif recorder.reseeded:
+            self.unrepeatable = "it set torch's random state"
+        for index, tensor in self.externals.items():
+            if (
+                run.values[index].role == "buffer"
+                and self.live_tensor(run.values[index]) is not tensor
+            ):
+                self.unrepeatable = f"it read {run.values[index].name} and then replaced it"
 
     def _failure(self, error: BaseException) -> Failure:
         failed = self.recorder.failed

@@ -135,7 +135,7 @@ class LiveCode:
         line = self._positions[offset // 2][0]
         # A decorated function's first line is its first decorator's, and its body comes later.
         body = max((start for _, _, start in code.co_lines() if start), default=0)
-        return code.co_name != "<lambda>" and code.co_firstlineno <= line < body
+        return bool(code.co_name != "<lambda>" and code.co_firstlineno <= line < body)
 
     def assigned(self, offset: int) -> tuple[str, ...]:
         return self._assignments.get(self._positions[offset // 2], ())
@@ -158,6 +158,13 @@ class LiveCode:
             if names and instruction.positions:
                 found[tuple(instruction.positions)] = tuple(names[:count])
         return found
+
+
+class CallerCode(LiveCode):
+    """The code that called tracelab. Its variable takes the Trace, not a tensor."""
+
+    def assigned(self, offset: int) -> tuple[str, ...]:
+        return ()
 
 
 _STORES = "STORE_(FAST|NAME|DEREF|GLOBAL)"

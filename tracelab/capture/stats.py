@@ -47,7 +47,7 @@ def summarise(tensors: Sequence[Tensor]) -> list[Stats | None]:
         # A transpose or a reshape has the statistics of its base, so scan one of them.
         first: dict[object, int] = {}
         twin = {
-            i: first.setdefault((flat.device, flat.const_data_ptr(), len(flat), flat.dtype), i)
+            i: first.setdefault((flat.device, flat.data_ptr(), len(flat), flat.dtype), i)
             for i, flat in readable.items()
         }
         distinct = {i: readable[i] for i in first.values()}

@@ -19,12 +19,13 @@ from torch.optim.optimizer import (
 
 from tracelab.capture import patches
 from tracelab.capture import torch_internals as internals
+from tracelab.capture.contents import non_finite
 from tracelab.capture.modules import is_sharded, wrapped_by
 from tracelab.capture.recorder import Args, Kwargs
 from tracelab.capture.session import Session
 from tracelab.capture.stats import rough_norms, summarise
 from tracelab.capture.tape import State, Tape, restoring
-from tracelab.records import Run
+from tracelab.records import FindingRecord, Run
 
 _MOST_SKIPS = 20  # A GradScaler halves its scale at each skip, so so many in a row are a fault.
 
@@ -52,7 +53,6 @@ class Follower:
             tuple[str, Tensor, Tensor]
         ] = []  # Of a sampled step, before its update.
         self._parameters: list[Tensor] = []
-        self._buffers: list[tuple[dict[str, Any], str]] = []
         self._sentinel: Any = None
         self._installed = ExitStack()
 
@@ -73,9 +73,15 @@ class Follower:
     def _read_model(self) -> None:
         self._parameters = [p for p in self.model.parameters() if p.requires_grad]
         self._ids = {id(parameter) for parameter in self._parameters}
-        self._is_sharded = any(map(is_sharded, self.model.modules()))
-        registries = map(internals.own_buffers, self.model.modules())
-        self._buffers = [(each, name) for each in registries for name in each]
+        self._modules = list(self.model.modules())
+        self._is_sharded = any(map(is_sharded, self._modules))
+        attributes = (item for module in self._modules for item in vars(module).values())
+        self._generators = [item for item in attributes if isinstance(item, torch.Generator)]
+        self._generators.append(torch.default_generator)
+        for device in {p.device for p in self._parameters if p.device.type in ("cuda", "xpu")}:
+            self._generators.append(
+                torch.get_device_module(device).default_generators[device.index]
+            )
 
     def _call(self, original: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         __tracebackhide__ = True
@@ -104,9 +110,7 @@ class Follower:
                 internals.push_mode_below(self._tape)
 
     def _state(self) -> State:
-        buffers = (registry.get(name) for registry, name in self._buffers)
-        device = self._parameters[0].device if self._parameters else torch.device("cpu")
-        return State.of([buffer for buffer in buffers if type(buffer) is Tensor], device)
+        return State(self._modules, self._generators)
 
     def _begins_step(self) -> bool:
         if self._updated or not self._had_backward:
@@ -169,6 +173,11 @@ class Follower:
                     session.call(step, (), {}, probe=True)
                 except Exception:  # The trace holds the error. The training loop must go on.
                     pass
+                if not _shows_failure(session.run):
+                    message = (
+                        "Run again, the step was finite: it depends on state outside the model."
+                    )
+                    session.run.notes.append(FindingRecord("unseen", "note", message))
                 session.run.losses = session.run.outputs[: len(losses)]
         self.on_failure(self.step, session)
 
@@ -199,6 +208,11 @@ class Follower:
             path: math.sqrt(change / size) for path, (change, size) in squares.items() if size
         }
         self.on_sample(self.step, sample.run, ratios)
+
+
+def _shows_failure(run: Run) -> bool:
+    grads = list(run.backward.grads.values()) if run.backward else []
+    return bool(run.failures or non_finite([*run.outputs, *grads]))
 
 
 def _are_finite(tensors: list[Tensor]) -> bool:

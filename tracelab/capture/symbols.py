@@ -9,16 +9,18 @@ from __future__ import annotations
 
 import math
 import operator
+import sys
 from collections.abc import Callable
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
 
 from tracelab.capture.ops import describe
 from tracelab.capture.patches import listening
 from tracelab.capture.recorder import Args, Kwargs, Recorder
-from tracelab.capture.torch_internals import no_torch_function
+from tracelab.capture.torch_internals import constant_node, no_torch_function
 from tracelab.records import OpRecord, ValueRecord
 
 
@@ -39,6 +41,14 @@ class Symbol:
             return _call_with_plain.__get__(self)
         getattr(self.number, name)
         return getattr(_apply(_itself, (self,), guard=True), name)
+
+    @property
+    def node(self) -> Any:
+        """torch reads this where it takes a size that no mode has seen."""
+        return constant_node(_apply(_itself, (self,), guard=True))
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
+        return numpy.array(_apply(_itself, (self,), guard=True), dtype)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return type(self.number), (_apply(_itself, (self,), guard=True),)
@@ -87,8 +97,8 @@ def plain(obj: Any) -> Any:
     kind = type(obj)
     if issubclass(kind, Symbol):
         return obj.number
-    if kind is SymbolicSize:
-        return torch.Size(map(plain, obj))
+    if kind in (SymbolicSize, torch.Size):
+        return torch.Size([plain(size) for size in obj])
     if kind not in (tuple, list, dict, slice):
         return obj
     old = (
@@ -139,6 +149,12 @@ for _function in (int, float, complex, bool, hash, repr, str, format, divmod):
 Symbol.__rdivmod__ = _method(divmod, guard=True, reflected=True)  # type: ignore[attr-defined]
 
 
+def _is_read_by_torch() -> bool:
+    """torch's layers compute with sizes as users do. The rest of torch expects real numbers."""
+    module = sys._getframe(2).f_globals.get("__name__", "")
+    return bool(module.startswith("torch.") and not module.startswith("torch.nn."))
+
+
 class SymbolicRecorder(Recorder):
     def __torch_function__(
         self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
@@ -149,7 +165,7 @@ class SymbolicRecorder(Recorder):
             return super().__torch_function__(func, types, args, kwargs)
         with no_torch_function():
             is_fixed = args[0].is_nested or self.tracker.entry(args[0]).value.role == "parameter"
-        if is_fixed and name != "item":
+        if (is_fixed and name != "item") or _is_read_by_torch():
             return super().__torch_function__(func, types, args, kwargs)
         result = func(*plain(args), **plain(kwargs or {}))
         if not isinstance(result, torch.Size):
@@ -188,7 +204,7 @@ class SymbolicRecorder(Recorder):
         return super().value_of(obj)
 
     def _other_argument(self, obj: Any, inputs: list[ValueRecord]) -> Any:
-        if type(obj) is SymbolicSize:
+        if type(obj) in (SymbolicSize, torch.Size):
             return self._with_values(tuple(obj), inputs)
         if not isinstance(obj, Symbol):
             return super()._other_argument(obj, inputs)

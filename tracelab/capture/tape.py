@@ -6,6 +6,7 @@ from there to `backward`: the loss. It holds results only weakly.
 
 from __future__ import annotations
 
+import random
 import sys
 import weakref
 from collections.abc import Callable, Iterator
@@ -13,6 +14,7 @@ from contextlib import ExitStack, contextmanager
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
+import numpy
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
@@ -29,25 +31,23 @@ from tracelab.capture.structure import tensors_in
 _LONGEST = 4096
 
 
-class State(NamedTuple):
-    """What a call of the model depends on, apart from its arguments and weights."""
+class State:
+    """What a call of the model depends on, and may change, apart from its arguments and weights."""
 
-    random: list[tuple[Any, Tensor]]
-    buffers: list[tuple[Tensor, Tensor]]
-
-    @classmethod
-    def of(cls, buffers: list[Tensor], device: torch.device) -> State:
-        random = [(torch.set_rng_state, torch.get_rng_state())]
-        if device.type not in ("cpu", "meta"):
-            backend = torch.get_device_module(device)
-            random.append(
-                (lambda state: backend.set_rng_state(state, device), backend.get_rng_state(device))
-            )
-        return cls(random, [(buffer, buffer.detach().clone()) for buffer in buffers])
+    def __init__(self, modules: list[nn.Module], generators: list[torch.Generator]) -> None:
+        self.random = [(generator, generator.get_state()) for generator in generators]
+        registries = [internals.own_buffers(module) for module in modules]
+        dicts = [*map(vars, modules), *(each for each in registries if type(each) is dict and each)]
+        self.attributes = [(each, each.copy()) for each in dicts]
+        buffers = [b for each in registries for b in each.values() if type(b) is Tensor]
+        self.buffers = [(buffer, buffer.detach().clone()) for buffer in buffers]
 
     def restore(self) -> None:
-        for put_back, state in self.random:
-            put_back(state)
+        for generator, state in self.random:
+            generator.set_state(state)
+        for attributes, before in self.attributes:
+            attributes.clear()
+            attributes.update(before)
         for buffer, contents in self.buffers:
             buffer.data.copy_(contents)
 
@@ -169,7 +169,10 @@ def _copy(tensor: Tensor) -> Tensor:
 
 @contextmanager
 def restoring(state: State) -> Iterator[None]:
+    python_random, numpy_random = random.getstate(), numpy.random.get_state()
     try:
         yield
     finally:
         state.restore()
+        random.setstate(python_random)
+        numpy.random.set_state(numpy_random)

@@ -193,8 +193,9 @@ class Tracker:
         """Copy what the user's code still holds. After the trace, no write is announced."""
         for entry in self.entries.values():
             tensor = entry()
-            if tensor is not None and entry.block.helds and entry.block.sharing is None:
+            if tensor is not None and entry.block.sharing is None:
                 if internals.held_by_python(tensor, own_references=1):
+                    self.run.held.add(entry.block.number)
                     self.store.preserve(entry.block)
 
     def _shared_block(

@@ -71,7 +71,7 @@ def held_by_python(tensor: Tensor, own_references: int) -> bool:
     """Whether Python code holds the tensor, as opposed to autograd alone."""
     held_by_cpp = tensor._use_count() > 1  # type: ignore[attr-defined]
     # This function's argument and getrefcount's are the other two.
-    return sys.getrefcount(tensor) - 2 - own_references - held_by_cpp > 0
+    return bool(sys.getrefcount(tensor) - 2 - own_references - held_by_cpp > 0)
 
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:
@@ -109,6 +109,19 @@ def is_compiler_loaded() -> bool:
     return "torch._dynamo" in sys.modules
 
 
+def needs_compiler(module_name: str) -> bool:
+    return module_name.startswith(("torch._higher_order_ops", "torch.nn.attention.flex_attention"))
+
+
+def constant_node(number: float) -> Any:
+    """What stands behind a torch.SymInt or SymFloat that is just a number."""
+    import sympy
+    from torch.fx.experimental.sym_node import SymNode
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    return SymNode(sympy.sympify(number), ShapeEnv(), type(number), number, constant=number)
+
+
 def is_compile_wrapper(code: Any) -> bool:
     return bool(code.co_name == "compile_wrapper" and "_dynamo" in code.co_filename)
 
@@ -118,7 +131,7 @@ def stored_elements(tensor: Tensor) -> Tensor:
     if hasattr(tensor, "_local_tensor"):  # A DTensor: gathering it would start a collective.
         return tensor._local_tensor  # type: ignore[no-any-return]
     if tensor.is_nested and tensor.layout == torch.jagged:
-        return tensor._values  # type: ignore[attr-defined, no-any-return]
+        return vars(tensor)["_values"]  # type: ignore[no-any-return]
     if tensor.is_nested:
         return torch.cat([part.flatten() for part in tensor.unbind()])
     if tensor.is_quantized:
@@ -142,7 +155,8 @@ def script_child(module: Any, name: str) -> Any:
 
 
 def script_method(module: Any, name: str) -> Any:
-    return module._get_method(name)
+    """None where freezing has taken the method away."""
+    return module._get_method(name) if module._has_method(name) else None
 
 
 def is_batched(tensor: Tensor) -> bool:

@@ -15,6 +15,7 @@ from tracelab.records import Side
 
 OUTSIDE = -1  # The op of a leaf, or of a node from before the trace.
 ONWARD = 2**62  # Later than any op.
+_SHALLOW = 2048  # A graph of this many ops fits on the stack.
 
 
 class Tap:
@@ -57,19 +58,27 @@ def layout_of(tensor: Tensor) -> Layout:
     return tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
 
 
+def free_without_recursion(node: Any) -> None:
+    """torch frees nodes that Python has seen recursively, and a long chain overflows the stack.
+
+    If a Python container holds the last reference to the next nodes, Python frees them in turn.
+    """
+    node.metadata[free_without_recursion] = node.next_functions
+
+
 class Wiring:
     def __init__(self) -> None:
         self.key = object()
         self.leaves: dict[int, tuple[Tensor, Tap]] = {}
         self.has_reentrant = False
-        # While a checkpoint runs again: its new taps, and those of the trace that it must not change.
+        # While a checkpoint runs again: its new taps, and the trace's, which it must not change.
         self.journal: list[Tap] | None = None
         self.shared: Collection[Tap] = ()
 
     def edge(self, tensor: Tensor, op: int) -> Edge | None:
         """The edge of a tensor that requires grad. A node not met before goes to `op`."""
         try:
-            node = tensor.grad_fn
+            node: Any = tensor.grad_fn
         except RuntimeError:  # A view made under no_grad, whose base was written to since.
             return None
         if node is None:
@@ -79,6 +88,8 @@ class Wiring:
         tap = notes.get(self.key)
         if tap is None:
             tap = notes[self.key] = Tap(op) if self.journal is None else self._new(op)
+            if op > _SHALLOW:
+                free_without_recursion(node)
         return tap, tensor.output_nr
 
     def tap(self, node: Any, op: int) -> Tap:

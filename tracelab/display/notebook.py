@@ -16,8 +16,8 @@ from tracelab.capture.source import ipython_shell
 from tracelab.display import text
 from tracelab.display.comparisons import DiffAnswers
 from tracelab.display.requests import Answers, Reply
-from tracelab.display.widget import Explorer
 from tracelab.display.static import static_picture
+from tracelab.display.widget import Explorer
 from tracelab.records import Run
 from tracelab.storage import document
 from tracelab.storage import history as history_format

@@ -111,15 +111,13 @@ class Answers:
     def _route(self, value: ValueRecord) -> str:
         """The attributes that lead from the Trace to a value."""
         run = self.run
-        for suffix, is_it in (
-            ("", lambda v: v is value),
-            (".grad", lambda v: run.grad(v) is value),
-        ):
+        for op in run.ops:
             for side in ("outputs", "inputs"):
-                for op in run.ops:
-                    for place, candidate in enumerate(getattr(op, side)):
-                        if is_it(candidate):
-                            return f".ops[{op.index}].{side}[{place}]{suffix}"
+                for place, candidate in enumerate(getattr(op, side)):
+                    if value in (candidate, run.grad(candidate)):
+                        return (
+                            f".ops[{op.index}].{side}[{place}]{'.grad' * (value is not candidate)}"
+                        )
         for (index, side), port in _ports_of(run, value):
             call = run.calls[index]
             nestings = (

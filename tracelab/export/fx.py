@@ -44,15 +44,6 @@ def replay_inputs(session: Session) -> tuple[list[ValueRecord], list[str]]:
     return values, [value.name or "input" for value in values]
 
 
-def live_tensor(session: Session, value: ValueRecord) -> Tensor:
-    """What the model holds under this name now. `model.double()` replaces its buffers."""
-    path, _, name = (value.name or "").rpartition(".")
-    held = (
-        getattr(session.modules.get(path), name, None) if value not in session.run.inputs else None
-    )
-    return held if isinstance(held, Tensor) else session.externals[value.index]
-
-
 def to_fx(session: Session) -> fx.GraphModule:
     _refuse_if_incomplete(session)
     return _Builder(session).build()
@@ -62,8 +53,8 @@ def _refuse_if_incomplete(session: Session) -> None:
     run = session.run
     if session.template is None:
         raise ReplayError("This trace cannot be replayed: its recording did not reach the end.")
-    if session.drew_python_random:
-        raise ReplayError("This trace cannot be replayed: it drew random numbers outside torch.")
+    if session.unrepeatable:
+        raise ReplayError(f"This trace cannot be replayed: {session.unrepeatable}.")
     written = {storage for op in run.ops for storage in op.writes}
     for op in run.ops:
         reason = None
@@ -71,6 +62,8 @@ def _refuse_if_incomplete(session: Session) -> None:
             continue
         if op.error:
             reason = "raised an exception, which the code caught"
+        elif isinstance((op.kwargs or {}).get("generator"), torch.Generator):
+            reason = "draws from a generator of its own, which the code may have seeded"
         elif op.name == "grad":
             reason = "reads .grad, and a replay runs no backward pass"
         elif op.opaque not in (None, "function", "script") or op.func is None:
@@ -143,7 +136,7 @@ class _Builder:
             is_loose = value in self.run.inputs or hasattr(fx.GraphModule, name.split(".")[0])
             if is_loose or name in self.attributes or ".." in name or not name:
                 name = f"constant{value.index}_{name.replace('.', '_')}"
-            self.attributes[name] = live_tensor(self.session, value)
+            self.attributes[name] = self.session.live_tensor(value)
             self.nodes[value.index] = self.graph.get_attr(name)
         return self.nodes[value.index]
 

@@ -6,12 +6,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from tracelab.capture.modules import is_training
 from tracelab.capture.names import index_names, positional_names
 from tracelab.capture.session import Session
 from tracelab.capture.structure import flatten, outline
 from tracelab.capture.torch_internals import own_children
 from tracelab.errors import ReplayError
-from tracelab.export.fx import live_tensor, replay_inputs, to_fx
+from tracelab.export.fx import replay_inputs, to_fx
 
 
 class Replay:
@@ -23,7 +24,7 @@ class Replay:
         session = self.session
         self._check_model()
         held = (session.run.values[index] for index in session.externals)
-        state = [id(live_tensor(session, value)) for value in held]
+        state = [id(session.live_tensor(value)) for value in held]
         if state != self._state:
             self._module, self._state = to_fx(session), state
         tensors = (
@@ -37,7 +38,7 @@ class Replay:
         modules = self.session.modules
         for path, (training, children) in self.session.model_state.items():
             module, name = modules[path], path or "the model"
-            if module.training != training:
+            if is_training(module) != training:
                 mode = "training" if training else "eval"
                 raise ReplayError(
                     f"The trace is pinned to {name} being in {mode} mode. Trace again."

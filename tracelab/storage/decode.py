@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar, get_args
+from typing import Any, TypeVar, cast, get_args
 
 import torch
 
@@ -45,7 +45,7 @@ class Text:
 def checked(item: Any, kind: type[T], optional: bool = False) -> T:
     if type(item) is not kind and not (optional and item is None):
         raise ValueError(f"expected {kind.__name__}, found {str(item)[:40]!r}")
-    return item  # type: ignore[no-any-return]
+    return cast(T, item)
 
 
 def number(item: Any) -> float:
@@ -170,7 +170,7 @@ class Decoder:
             checked(row["storage"], int),
             role=_one_of(row["role"], get_args(Role)),
             name=checked(row["name"], str, True),
-            earlier=checked(row["earlier"], int, True),
+            earlier=_maybe(row["earlier"], index),
         )
         if "same_as" in row:
             value.same_as = self.run.values[_index(row["same_as"], max(index, 0))].original

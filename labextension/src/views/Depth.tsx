@@ -30,7 +30,6 @@ export function Depth() {
     if (!by) return;
     choose(isSelected.includes(true) ? current + by : 0);
     event.preventDefault();
-    event.stopPropagation();
   }
 
   return (

@@ -191,7 +191,7 @@ function NodeBox({ item, box, label, scale, isSelected, isTabStop, state }: BoxP
         </text>
       ))}
       {metric && figure !== undefined && (
-        <text class="tl-figure" x={box.width - 2} y={-6}>
+        <text class="tl-figure" x={Math.min(box.width / 2 - 8, 40)} y={-6}>
           {METRICS[metric].format(figure)}
         </text>
       )}

@@ -4,6 +4,7 @@ import { annotationsOf, targetAt } from "../graph/sources";
 import type { Move } from "../graph/stepping";
 import type { Options } from "../mount";
 import type { Doc } from "../schema";
+import { Comparison } from "./Comparison";
 import { Depth } from "./Depth";
 import { Findings } from "./Findings";
 import { Graph } from "./Graph";
@@ -59,7 +60,6 @@ export function Explorer({ source, kernel, host }: { source: Doc } & Omit<Option
     else if (event.key === "Escape" && isFullSize) setFullSize(false);
     else return;
     event.preventDefault();
-    event.stopPropagation();
   }
 
   return (
@@ -86,6 +86,7 @@ export function Explorer({ source, kernel, host }: { source: Doc } & Omit<Option
           </div>
           <Inspector />
         </div>
+        {doc.diff && <Comparison />}
         <div class="tl-bottom">
           <Timeline />
           <Depth />

@@ -137,7 +137,6 @@ export function Graph({ isCovered }: { isCovered: boolean }) {
     if (!action) return;
     void action();
     event.preventDefault();
-    event.stopPropagation();
   }
 
   function onWheel(event: WheelEvent) {

@@ -35,7 +35,6 @@ export function Heatmap(props: Props) {
     const [row = 0, column = 0] = cursor?.map((at, axis) => at + (by[axis] ?? 0)) ?? [];
     onCursor(Math.min(Math.max(row, 0), rows - 1), Math.min(Math.max(column, 0), columns - 1));
     event.preventDefault();
-    event.stopPropagation();
   }
 
   return (

@@ -4,9 +4,9 @@ import { formatNumber, plural } from "../format";
 import { METRICS, normOf } from "../graph/metrics";
 import { placesOf, rangeOf } from "../graph/sources";
 import { callOf, moduleOf, nameOf, opOf } from "../graph/tree";
-import { lookup, type Call, type Node, type Op } from "../schema";
+import { lookup, type Call, type Node } from "../schema";
 import { BackwardStep, Gradients, LocalRule } from "./Gradients";
-import { Excerpt, Source } from "./Source";
+import { Source } from "./Source";
 import { useStore } from "./state";
 import { Values, type Row } from "./Values";
 
@@ -14,6 +14,7 @@ const OPAQUE: Record<string, string> = {
   function: "A custom autograd.Function. Its gradient comes from its own backward.",
   script: "A TorchScript call as a whole. The ops before it are read from its graph.",
   inlined: "Read from a TorchScript graph. It has no values, and in a branch it may not have run.",
+  compiled: "torch.cond and its like run through the compiler, so each is one node.",
   numpy: "Data passes through NumPy, where tracelab cannot follow it. The edges are a guess.",
   thread: "This ran on another thread, which tracelab does not record.",
   "torch.func": "The border of a torch.func transform. Inside, tracelab records shapes only.",
@@ -100,9 +101,7 @@ function Details({ node }: { node: Node }) {
       {call && doc.gradients && <Norms call={call} />}
       {op?.error && <p class="tl-remark tl-error">{op.error}</p>}
       {op?.opaque && <p class="tl-remark">{OPAQUE[op.opaque]}</p>}
-      {op?.diff && <Difference diff={op.diff} />}
       {(op || call) && <Source places={placesOf(doc, node)} />}
-      {op?.diff && <OtherSource diff={op.diff} />}
       {step !== undefined && <BackwardStep index={step} />}
       {call && <Facts facts={call.metadata} />}
       <section data-panel="forward">
@@ -133,30 +132,6 @@ function Norms({ call }: { call: Call }) {
       ‖grad_output‖ {norm(call.grad_outputs)} · ‖grad_input‖ {norm(call.grad_inputs)}
       {doc.gradients?.kind === "probe" && " (probe)"}
     </button>
-  );
-}
-
-function Difference({ diff }: { diff: NonNullable<Op["diff"]> }) {
-  const errors = `Relative error ${formatNumber(diff.error, 3)}, and of the gradients ${formatNumber(diff.grad_error, 3)}.`;
-  return (
-    <p class={diff.reason ? "tl-remark tl-warning" : "tl-remark"} data-panel="diff">
-      {diff.reason
-        ? `Differs by ${diff.reason}: ${diff.message}.`
-        : `The same within the tolerance, by their ${diff.basis}.`}{" "}
-      {errors}
-    </p>
-  );
-}
-
-function OtherSource({ diff }: { diff: NonNullable<Op["diff"]> }) {
-  const range = rangeOf(useStore().state.doc, diff.site);
-  return (
-    <section data-panel="other-source">
-      <h4>
-        Second run <span class="tl-quiet">{range && `${range.file.name}:${range.line}`}</span>
-      </h4>
-      {range ? <Excerpt range={range} /> : <p class="tl-quiet">It has no op in this place.</p>}
-    </section>
   );
 }
 

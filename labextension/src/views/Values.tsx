@@ -63,7 +63,7 @@ function Card({ name, id, remark, value }: Row & { value?: Value }) {
           </button>
         )}
       </div>
-      {data && <code class="tl-data">{formatData(data)}</code>}
+      {data && data.length <= 8 && <code class="tl-data">{formatData(data)}</code>}
       {value && stats && !isScalar && (
         <div class="tl-stats">
           <div>
@@ -94,7 +94,7 @@ function Card({ name, id, remark, value }: Row & { value?: Value }) {
             : "A large parameter is read only when asked for, which needs a kernel."}
         </p>
       )}
-      {value && absence && !data && !value.deferred && <p class="tl-quiet">{absence}</p>}
+      {value && absence && !isScalar && !value.deferred && <p class="tl-quiet">{absence}</p>}
       {remark && <p class="tl-quiet">{remark}</p>}
     </div>
   );

@@ -91,7 +91,6 @@ export function Watch({ doc, kernel, host }: { doc: WatchDoc } & Omit<Options, "
     else if (event.key === "Enter") void open(doc.steps[column] ?? 0);
     else return;
     event.preventDefault();
-    event.stopPropagation();
   }
 
   const chart = (name: string, hasRows: boolean) => ({

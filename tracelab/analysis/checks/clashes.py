@@ -28,12 +28,13 @@ def clash_of(run: Run, op: OpRecord) -> Clash | None:
     for a, dim_a, b, dim_b, fix in _matched_dimensions(op, error):
         if len(a.shape) >= max(dim_a + 1, -dim_a) and len(b.shape) >= max(dim_b + 1, -dim_b):
             if a.shape[dim_a] != b.shape[dim_b]:
-                text = (
-                    f"dimension {dim_a % len(a.shape)} of {value_text(run, a)} is {a.shape[dim_a]}, "
-                    f"but dimension {dim_b % len(b.shape)} of {value_text(run, b)} is {b.shape[dim_b]}"
-                )
+                text = f"{_dimension(run, a, dim_a)}, but {_dimension(run, b, dim_b)}"
                 return Clash(text, fix.format(a=a.shape[dim_a], b=b.shape[dim_b]), [a, b])
     return None
+
+
+def _dimension(run: Run, value: ValueRecord, dim: int) -> str:
+    return f"dimension {dim % len(value.shape)} of {value_text(run, value)} is {value.shape[dim]}"
 
 
 def _matched_dimensions(
@@ -82,7 +83,8 @@ def _kinds(run: Run, op: OpRecord, attribute: str) -> Clash | None:
     for a, b in combinations(op.inputs[:4], 2):
         first, second = (dtype_text(getattr(value, attribute)) for value in (a, b))
         if first != second:
-            text = f"{value_text(run, a)} has {attribute} {first}, but {value_text(run, b)} has {second}"
+            names = value_text(run, a), value_text(run, b)
+            text = f"{names[0]} has {attribute} {first}, but {names[1]} has {second}"
             return Clash(text, f"Bring both to one {attribute} with .to(...).", [a, b])
     return None
 

@@ -35,7 +35,8 @@ def gradient_cut(flow: Dataflow) -> Iterator[FindingRecord]:
     }
     reports: dict[object, tuple[OpRecord, list[str]]] = {}
     for op, group in cuts:
-        feeds = fed.intersection(op.outputs) or (not op.outputs and via_python & {*op.inputs})
+        severed = (value for value in op.outputs if not value.requires_grad)
+        feeds = fed.intersection(severed) or (not op.outputs and via_python & {*op.inputs})
         if op.index in later or not feeds or _is_straight_through(flow, op):
             continue
         behind = flow.upstream([v for v in data_inputs(op) if v.requires_grad], with_gradient)
@@ -132,10 +133,10 @@ def _report(run: Run, op: OpRecord, names: list[str]) -> FindingRecord:
 
 
 def _is_teacher(run: Run, cut: OpRecord, names: set[str]) -> bool:
-    """A part in eval mode, under no_grad or a model of its own, is not meant to learn."""
+    """A model of its own beside one that learns, or a part in eval mode under no_grad."""
     users = [op for op in run.ops if any(value.name in names for value in op.inputs)]
     calls = [run.calls[op.call] for op in users if op.call is not None]
     roots = {call.module.root for call in calls}
     has_student = any(module.trainable and module.root not in roots for module in run.modules)
-    is_apart = has_student or not cut.grad_enabled
-    return bool(calls) and is_apart and not any(call.training for call in calls)
+    is_resting = not cut.grad_enabled and not any(call.training for call in calls)
+    return bool(calls) and (has_student or is_resting)

@@ -5,7 +5,9 @@ from __future__ import annotations
 import math
 import statistics
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import pairwise
+from typing import Any
 
 from tracelab.analysis.dataflow import Dataflow
 from tracelab.analysis.describe import path_text, shape_text, value_text
@@ -15,7 +17,8 @@ from tracelab.records import FindingRecord, OpRecord, Run, ValueRecord
 _ACTIVATIONS = [
     name + in_place
     for name in "relu relu6 hardtanh hardsigmoid hardswish threshold _threshold sigmoid tanh gelu "
-    "silu elu selu softplus hardshrink softshrink clamp clamp_min clip round floor ceil sign".split()
+    "silu elu selu softplus hardshrink softshrink clamp clamp_min clip "
+    "round floor ceil sign".split()
     for in_place in ("", "_")
 ]
 # Healthy pretrained models span up to 3,000 times, and not steadily.
@@ -27,9 +30,12 @@ _LARGEST_JUMP = 0.6  # The share of the whole change that one layer may cause.
 
 def dead(flow: Dataflow) -> Iterator[FindingRecord]:
     run = flow.run
-    activations = {op.index: op for op in flow.named(_ACTIVATIONS)}
-    if run.backward is None or not activations:
+    if run.backward is None:
         return
+    leaf_grads = [run.backward.grads[leaf] for leaf in run.backward.fed_by]
+    if 0 not in quick_norms(leaf_grads):
+        return  # Everything learns, so nothing is dead.
+    activations = {op.index: op for op in flow.named(_ACTIVATIONS)}
     steps = [
         (activations[step.op], step.incoming[0], step.outgoing[0])
         for step in run.backward.steps
@@ -71,25 +77,38 @@ def _is_all_zero(value: ValueRecord) -> bool:
 
 def vanishing_or_exploding(flow: Dataflow) -> Iterator[FindingRecord]:
     run = flow.run
-    chain = _deepest_chain(flow) if run.backward else []
-    if len(chain) < _FEWEST_LAYERS:
+    if run.backward is None:
         return
+    weights = {v: ops for v, ops in flow.parameter_uses.items() if len(v.shape) > 1}
+    if not flow.parameter_uses:  # Plain tensors as weights.
+        plain = (v for v in run.inputs if v.requires_grad and len(v.shape) > 1)
+        weights = {v: flow.consumers[v] for v in plain if v in flow.consumers}
+    if finding := _trend(run, _deepest_chain(run, {ops[-1] for ops in weights.values()})):
+        yield finding
+    elif any(len(ops) >= _FEWEST_LAYERS for ops in weights.values()):
+        every_use = {op for ops in weights.values() for op in ops}
+        if finding := _trend(run, _deepest_chain(run, every_use)):
+            # A recurrent model is meant to forget, but not to blow up.
+            yield replace(finding, severity="note") if finding.kind == "vanishing" else finding
+
+
+def _trend(run: Run, chain: list[tuple[OpRecord, ValueRecord]]) -> FindingRecord | None:
     norms = quick_norms([grad for _, grad in chain])
     layers = [(op, n) for (op, _), n in zip(chain, norms, strict=True) if n and math.isfinite(n)]
     logs = [math.log(norm) for _, norm in layers]
     if len(logs) < _FEWEST_LAYERS:
-        return
+        return None
     first, last = sorted([logs.index(min(logs)), logs.index(max(logs))])
     span = logs[first : last + 1]
     change = abs(span[-1] - span[0])
     if len(span) < _FEWEST_LAYERS or change < math.log(_SPAN):
-        return
+        return None
     jump = max(abs(b - a) for a, b in pairwise(span))
     if (
         abs(statistics.correlation(range(len(span)), span)) < _STEADINESS
         or jump > _LARGEST_JUMP * change
     ):
-        return
+        return None
     (early, early_norm), (late, late_norm) = layers[first], layers[last]
     kind, verb = ("vanishing", "shrinks") if early_norm < late_norm else ("exploding", "grows")
     message = (
@@ -99,23 +118,15 @@ def vanishing_or_exploding(flow: Dataflow) -> Iterator[FindingRecord]:
     )
     fix = "Scale the weights to suit the activation (nn.init.kaiming_normal_), or add residuals."
     between = [op.index for op, _ in layers[first + 1 : last + 1]]
-    yield run.finding(kind, "warning", early, message, fix, *between)
+    return run.finding(kind, "warning", early, message, fix, *between)
 
 
-def _deepest_chain(flow: Dataflow) -> list[tuple[OpRecord, ValueRecord]]:
-    """The longest path of layers, each with the gradient of its output.
-
-    A layer that is reused counts once: a recurrent model is meant to forget.
-    """
-    run = flow.run
-    uses = {ops[-1] for value, ops in flow.parameter_uses.items() if len(value.shape) > 1}
-    if not flow.parameter_uses:  # Plain tensors as weights.
-        weights = {v for v in run.inputs if v.requires_grad and len(v.shape) > 1}
-        uses = {flow.consumers[v][-1] for v in weights if v in flow.consumers}
+def _deepest_chain(run: Run, uses: set[OpRecord]) -> list[tuple[OpRecord, ValueRecord]]:
+    """The longest path through these layers, each with the gradient of its output."""
     if len(uses) < _FEWEST_LAYERS:
         return []
     # Each link is a depth, a layer with its gradient, and the link before it.
-    deepest: list[tuple[int, object, object]] = []
+    deepest: list[tuple[int, Any, Any]] = []
     for op in run.ops:
         before = (
             deepest[v.producer]
@@ -130,8 +141,8 @@ def _deepest_chain(flow: Dataflow) -> list[tuple[OpRecord, ValueRecord]]:
     end = max(deepest, key=lambda link: link[0])
     while end[0]:
         chain.append(end[1])
-        end = end[2]  # type: ignore[assignment]
-    return chain[::-1]  # type: ignore[return-value]
+        end = end[2]
+    return chain[::-1]
 
 
 def _layer(run: Run, op: OpRecord) -> str:

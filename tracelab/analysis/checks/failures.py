@@ -24,7 +24,9 @@ def exception(flow: Dataflow) -> Iterator[FindingRecord]:
         clash = clash_of(run, op)
         operands = clash.operands if clash else op.inputs[:3]
         message = f"{op.name} failed: {clash.text}" if clash else f"{op.name} raised {said}"
-        origins = [f"{value_text(run, v)} {shape_text(v.shape)} {origin_text(run, v)}" for v in operands]
+        origins = [
+            f"{value_text(run, v)} {shape_text(v.shape)} {origin_text(run, v)}" for v in operands
+        ]
         message = f"{message.rstrip('.')}{'. Here ' if origins else ''}{listing(origins)}."
         fix = clash.fix if clash else "Check the operands. %debug opens the failing frame."
         makers = [value.producer for value in operands if value.producer is not None]

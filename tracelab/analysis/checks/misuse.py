@@ -32,7 +32,9 @@ def broadcast(flow: Dataflow) -> Iterator[FindingRecord]:
             f"{value_text(run, row)} {shape_text(row.shape)} to ({size}, {size}), so every element "
             "meets every other."
         )
-        fix = "Give both one shape, with .squeeze(-1). If all pairs are meant, index with [None, :]."
+        fix = (
+            "Give both one shape, with .squeeze(-1). If all pairs are meant, index with [None, :]."
+        )
         yield run.finding("broadcast", "warning", op, message, fix)
 
 
@@ -55,7 +57,9 @@ def double_softmax(flow: Dataflow) -> Iterator[FindingRecord]:
     run = flow.run
     for loss in flow.named(["cross_entropy", "binary_cross_entropy_with_logits"]):
         scores = argument(loss, 0, "input")
-        maker = flow.maker(scores, BOOKKEEPING | {"getitem", "select", "narrow", "dropout"})
+        maker = flow.maker(
+            scores, BOOKKEEPING | {"getitem", "select", "narrow", "dropout", "stack", "cat"}
+        )
         if maker and maker.name.removeprefix("special_") in ("softmax", "sigmoid", "sigmoid_"):
             message = (
                 f"{maker.name} turns the scores into probabilities {shape_text(scores.shape)}, "

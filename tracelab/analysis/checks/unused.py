@@ -7,7 +7,8 @@ from collections.abc import Iterator
 
 from tracelab.analysis.dataflow import Dataflow
 from tracelab.analysis.describe import count_text, listing, module_text
-from tracelab.records import FindingRecord, ModuleRecord, OpRecord, Severity
+from tracelab.capture.modules import join
+from tracelab.records import FindingRecord, ModuleRecord, OpRecord, Severity, source_of
 
 _ROUTING = ("topk", "argmax", "nonzero", "multinomial", "bool", "item", "tolist", "index", "int")
 
@@ -42,6 +43,32 @@ def unused(flow: Dataflow) -> Iterator[FindingRecord]:
         yield FindingRecord("unused", severity, message, fix, None, module.path, module.definition)
 
 
+def discarded(flow: Dataflow) -> Iterator[FindingRecord]:
+    """`self.layer(x)` where `x = self.layer(x)` was meant."""
+    run = flow.run
+    if run.truncated or any(failure.during == "forward" for failure in run.failures):
+        return
+    layers = [call for call in run.calls if call.parent is not None and call.module.trainable]
+    if not layers:
+        return
+    wanted = {value.storage for op in run.ops for value in op.inputs} | run.held
+    wanted |= {v.storage for call in layers for v in run.calls[call.parent or 0].outputs}
+    useful = {
+        call.module
+        for call in layers
+        if not any(value.requires_grad for value in call.outputs)
+        or any(value.storage in wanted for value in call.outputs)
+    }
+    for call in {call.module: call for call in layers if call.module not in useful}.values():
+        module, source = call.module, source_of(call.stack)
+        where = f" at {source}" if source else ""
+        message = f"{module_text(module)} runs{where}, but its result is never used."
+        fix = "Assign its result, as in x = self.layer(x)."
+        yield FindingRecord(
+            "unused", "warning", message, fix, call.start, module.path, module.definition or source
+        )
+
+
 def _prefixes(module: ModuleRecord) -> list[str]:
     parts = module.path.split(".")
     return ["", *(".".join(parts[: n + 1]) for n in range(len(parts)))]
@@ -62,6 +89,7 @@ def _severity(flow: Dataflow, module: ModuleRecord, called: set[ModuleRecord]) -
 def unregistered(flow: Dataflow) -> Iterator[FindingRecord]:
     run = flow.run
     known = {v.name for m in run.modules if m.registered for v in m.parameters.values()}
+    known |= {join(m.path, name) for m in run.modules if m.registered for name in m.trainable}
     passed = {value for call in run.calls if call.parent is None for value in call.inputs}
     strays: dict[str, tuple[OpRecord, list[str]]] = {}
     for value, ops in flow.parameter_uses.items():
@@ -79,5 +107,5 @@ def unregistered(flow: Dataflow) -> Iterator[FindingRecord]:
             "not in model.parameters(), so no optimiser will see "
             f"{'it' if len(names) == 1 else 'them'}."
         )
-        fix = "Make layers in __init__, and hold them in nn.ModuleList, nn.ModuleDict or nn.Parameter."
+        fix = "Make layers in __init__, and use nn.ModuleList, nn.ModuleDict or nn.Parameter."
         yield run.finding("unregistered", "warning", op, message, fix)

@@ -143,7 +143,7 @@ class Notebook:
 
     def wait_for_idle(self):
         self.page.wait_for_function(
-            "window.jupyterapp.shell.currentWidget?.sessionContext?.session?.kernel?.status == 'idle'"
+            "jupyterapp.shell.currentWidget?.sessionContext?.session?.kernel?.status == 'idle'"
         )
 
     def evaluate(self, body, argument=None):

@@ -1,0 +1,109 @@
+"""How costs grow, and what stays bounded: python benchmarks/scale.py [NAME ...]"""
+
+import sys
+import tempfile
+from contextlib import nullcontext
+
+import torch
+from harness import describe_machine, medians, resident_megabytes, timed, tiny_ops
+from torch import nn
+
+import tracelab
+from tracelab.display import tensor_window
+
+
+def ten_times_the_ops():
+    for ops in (10_000, 100_000):
+        model, x = tiny_ops(ops)
+        tracelab.trace(lambda: None)
+        before = resident_megabytes()
+        seconds, t = timed(lambda: tracelab.trace(model, x))  # noqa: B023
+        print(f"{ops:,} ops with a probe: {seconds:.2f} s, {resident_megabytes() - before:.0f} MB")
+        del t
+
+
+def fifty_runs():
+    model, x = nn.Sequential(*(nn.Linear(512, 512) for _ in range(8))), torch.randn(512, 512)
+    sizes = []
+    for _ in range(50):
+        tracelab.trace(model, x)
+        sizes.append(resident_megabytes())
+    print(f"peak of runs 1-10 and 41-50: {max(sizes[:10]):.0f} and {max(sizes[40:]):.0f} MB")
+
+
+def torchscript():
+    def nested(depth):
+        return nn.Sequential(*(nested(depth - 1) for _ in range(10))) if depth else nn.Tanh()
+
+    for depth in (3, 4):
+        model, x = torch.jit.script(nested(depth)), torch.ones(2)
+        with torch.jit.optimized_execution(False):
+            model(x)
+            seconds, t = timed(lambda: tracelab.trace(model, x))  # noqa: B023
+        print(f"{len(t.calls):,} scripted modules: {seconds:.2f} s")
+
+
+def large_tensor():
+    t = tracelab.trace(torch.zeros, [(125, 1024, 1024)], keep="all")
+    tensor = tensor_window.readable(t._run.ops[0].outputs[0])
+    seconds, _ = timed(lambda: tensor_window.window(tensor, [60, 0, 0], [4, 256, 256], [0, 1, 2]))
+    print(f"a window of a 500 MB tensor: {seconds * 1e3:.1f} ms")
+    with tempfile.TemporaryDirectory() as folder:
+        saving, path = timed(lambda: t.save(f"{folder}/large"))
+        print(f"saving it: {saving:.1f} s, loading: {timed(lambda: tracelab.load(path))[0]:.3f} s")
+
+
+def trainer(model, x):
+    optimiser, y = torch.optim.Adam(model.parameters()), torch.randint(10, (len(x),))
+
+    def train(steps, every=None):
+        with tracelab.watch(model, every) if every else nullcontext() as w:
+            for _ in range(steps):
+                optimiser.zero_grad()
+                nn.functional.cross_entropy(model(x), y).backward()
+                optimiser.step()
+                yield w
+
+    return train
+
+
+def watch_overhead():
+    blocks = [(nn.Conv2d(a, 32, 3), nn.BatchNorm2d(32), nn.ReLU()) for a in (3, 32, 32)]
+    head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 10)
+    wide = nn.Linear(784, 512), nn.ReLU(), nn.Linear(512, 512), nn.ReLU(), nn.Linear(512, 10)
+    for name, model, x in [
+        ("small CNN", nn.Sequential(*sum(blocks, ()), *head), torch.randn(32, 3, 24, 24)),
+        ("MLP", nn.Sequential(*wide), torch.randn(256, 784)),
+        (
+            "tiny MLP",
+            nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 10)),
+            torch.randn(8, 8),
+        ),
+    ]:
+        train = trainer(model, x)
+        runs = {every: lambda t=train, e=every: list(t(50, e)) for every in (None, 50)}
+        times = medians(runs, 7)
+        print(
+            f"watch, {name}, {times[None] * 20:.1f} ms a step: {times[50] / times[None] - 1:+.1%}"
+        )
+
+
+def watch_memory():
+    for step, w in enumerate(trainer(nn.Linear(8, 10), torch.randn(8, 8))(100_000, 50), 1):
+        if step in (10_000, 100_000):
+            print(f"watch, step {step:,}: {resident_megabytes():.0f} MB, {len(w.steps)} samples")
+
+
+if __name__ == "__main__":
+    describe_machine()
+    everything = [
+        ten_times_the_ops,
+        fifty_runs,
+        torchscript,
+        large_tensor,
+        watch_overhead,
+        watch_memory,
+    ]
+    for benchmark in everything:
+        if benchmark.__name__ in sys.argv or len(sys.argv) == 1:
+            benchmark()

@@ -1,0 +1,9 @@
+import base from "./base.css";
+import frame from "./frame.css";
+import graph from "./graph.css";
+import inspector from "./inspector.css";
+import covers from "./covers.css";
+import plots from "./plots.css";
+import narrow from "./narrow.css";
+
+export default [base, frame, graph, inspector, covers, plots, narrow].join("\n");

@@ -1,0 +1,36 @@
+import { formatNumber } from "../format";
+import { framesOf, rangeOf } from "../graph/sources";
+import { Excerpt } from "./Source";
+import { useStore } from "./state";
+
+/** For a diff: the two runs' sources side by side, at the selection's first change. */
+export function Comparison() {
+  const { node, state } = useStore();
+  const [start, end] = node?.ops ?? [0, 0];
+  const inside = Object.entries(state.doc.ops).flatMap(([key, op]) =>
+    start <= Number(key) && Number(key) < end ? op : [],
+  );
+  const op = inside.find(({ diff }) => diff?.reason) ?? inside.at(-1);
+  if (!op?.diff) return null;
+  const { reason, message, basis, site, other, grad_error } = op.diff;
+  const sides = [
+    { title: `First run: ${op.name}`, range: framesOf(state.doc, op.stack)[0] },
+    { title: `Second run: ${other ?? "no op here"}`, range: rangeOf(state.doc, site) },
+  ];
+  return (
+    <div class="tl-comparison" data-panel="diff">
+      {sides.map(({ title, range }) => (
+        <div>
+          <h4>
+            {title} <span class="tl-quiet">{range && `${range.file.name}:${range.line}`}</span>
+          </h4>
+          {range && <Excerpt range={range} />}
+        </div>
+      ))}
+      <p class={reason ? "tl-remark tl-warning" : "tl-remark"}>
+        {reason ? `Here ${message}.` : `The same within the tolerance, comparing ${basis}.`}
+        {grad_error !== null && ` The gradients' relative error is ${formatNumber(grad_error, 3)}.`}
+      </p>
+    </div>
+  );
+}

@@ -1,0 +1,1 @@
+"""What `%load_ext tracelab` adds to IPython."""

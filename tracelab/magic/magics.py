@@ -1,0 +1,109 @@
+"""%trace and %%trace."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+from IPython.core.error import UsageError
+from IPython.core.magic import (
+    Magics,
+    line_cell_magic,
+    magics_class,
+    needs_local_scope,
+    no_var_expand,
+)
+
+from tracelab.api import Recording
+from tracelab.capture import source
+from tracelab.capture.patches import running_recorder
+from tracelab.capture.session import hide_own_frames
+from tracelab.magic.completion import complete
+from tracelab.magic.options import parse_options
+from tracelab.magic.program import Program
+from tracelab.records import one_line
+from tracelab.traces import Trace
+
+
+@magics_class
+class TraceMagics(Magics):
+    running_cell = ""
+
+    def note_cell(self, info: Any) -> None:
+        self.running_cell = info.raw_cell
+        source.note_cell(info.raw_cell, getattr(info, "cell_id", None))
+
+    @no_var_expand
+    @needs_local_scope
+    @line_cell_magic
+    def trace(self, line: str, cell: str | None = None, local_ns: Any = None) -> Trace | None:
+        """Run code once, and show it as a graph with its source, tensors and gradients.
+
+        Usage::
+
+            %trace [options] model(x)
+            %trace [options] y = model(x)     # Assignments stay, as with %time.
+            t = %trace -o model(x)
+
+            %%trace [options]
+            loss = criterion(model(x), y)
+            loss.backward()
+
+        Options, which must come first:
+
+        -o
+            Return the Trace. Without it nothing is returned; tracelab.last() has it.
+        --no-backward
+            Run no probe. A probe is a backward pass that leaves .grad alone. It
+            runs when the code has no backward pass of its own.
+        --keep shapes|stats|auto|all|GLOB[,GLOB...]
+            What to keep of each tensor. The default, auto, keeps tensors up to
+            tracelab.settings.memory_budget. Globs name modules, as in encoder.*
+        --break nan|GLOB
+            Enter the debugger at the op that makes a NaN or inf, or at the first
+            op of each call of a matching module.
+        --ignore KIND[,KIND...]
+            Leave out these kinds of finding, such as unused.
+        --meta KEY=VALUE
+            Add a note to the trace's metadata. It may be repeated.
+        --symbolic
+            Trace sizes and .item() too, so that a replay follows them.
+        --
+            End the options, for code that begins like one.
+        """
+        __tracebackhide__ = True
+        shell: Any = self.shell
+        options, returns, code = parse_options(line)
+        if cell is not None and code and not code.startswith("#"):
+            raise UsageError(
+                f"%%trace takes only options on its first line. Move {code!r} below it."
+            )
+        if running_recorder():
+            raise UsageError(
+                "A trace is already running, and traces cannot be nested. Remove the inner one."
+            )
+        try:
+            recording = Recording(**options)
+        except (TypeError, ValueError) as error:
+            raise UsageError(str(error)) from None
+        namespace = shell.user_ns if local_ns is None else local_ns
+        program = Program(
+            shell, self.running_cell, code if cell is None else cell, cell is not None
+        )
+        title = one_line(code if cell is None else cell.strip().split("\n")[0], 80)
+        trace = recording._begin(title, sys._getframe(), None, [namespace, shell.user_ns])
+        try:
+            recording._run(program.run, (shell.user_ns, namespace), {})
+        except Exception as error:
+            trace._ipython_display_()
+            hide_own_frames(error)
+            raise
+        trace._ipython_display_()
+        return trace if returns else None
+
+
+def install(shell: Any) -> None:
+    magics = TraceMagics(shell)
+    shell.register_magics(magics)
+    shell.events.register("pre_run_cell", magics.note_cell)
+    shell.Completer.custom_matchers.append(complete)
