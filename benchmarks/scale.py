@@ -13,6 +13,7 @@ from tracelab.display import tensor_window
 
 
 def ten_times_the_ops():
+    tracelab.trace(*tiny_ops(10))  # The first trace loads the library.
     for ops in (10_000, 100_000):
         model, x = tiny_ops(ops)
         tracelab.trace(lambda: None)
@@ -71,7 +72,10 @@ def watch_overhead():
     blocks = [(nn.Conv2d(a, 32, 3), nn.BatchNorm2d(32), nn.ReLU()) for a in (3, 32, 32)]
     head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 10)
     wide = nn.Linear(784, 512), nn.ReLU(), nn.Linear(512, 512), nn.ReLU(), nn.Linear(512, 10)
+    layers = (nn.TransformerEncoderLayer(128, 4, 512, batch_first=True) for _ in range(2))
+    encoder = nn.Sequential(*layers, nn.Flatten(), nn.Linear(64 * 128, 10))
     for name, model, x in [
+        ("transformer", encoder, torch.randn(16, 64, 128)),
         ("small CNN", nn.Sequential(*sum(blocks, ()), *head), torch.randn(32, 3, 24, 24)),
         ("MLP", nn.Sequential(*wide), torch.randn(256, 784)),
         (
@@ -82,7 +86,7 @@ def watch_overhead():
     ]:
         train = trainer(model, x)
         runs = {every: lambda t=train, e=every: list(t(50, e)) for every in (None, 50)}
-        times = medians(runs, 7)
+        times = medians(runs, 5)
         print(
             f"watch, {name}, {times[None] * 20:.1f} ms a step: {times[50] / times[None] - 1:+.1%}"
         )

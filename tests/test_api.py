@@ -186,6 +186,15 @@ def test_several_models_a_loss_and_a_backward():
     assert tracelab.last() is t
 
 
+def test_zero_grad_adds_no_ops():
+    model = mlp()
+    model(torch.ones(4)).sum().backward()
+    with tracelab.record() as t:
+        model.zero_grad()
+        model(torch.ones(4))
+    assert [op.name for op in t.ops] == ["ones", "linear", "relu", "linear"]
+
+
 def test_a_method_of_a_model_has_the_model_as_its_root():
     class Codec(nn.Module):
         def __init__(self):

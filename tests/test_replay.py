@@ -175,7 +175,8 @@ def test_state_that_a_replay_cannot_repeat(function, cause):
 
 
 def test_a_frozen_script_module():
-    frozen = torch.jit.freeze(torch.jit.script(Scripted().eval()))
+    with torch.jit.optimized_execution(True):
+        frozen = torch.jit.freeze(torch.jit.script(Scripted().eval()))
     assert torch.equal(tracelab.trace(frozen, OLD)(NEW), frozen(NEW))
 
 

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from typing import Any
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
-from tracelab.api import last, load, record, trace
-from tracelab.config import settings
-from tracelab.diff import Diff
-from tracelab.errors import ReplayError
-from tracelab.handles import Call, Finding, Op, Value
-from tracelab.records import SourceRange
-from tracelab.traces import Trace
-from tracelab.watching import Watch, watch
+if TYPE_CHECKING:
+    from tracelab.api import last, load, record, trace
+    from tracelab.config import settings
+    from tracelab.diff import Diff
+    from tracelab.errors import ReplayError
+    from tracelab.handles import Call, Finding, Op, Value
+    from tracelab.records import SourceRange
+    from tracelab.traces import Trace
+    from tracelab.watching import Watch, watch
 
 __version__ = "0.1.0"
 __all__ = [
@@ -31,6 +33,28 @@ __all__ = [
     "trace",
     "watch",
 ]
+# Each part loads on first use, so a script that never traces pays nothing for the import.
+_HOMES = {
+    "api": ("last", "load", "record", "trace"),
+    "config": ("settings",),
+    "diff": ("Diff",),
+    "errors": ("ReplayError",),
+    "handles": ("Call", "Finding", "Op", "Value"),
+    "records": ("SourceRange",),
+    "traces": ("Trace",),
+    "watching": ("Watch", "watch"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for home, names in _HOMES.items():
+        if name in names:
+            return globals().setdefault(name, getattr(import_module(f"tracelab.{home}"), name))
+    raise AttributeError(f"module 'tracelab' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__
 
 
 def load_ipython_extension(shell: Any) -> None:

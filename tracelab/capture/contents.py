@@ -252,8 +252,8 @@ def _rough_norms(values: Sequence[ValueRecord]) -> dict[ValueRecord, float]:
     waiting = {
         h: d for h in helds.values() if h.rough_norm is None and (d := h.current()) is not None
     }
-    for held, norm in zip(waiting, rough_norms(list(waiting.values())), strict=True):
-        held.rough_norm = norm
+    for held, fresh in zip(waiting, rough_norms(list(waiting.values())), strict=True):
+        held.rough_norm = fresh
     norms = {value: norm for value, held in helds.items() if (norm := held.rough_norm) is not None}
     return {value: norm * (norm > 1e-12) for value, norm in norms.items() if math.isfinite(norm)}
 

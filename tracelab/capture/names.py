@@ -70,11 +70,13 @@ def locals_of(frame: FrameType) -> Mapping[str, Any]:
     return copy
 
 
-def variable_name(obj: object, frames: Iterable[FrameType]) -> str | None:
+def variable_name(
+    obj: object, frames: Iterable[FrameType], depths: Iterable[int] = (0, 2)
+) -> str | None:
     """The variable that holds `obj`, in the innermost frame that has one."""
     frames = list(frames)
     namespaces = [locals_of(frame) for frame in frames] + [frame.f_globals for frame in frames[:1]]
-    for depth in (0, 2):
+    for depth in depths:
         for namespace in namespaces:
             name = index_names(namespace, depth).get(id(obj))
             if name and name != "self":

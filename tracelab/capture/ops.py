@@ -18,14 +18,14 @@ class Kind(enum.IntEnum):
     EXTRACT = 1  # Hands the contents to Python: item, tolist, bool.
     EXPORT = 2  # Hands the memory to another library.
     FLAG = 3  # Changes requires_grad, not the contents.
-    GET_GRAD = 4
-    IMPORT = 5  # Makes a tensor of memory that another library can write to.
-    IGNORE = 6  # This and the kinds below it are never recorded as plain ops.
-    SIZE = 7
-    BACKWARD = 8
-    GRAD = 9
-    OPEN = 10  # Written in Python, and worth seeing step by step.
-    RETAIN = 11
+    IMPORT = 4  # Makes a tensor of memory that another library can write to.
+    IGNORE = 5  # This and the kinds below it are never recorded as plain ops.
+    SIZE = 6
+    BACKWARD = 7
+    GRAD = 8
+    OPEN = 9  # Written in Python, and worth seeing step by step.
+    RETAIN = 10
+    GET_GRAD = 11
 
 
 Finder = Callable[[tuple[Any, ...], dict[str, Any]], list[Tensor]]

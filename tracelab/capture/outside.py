@@ -33,6 +33,7 @@ class Outside:
         self._before = [dict(namespace) for namespace in namespaces]
         self._originals = {id(namespace) for namespace in namespaces}
         self._indexes: dict[int, dict[int, str]] = {}
+        self._grads: dict[int, tuple[weakref.ref[Tensor], Tensor]] = {}
         self._from_threads: dict[int, tuple[weakref.ref[Tensor], nn.Module, list[Tensor]]] = {}
 
     def entering(self, tensor: Tensor, name: str) -> Entry:
@@ -54,11 +55,24 @@ class Outside:
         for tensor in tensors_in(result):
             self._from_threads[id(tensor)] = weakref.ref(tensor), module, tensors_in(inputs)
 
+    def note_grad(self, owner: Tensor, grad: Tensor) -> None:
+        """Reading `.grad` becomes an op only if the gradient is used. `zero_grad` just looks."""
+        self._grads[id(grad)] = weakref.ref(grad), owner
+
+    def forget_grads(self) -> None:
+        """A backward pass is about to add to them in place."""
+        for ref, _ in self._grads.values():
+            if (grad := ref()) is not None and (entry := self.tracker.find(grad)):
+                self.tracker.store.preserve(entry.block)
+                del self.tracker.entries[id(grad)]
+
     def explain(self, tensor: Tensor) -> Entry:
         argument, self.argument = self.argument, None
         recorder = self.recorder
         if owned := recorder.modules.owner(tensor):
             return self.tracker.add_outside(tensor, *owned)
+        if (read := self._grads.get(id(tensor))) and read[0]() is tensor:
+            return self._made_by("grad", None, tensor, [read[1]])
         if internals.is_wrapped(tensor):
             return self._made_by("transform", "torch.func", tensor, [internals.unwrapped(tensor)])
         if (wrapper := self.tracker.wrappers.get(address_of(tensor))) is not None:
@@ -94,9 +108,10 @@ class Outside:
         if tensor.is_meta and not argument:  # It has no contents to account for.
             return self.tracker.add_outside(tensor, "buffer", "placeholder")
         frames = user_frames(sys._getframe(), self.recorder.stacks.scopes[0].frame)
-        name = argument or variable_name(tensor, frames) or "tensor"
+        is_weight = isinstance(tensor, nn.Parameter)  # There are many, and their module names them.
+        name = argument or variable_name(tensor, frames, (0,) if is_weight else (0, 2)) or "tensor"
         entry = self._input(tensor, name, renameable=not argument)
-        if not self.is_quiet and entry.value.role != "parameter":  # A layer under construction.
+        if not self.is_quiet and not is_weight:  # A layer under construction.
             message = (
                 f"No recorded op made {name if name != 'tensor' else 'a tensor here'}. It comes "
                 "from before the trace, or from code that tracelab cannot see: another thread, "

@@ -65,7 +65,6 @@ class Recorder(TorchFunctionMode):
         self._last_has_graph = False
         self.failed: tuple[BaseException, OpRecord] | None = None
         self.retaining: list[Tensor] = []  # A probe would write to the `.grad` of these.
-        self.grads: list[Entry] = []  # Tensors that were read from `.grad`.
         self.exported: list[ValueRecord] = []  # Values that went to NumPy.
         self.reseeded = False
         self.met_numpy = False
@@ -214,8 +213,6 @@ class Recorder(TorchFunctionMode):
         """Record what an op wrote and returned. False if it was no op after all."""
         tracker = self.tracker
         changed = [write for write in written if write.has_happened()]
-        if info.kind is Kind.GET_GRAD and (result is None or tracker.find(result)):
-            result = None
         returned = tensors_in(result) if info.kind not in (Kind.FLAG, Kind.EXTRACT) else []
         if returned and not isinstance(result, Tensor):
             op.unpacked = len(returned)
@@ -234,8 +231,6 @@ class Recorder(TorchFunctionMode):
             self.exported += op.inputs
         elif info.kind is Kind.IMPORT and not isinstance(args[0] if args else None, Tensor):
             tracker.expose(result)
-        elif info.kind is Kind.GET_GRAD and op.outputs:
-            self.grads.append(tracker.entry(result))
         elif not op.outputs and not op.opaque:
             self.run.ops.pop()
             if (
@@ -277,6 +272,8 @@ class Recorder(TorchFunctionMode):
         result = func(*args, **kwargs)
         if info.kind is Kind.RETAIN:
             self.retaining.append(args[0])
+        elif info.kind is Kind.GET_GRAD and result is not None:
+            self.outside.note_grad(args[0], result)
         elif info.kind is Kind.SIZE and args and (entry := self.tracker.find(args[0])):
             self._note_read(entry.value, func, args[1:], kwargs, result)
         return result

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from tracelab.capture.structure import ATOMS
 from tracelab.records import ValueRecord
 
 Build = Callable[[Sequence[Any]], Any]
@@ -25,6 +26,8 @@ class Template:
 
     def _builder(self, obj: Any, value_of: Any, around: tuple[int, ...]) -> Build | None:
         """None where nothing in `obj` comes from the run."""
+        if type(obj) in ATOMS:
+            return None
         if (value := value_of(obj)) is not None:
             self.values.append(value)
             place = len(self.values) - 1

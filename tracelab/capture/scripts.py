@@ -133,8 +133,6 @@ class _Inliner:
     ) -> Walk:
         run = self.recorder.run
         method = internals.script_method(owner, node.s("name"))
-        if method is None:
-            return self._op(node, node.s("name"), around, _joined(arguments))
         place = _Place(owner, module, around.call, self._stack(node, around))
         record = self.recorder.modules.records.get(id(module))
         if record is None or module is around.module or around.call is None:

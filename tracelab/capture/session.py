@@ -10,6 +10,7 @@ from datetime import UTC, datetime
 from types import FrameType, TracebackType
 from typing import Any, final
 
+import numpy
 import torch
 from torch import Tensor, nn
 
@@ -233,10 +234,7 @@ class Session:
             roots = tensors_in(args[0])
             values = [tracker.entry(root).value for root in roots]
             listener.arm([internals.unwrapped(root).grad_fn for root in roots])
-            for entry in recorder.grads:  # Autograd is about to add to these in place.
-                self.store.preserve(entry.block)
-                tracker.entries.pop(id(entry()), None)
-            recorder.grads.clear()
+            recorder.outside.forget_grads()
         if not is_inner:
             self.ran_backward = True
             self.run.losses += values
@@ -272,9 +270,8 @@ class _Wants:
 
 
 def _python_random_state() -> Any:
-    numpy_random = sys.modules.get("numpy.random")
-    state = numpy_random.get_state() if numpy_random else None
-    return random.getstate(), state and repr(state[2:]), state and state[1].tobytes()
+    _, key, *position = numpy.random.get_state()
+    return random.getstate(), bytes(key), position  # type: ignore[arg-type]
 
 
 def hide_own_frames(error: BaseException) -> None:

@@ -9,12 +9,12 @@ from typing import Any
 
 from torch import Tensor
 
-_ATOMS = frozenset({int, float, bool, str, bytes, type(None)})
+ATOMS = frozenset({int, float, bool, str, bytes, type(None)})
 
 
 def children(obj: Any) -> Iterable[tuple[Any, Any]] | None:
     """The keys and items of a container, or None for anything else."""
-    if type(obj) in _ATOMS:
+    if type(obj) in ATOMS:
         return None
     if isinstance(obj, list | tuple):
         return enumerate(obj)
@@ -51,7 +51,7 @@ def flatten(
     before, around = len(tensors), (*around, id(obj))
     nesting = {
         key: None
-        if type(item) in _ATOMS
+        if type(item) in ATOMS
         else flatten(item, name + accessor(obj, key), tensors, names, around)
         for key, item in items
     }

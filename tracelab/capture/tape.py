@@ -11,6 +11,7 @@ import sys
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -26,7 +27,7 @@ from tracelab.capture.results import Template
 from tracelab.capture.session import Session
 from tracelab.capture.source import LiveCode
 from tracelab.capture.stacks import user_frames
-from tracelab.capture.structure import tensors_in
+from tracelab.capture.structure import ATOMS, tensors_in
 
 _LONGEST = 4096
 
@@ -112,7 +113,15 @@ class Tape(TorchFunctionMode):
                 return True
             return None
 
-        arguments = Template((args, kwargs), source_of).build
+        arguments: Any
+        if all(isinstance(arg, Tensor) for arg in args) and ATOMS.issuperset(
+            map(type, kwargs.values())
+        ):
+            for arg in args:  # The usual case, and it runs at every step.
+                source_of(arg)
+            arguments = partial(_positional, kwargs)
+        else:
+            arguments = Template((args, kwargs), source_of).build
         user = next(user_frames(frame), None)
         device = next((s.device.type for s in sources if isinstance(s, Tensor)), "cpu")
         autocast = autocast_state(device) if internals.any_autocast() else None
@@ -159,6 +168,10 @@ class Tape(TorchFunctionMode):
         places = [place for loss in losses if (place := self.place_of(loss))]
         first_call = next(i for i, entry in enumerate(self.entries) if entry.state)
         return [results[at][number] for at, number in places] or results[first_call]
+
+
+def _positional(kwargs: Kwargs, tensors: list[Tensor]) -> tuple[Args, Kwargs]:
+    return tuple(tensors), kwargs
 
 
 def _copy(tensor: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import random
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -115,10 +116,12 @@ def needs_compiler(module_name: str) -> bool:
 
 def constant_node(number: float) -> Any:
     """What stands behind a torch.SymInt or SymFloat that is just a number."""
+    state = random.getstate()  # These imports draw from it.
     import sympy
     from torch.fx.experimental.sym_node import SymNode
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
+    random.setstate(state)
     return SymNode(sympy.sympify(number), ShapeEnv(), type(number), number, constant=number)
 
 
@@ -155,8 +158,7 @@ def script_child(module: Any, name: str) -> Any:
 
 
 def script_method(module: Any, name: str) -> Any:
-    """None where freezing has taken the method away."""
-    return module._get_method(name) if module._has_method(name) else None
+    return module._get_method(name)
 
 
 def is_batched(tensor: Tensor) -> bool:

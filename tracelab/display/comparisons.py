@@ -8,7 +8,8 @@ from typing import Any
 from tracelab.analysis.diff import Comparison
 from tracelab.display.requests import Answers
 from tracelab.records import Run, source_of
-from tracelab.storage.encode import Encoder, Json
+from tracelab.storage.encode import Encoder
+from tracelab.storage.rows import Json
 
 _MOST_POINTS = 300
 

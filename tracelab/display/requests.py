@@ -10,7 +10,8 @@ from tracelab.capture.source import ipython_shell
 from tracelab.display import tensor_window
 from tracelab.records import Run, ValueRecord, source_of
 from tracelab.storage import document
-from tracelab.storage.encode import Encoder, Ids, Json
+from tracelab.storage.encode import Encoder, Ids
+from tracelab.storage.rows import Json
 
 Reply = tuple[Json, list[bytes]]
 _MOST_HITS = 30

@@ -29,7 +29,7 @@ from tracelab.records import (
     Step,
     ValueRecord,
 )
-from tracelab.storage.encode import Json
+from tracelab.storage.rows import Json
 
 T = TypeVar("T")
 MakeContents = Callable[[ValueRecord, Stats | None, str | None], Contents]

@@ -18,7 +18,8 @@ from tracelab.analysis.picture import first_open
 from tracelab.capture.contents import prepare_stats
 from tracelab.config import check_metadata
 from tracelab.records import Run
-from tracelab.storage.encode import Encoder, Ids, Json
+from tracelab.storage.encode import Encoder, Ids
+from tracelab.storage.rows import Json
 
 Extend = Callable[[Encoder], Json]
 FORMAT, VERSION = "tracelab", 1

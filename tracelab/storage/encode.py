@@ -6,16 +6,14 @@ a bounded summary, and a piece that the explorer asks for later.
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from collections.abc import Iterable
 from functools import cached_property
 from typing import Any
 
-from tracelab.analysis import rules
 from tracelab.analysis.costs import running_totals
 from tracelab.analysis.dataflow import BOOKKEEPING
-from tracelab.analysis.describe import argument_text, dtype_text, variable_of
+from tracelab.analysis.describe import argument_text
 from tracelab.analysis.hierarchy import Hierarchy, Node
 from tracelab.analysis.modules import parameters_of
 from tracelab.capture.contents import prepare_stats
@@ -32,12 +30,11 @@ from tracelab.records import (
     ValueRecord,
     source_of,
 )
+from tracelab.storage.rows import Json, Rows
 
-Json = Any
 TABLES = ("files", "sites", "stacks", "modules", "calls", "ops", "values", "steps", "nodes")
 _CONTEXT_LINES = 5
 _MOST_LISTED = 64  # Of one op's inputs or outputs, in a view.
-_TINY_GRAPH, _TINY_TENSOR, _WORKED_TENSOR = 60, 16, 64
 
 
 class Ids:
@@ -80,6 +77,7 @@ class Encoder:
         self.run = ids.run
         self.tree = ids.tree
         self.exact = exact
+        self.rows = Rows(ids.run, exact)
         self.tables: dict[str, dict[Any, Json]] = {name: {} for name in TABLES}
         self._values: dict[int, ValueRecord] = {}
 
@@ -88,7 +86,7 @@ class Encoder:
         values = self._values.values()
         wanted = [v for v in values if self.exact or not (v.contents and v.contents.is_deferred())]
         prepare_stats([*wanted, *scan])
-        self.tables["values"] = {value.index: self._describe(value) for value in values}
+        self.tables["values"] = {value.index: self.rows.value(value) for value in values}
         return self.tables
 
     def open(self, node: Node) -> list[Node]:
@@ -110,7 +108,9 @@ class Encoder:
         if node.id in self.tables["nodes"]:
             return self.tables["nodes"][node.id]
         run, tree = self.run, self.tree
-        cost = {k: self._number(t[node.end] - t[node.start]) for k, t in self.ids.totals.items()}
+        cost = {
+            k: self.rows.number(t[node.end] - t[node.start]) for k, t in self.ids.totals.items()
+        }
         row: Json = {
             "kind": node.kind,
             "label": node.label,
@@ -176,10 +176,10 @@ class Encoder:
                 "outgoing": self.values(step.outgoing),
                 **({"after": step.after} if self.exact else {}),
             }
-        if row["steps"] and (rule := op.rule or self._rule(op)):
+        if row["steps"] and (rule := op.rule or self.rows.rule(op)):
             row["rule"] = rule
         if self.exact:
-            row["args"], row["kwargs"] = self._nested(op.args), self._nested(op.kwargs)
+            row["args"], row["kwargs"] = self.rows.nested(op.args), self.rows.nested(op.kwargs)
             row["seconds"], row["writes"] = op.seconds, op.writes
 
     def call(self, call: CallRecord) -> None:
@@ -207,7 +207,7 @@ class Encoder:
             "metadata": check_metadata(call.metadata),
         }
         if self.exact:
-            row["nesting"] = self._nested([call.args, call.kwargs, call.result])
+            row["nesting"] = self.rows.nested([call.args, call.kwargs, call.result])
 
     def module(self, module: ModuleRecord) -> int:
         index = self.ids.modules[module]
@@ -290,103 +290,3 @@ class Encoder:
         ops = self.run.ops[node.start : node.end]
         used = {v.name: v for op in ops for v in op.inputs if v.role == "parameter"}
         return sum(value.numel for value in used.values())
-
-    def _describe(self, value: ValueRecord) -> Json:
-        contents = value.contents
-        grad = self.run.grad(value) if value.index >= 0 else None
-        row: Json = {
-            "name": variable_of(self.run, value),
-            "role": value.role,
-            "shape": list(value.shape),
-            "dtype": dtype_text(value.dtype),
-            "device": str(value.device),
-            "requires_grad": value.requires_grad,
-            "producer": value.producer,
-            "grad": grad and grad.index,
-            "absence": contents.absence() if contents else _why_no_contents(value),
-        }
-        if contents and contents.is_deferred():
-            row["deferred"] = True
-        elif stats := value.stats:
-            numbers = map(self._number, (stats.min, stats.max, stats.mean, stats.std, stats.norm))
-            row["stats"] = [*numbers, stats.nan, stats.inf, stats.zeros]
-            row["histogram"] = stats._histogram
-        if len(self.run.ops) <= _TINY_GRAPH and value.numel <= _TINY_TENSOR:
-            if (data := self._elements(value.tensor)) is not None:
-                row["data"] = data
-        if value.role == "number" and value.producer is not None:
-            if (number := self.run.ops[value.producer].result) is not None:
-                row["data"] = [self._number(number)]
-        if self.exact:
-            row["storage"], row["earlier"] = value.storage, value.earlier
-        if value.same_as:
-            row["same_as"] = value.same_as.index
-        return row
-
-    def _elements(self, tensor: Any) -> Json:
-        if tensor is None or str(tensor.layout) != "torch.strided" or tensor.is_nested:
-            return None
-        if tensor.is_complex() or tensor.is_quantized or type(tensor).__name__ != "Tensor":
-            return None
-        return [self._number(float(number)) for number in tensor.flatten().tolist()]
-
-    def _rule(self, op: OpRecord) -> Json:
-        rule = rules.rule_for(op)
-        if not rule or not rule.backward:
-            return None
-        values = {k: v for k, v in rule.operands.items() if isinstance(v, ValueRecord)}
-        row = {
-            "forward": rule.forward,
-            "names": {letter: variable_of(self.run, value) for letter, value in values.items()},
-            "backward": rule.backward,
-        }
-        is_small = all(value.numel <= _WORKED_TENSOR for value in [*values.values(), *op.outputs])
-        if (
-            is_small
-            and len(self.run.ops) <= _TINY_GRAPH
-            and (worked := rules.work_out(self.run, op, rule))
-        ):
-            row["numbers"] = {name: self._array(n) for name, n in worked.numbers.items()}
-            row["results"] = {name: self._array(n) for name, n in worked.gradients.items()}
-        return row
-
-    def _array(self, number: Any) -> Json:
-        if isinstance(number, int | float):
-            return {"shape": [], "data": [self._number(number)]}
-        return {"shape": list(number.shape), "data": self._elements(number) or []}
-
-    def _number(self, number: float | None) -> Json:
-        """JSON has no NaN or inf, so they travel as strings."""
-        if number is None or isinstance(number, int):
-            return number
-        if not math.isfinite(number):
-            return str(number)
-        return number if self.exact else float(f"{number:.7g}")
-
-    def _nested(self, item: Any) -> Json:
-        """Arguments and nestings, with every container tagged so that its type survives."""
-        if isinstance(item, ValueRecord):
-            return {"value": item.index}
-        if isinstance(item, list):
-            return [self._nested(each) for each in item]
-        if isinstance(item, tuple):
-            return {"tuple": [self._nested(each) for each in item]}
-        if isinstance(item, dict):
-            return {"dict": [[self._nested(k), self._nested(v)] for k, v in item.items()]}
-        if isinstance(item, slice):
-            return {"slice": self._nested([item.start, item.stop, item.step])}
-        if isinstance(item, float) and not math.isfinite(item):
-            return {"float": str(item)}
-        if item is None or isinstance(item, bool | int | float | str):
-            return item
-        return {"text": argument_text(self.run, item)}
-
-
-def _why_no_contents(value: ValueRecord) -> str:
-    if value.role == "inlined":
-        return "It lies inside TorchScript, where values cannot be seen."
-    if value.role == "number":
-        return "It is a Python number."
-    if str(value.device) == "meta":
-        return "A meta tensor has no contents."
-    return "Only its shape was kept: the trace used keep='shapes', or it lies inside torch.func."

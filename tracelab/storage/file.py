@@ -11,7 +11,8 @@ from tqdm.auto import tqdm
 from tracelab.records import Run, ValueRecord
 from tracelab.storage import archive, document
 from tracelab.storage.decode import Decoder
-from tracelab.storage.encode import Ids, Json
+from tracelab.storage.encode import Ids
+from tracelab.storage.rows import Json
 from tracelab.storage.tensors import Stored, is_storable, member_name, to_bytes
 
 

@@ -11,7 +11,7 @@ from tracelab.records import Run
 from tracelab.storage import file
 from tracelab.storage.decode import checked, number
 from tracelab.storage.document import VERSION
-from tracelab.storage.encode import Json
+from tracelab.storage.rows import Json
 
 FORMAT = "tracelab-watch"
 

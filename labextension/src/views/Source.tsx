@@ -4,6 +4,7 @@ import { targetAt, toCharacters, toUnits, type Place, type Range } from "../grap
 import { useStore } from "./state";
 
 const CONTEXT = 2;
+const MOST_FRAMES = 5;
 const MOST_LINES = 200;
 const shortName = ({ file, line }: Range) => `${file.name.split(/[\\/]/).at(-1)}:${line}`;
 
@@ -19,6 +20,16 @@ export function Source({ places }: { places: Place[] }) {
   }, [inCell?.file, inCell?.line, inCell?.col, inCell?.endLine, inCell?.endCol]);
 
   const status = place?.range.file.is_cell ? host?.status(place.range.file) : undefined;
+  const stack = (
+    <div class="tl-stack" role="group" aria-label="Stack, innermost first">
+      {places.map(({ label, range }, at) => (
+        <button aria-pressed={at === chosen} title={range.file.name} onClick={() => choose(at)}>
+          {label === "<module>" ? "" : `${label.split("<locals>.").at(-1)} `}
+          <span class="tl-quiet">{shortName(range)}</span>
+        </button>
+      ))}
+    </div>
+  );
   return (
     <section data-panel="source">
       <h4>
@@ -46,15 +57,13 @@ export function Source({ places }: { places: Place[] }) {
       {status === "missing" && (
         <p class="tl-remark">The cell was edited or removed. This is the text as it ran.</p>
       )}
-      {places.length > 1 && (
-        <div class="tl-stack" role="group" aria-label="Stack, innermost first">
-          {places.map(({ label, range }, at) => (
-            <button aria-pressed={at === chosen} title={range.file.name} onClick={() => choose(at)}>
-              {label === "<module>" ? "" : `${label} `}
-              <span class="tl-quiet">{shortName(range)}</span>
-            </button>
-          ))}
-        </div>
+      {places.length > MOST_FRAMES ? (
+        <details>
+          <summary>Stack: {places.length} frames</summary>
+          {stack}
+        </details>
+      ) : (
+        places.length > 1 && stack
       )}
     </section>
   );
