@@ -1,5 +1,6 @@
-"""Run by each of two processes: python ranks.py FOLDER RANK. See test_distributed.py."""
+"""What each rank runs in test_distributed.py."""
 
+import os
 import sys
 from datetime import timedelta
 
@@ -71,4 +72,4 @@ def main(folder, rank):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]))
+    main(sys.argv[1], int(os.environ["RANK"]))

@@ -1,4 +1,4 @@
-"""Two real processes, on gloo over loopback."""
+"""Two real processes under torchrun, on gloo over loopback."""
 
 import os
 import subprocess
@@ -14,16 +14,18 @@ from tracelab.cli import main
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    processes = [
-        subprocess.Popen([sys.executable, ranks.__file__, folder, rank], env=environment)
-        for rank in "01"
+    environment = os.environ | {
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",  # The ranks meet through files.
+    }
+    meeting = [
+        "--rdzv-backend=c10d",
+        "--rdzv-conf=store_type=file",
+        f"--rdzv-endpoint={folder}/meet",
     ]
-    try:
-        assert [process.wait(200) for process in processes] == [0, 0]
-    finally:
-        for process in processes:
-            process.kill()
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--local-addr=127.0.0.1", *meeting]
+    command = [*torchrun, "--nproc-per-node=2", ranks.__file__, folder]
+    subprocess.run(command, env=environment, check=True, timeout=300)
     return folder
 
 

@@ -97,10 +97,10 @@ export class NotebookHost implements Host {
     for (const file of new Set(annotations.map(({ range }) => range.file))) {
       const cell = this.find(file);
       if (!cell) continue;
-      annotated.set(cell, {
-        host: this,
-        list: annotations.filter(({ range }) => range.file === file),
-      });
+      // A cell and the code of a magic in it are two files.
+      const earlier = annotated.get(cell)?.host === this ? (annotated.get(cell)?.list ?? []) : [];
+      const own = annotations.filter(({ range }) => range.file === file);
+      annotated.set(cell, { host: this, list: [...earlier, ...own] });
       changed.add(cell);
     }
     changed.forEach(drawAnnotations);

@@ -40,15 +40,15 @@ export function Depth() {
           {point
             ? `${point[2]}: ${formatNumber(point[3], 3)}`
             : doc.depth.length
-              ? "input to output, log scale"
+              ? `input to output, log scale${doc.depth.some((each) => !Number.isFinite(each[3])) ? "; a cross is not finite" : ""}`
               : "none to show"}
         </span>
       </div>
       {doc.depth.length > 0 && (
         <div class="tl-plot">
           <div class="tl-axis">
-            <span>{formatNumber(scale?.high ?? 0, 2)}</span>
-            <span>{formatNumber(scale?.low ?? 0, 2)}</span>
+            <span>{formatNumber(scale?.high, 2)}</span>
+            <span>{formatNumber(scale?.low, 2)}</span>
           </div>
           <svg
             role="slider"
@@ -65,11 +65,7 @@ export function Depth() {
           >
             {doc.depth.map(([, , name, number], at) => {
               const isBad = !Number.isFinite(number);
-              const height = isBad
-                ? 1
-                : number > 0
-                  ? 0.12 + 0.88 * (scale?.position(number) ?? 0)
-                  : 0.02;
+              const height = number > 0 ? 0.12 + 0.88 * (scale?.position(number) ?? 0) : 0.02;
               return (
                 <g
                   class={isBad ? "tl-bad" : isSelected[at] ? "tl-here" : ""}
@@ -78,7 +74,11 @@ export function Depth() {
                   onPointerEnter={() => setHovered(at)}
                 >
                   <rect class="tl-hit" x={at} width={1} height={1} />
-                  <rect x={at + 0.08} y={1 - height} width={0.84} height={height} />
+                  {isBad ? (
+                    <path d={`M${at + 0.2} 0.2l0.6 0.6m0 -0.6l-0.6 0.6`} />
+                  ) : (
+                    <rect x={at + 0.08} y={1 - height} width={0.84} height={height} />
+                  )}
                 </g>
               );
             })}
