@@ -80,6 +80,8 @@ def samples():
     yield torch.randn(5000) * 1e30
     yield torch.randn(5000) * 1e-3 + 1000
     yield torch.randn(5000).relu().half() * 200
+    yield torch.randn(5000).double() * 1e-3 + 1e6
+    yield torch.zeros(5000)
     yield torch.randn(9).bfloat16()
     yield torch.randint(-5, 5, (5000,))
     yield torch.rand(40) > 0.5

@@ -126,10 +126,14 @@ def _all_moments(flats: dict[int, Tensor]) -> dict[int, _Moments]:
     moments = {i: _merge([]) for i, flat in flats.items() if not len(flat)}
     large = {i: flat for i, flat in flats.items() if len(flat) > _SMALL}
     small = {i: flat for i, flat in flats.items() if 0 < len(flat) <= _SMALL}
-    quick = [i for i, flat in large.items() if flat.is_floating_point()]
-    for i, rows in zip(quick, _read_back([_quick_sums(large[i]) for i in quick]), strict=True):
-        if found := _from_quick_sums(rows, len(large[i])):
-            moments[i] = found
+    for dtype in _WIDE:  # Single precision is enough for most, and double for nearly all.
+        quick = [i for i in large if i not in moments and large[i].is_floating_point()]
+        quick = [i for i in quick if large[i].element_size() <= dtype.itemsize]
+        for i, rows in zip(
+            quick, _read_back([_quick_sums(large[i], dtype) for i in quick]), strict=True
+        ):
+            if found := _from_quick_sums(rows, len(large[i]), dtype):
+                moments[i] = found
 
     batches = [(members, _exact_moments(matrix)) for members, matrix in _batches(small)]
     careful = [i for i in large if i not in moments]
@@ -145,25 +149,28 @@ def _all_moments(flats: dict[int, Tensor]) -> dict[int, _Moments]:
     return moments
 
 
-def _quick_sums(flat: Tensor) -> Tensor:
+def _quick_sums(flat: Tensor, dtype: torch.dtype) -> Tensor:
     sums, counts = [], []
     chunk_size = _CHUNK if flat.is_cpu else _CHUNK * 64
     with torch.autocast(flat.device.type, enabled=False):
         for chunk in flat.split(chunk_size):
-            wide = chunk.float() if chunk.element_size() < 4 else chunk
+            wide = chunk.to(dtype)
             sums += [*torch.aminmax(wide), wide.sum(), torch.dot(wide, wide)]
             counts.append(torch.count_nonzero(wide))
     return torch.cat([torch.stack(sums).view(-1, 4).double(), torch.stack(counts)[:, None]], 1)
 
 
-def _from_quick_sums(rows: list[list[float]], count: int) -> _Moments | None:
-    """The moments, unless single precision may have overflowed, underflowed or cancelled."""
+def _from_quick_sums(rows: list[list[float]], count: int, dtype: torch.dtype) -> _Moments | None:
+    """The moments, unless the sums may have overflowed, underflowed or cancelled."""
     lows, highs, sums, squares, nonzero = zip(*rows, strict=True)
     total, square = sum(sums), sum(squares)
     if not math.isfinite(total + square):
         return None
     spread = square - total * total / count
-    if any(nonzero) and (square < 1e-25 * count or spread < 0.02 * square):
+    tiniest, least_spread = (1e-25, 0.02) if dtype == torch.float32 else (1e-250, 1e-7)
+    if min(lows) == max(highs):
+        return _Moments(count, lows[0], lows[0], lows[0], 0, 0, 0, count - sum(nonzero))
+    if square < tiniest * count or spread < least_spread * square:
         return None
     return _Moments(count, min(lows), max(highs), total / count, spread, 0, 0, count - sum(nonzero))
 

@@ -1,6 +1,6 @@
 import { formatNumber } from "../format";
 import { framesOf, rangeOf } from "../graph/sources";
-import { Excerpt } from "./Source";
+import { Excerpt, shortName } from "./Source";
 import { useStore } from "./state";
 
 /** For a diff: the two runs' sources side by side, at the selection's first change. */
@@ -22,7 +22,7 @@ export function Comparison() {
       {sides.map(({ title, range }) => (
         <div>
           <h4>
-            {title} <span class="tl-quiet">{range && `${range.file.name}:${range.line}`}</span>
+            {title} <span class="tl-quiet">{range && shortName(range)}</span>
           </h4>
           {range && <Excerpt range={range} />}
         </div>

@@ -6,7 +6,7 @@ import { useStore } from "./state";
 const CONTEXT = 2;
 const MOST_FRAMES = 5;
 const MOST_LINES = 200;
-const shortName = ({ file, line }: Range) => `${file.name.split(/[\\/]/).at(-1)}:${line}`;
+export const shortName = ({ file, line }: Range) => `${file.name.split(/[\\/]/).at(-1)}:${line}`;
 
 export function Source({ places }: { places: Place[] }) {
   const { host } = useStore();
