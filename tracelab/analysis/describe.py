@@ -14,7 +14,6 @@ from tracelab.records import (
     Run,
     ValueRecord,
     one_line,
-    site_of,
     source_of,
 )
 
@@ -77,16 +76,16 @@ def variable_of(run: Run, value: ValueRecord) -> str | None:
 def _own_name(run: Run, value: ValueRecord) -> str | None:
     if value.name or value.producer is None:
         return value.name
-    op = run.ops[value.producer]
-    # An op inside torch's own `forward` shares its frame with the module call around it.
-    places: list[OpRecord | CallRecord] = [op, *run.enclosing(op.call)]
-    for place, around in zip(places, [*places[1:], None], strict=True):
-        if value not in place.outputs:
-            break
-        if not (around and around.stack is place.stack) and (site := site_of(place.stack)):
-            names = site.assigned
+    place: OpRecord | CallRecord | None = run.ops[value.producer]
+    parent = run.ops[value.producer].call
+    while place and value in place.outputs:
+        around = None if parent is None else run.calls[parent]
+        # An op inside torch's own `forward` shares its frame with the module call around it.
+        if (stack := place.stack) and not (around and around.stack is stack):
+            names = stack[0].assigned(stack[1])
             if len(names) == len(place.outputs) and names[place.outputs.index(value)] != "_":
                 return names[place.outputs.index(value)]
+        place, parent = around, around and around.parent
     return None
 
 

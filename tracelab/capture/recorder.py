@@ -152,16 +152,17 @@ class Recorder(OwnMode):
     def run_op(self, op: OpRecord, func: Any, args: Args, kwargs: Kwargs) -> Any:
         """Whatever an op calls while it runs is its own business, and is not recorded."""
         __tracebackhide__ = True
-        with self.suspension:
-            started = perf_counter()
-            try:
-                return func(*args, **kwargs) if kwargs else func(*args)
-            except BaseException as error:
-                op.error = f"{type(error).__name__}: {message_of(error)}"
-                self.failed = FailedOp(op, error)
-                raise
-            finally:
-                op.seconds = perf_counter() - started
+        started = perf_counter()
+        self.suspension.depth += 1  # Two calls fewer than `with`, for every op.
+        try:
+            return func(*args, **kwargs) if kwargs else func(*args)
+        except BaseException as error:
+            op.error = f"{type(error).__name__}: {message_of(error)}"
+            self.failed = FailedOp(op, error)
+            raise
+        finally:
+            self.suspension.depth -= 1
+            op.seconds = perf_counter() - started
 
     def finish_op(
         self,

@@ -92,6 +92,20 @@ class Store:
         elif self.keep != "all":
             self.allowance = self.nbytes + _BATCH_BYTES
 
+    def hold_fresh(self, tensor: Tensor, storage: Storage, version: int) -> Snapshot | None:
+        """`hold`, for a plain tensor that is the first in its storage. Most results are such."""
+        if not (self.wanted and tensor.is_cpu and tensor.is_contiguous()):
+            return self.hold(tensor, storage, version)
+        snapshot = Snapshot(tensor.detach(), version, None)
+        storage.snapshots.append(snapshot)
+        storage.charged = tensor.nbytes or 1
+        with _lock:
+            self.nbytes += storage.charged
+            self.storages.append(storage)
+            if self.nbytes > self.allowance:
+                self._make_room()
+        return snapshot
+
     def hold(
         self, tensor: Tensor, storage: Storage, version: int, expendable: bool = False
     ) -> Snapshot | None:

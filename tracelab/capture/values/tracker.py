@@ -126,16 +126,18 @@ class Tracker:
                 return self._add_wrapped(tensor, producer)
             address = None
         viewing = is_view(tensor)
+        is_fresh = False
         if storage is None:
             if address in self.storages:
                 storage = self._shared_storage(tensor, address, viewing, producer)
+            is_fresh = storage is None and not viewing and address is not None
             storage = self.storages[address] = storage or TrackedStorage(len(self.run.values))
         requires_grad = tensor.requires_grad
         if type(tensor) is Tensor and not tensor.is_nested:
             size = tensor.size()
             shape = self._shapes.setdefault(size, size)
         else:
-            shape = shape_of(tensor)
+            shape, is_fresh = shape_of(tensor), False
         entry = Entry(tensor)
         entry.value = value = self.writer.add_value(
             shape, tensor.dtype, tensor.device, requires_grad, producer, storage.number
@@ -144,7 +146,10 @@ class Tracker:
         entry.writes_seen = len(storage.writes)
         entry.version = version = NO_VERSION if tensor.is_inference() else version_of(tensor)
         entry.edge = self.put_on_edge(tensor, value, producer, viewing) if requires_grad else None
-        value.contents = self.store.hold(tensor, storage, version)
+        if is_fresh:
+            value.contents = self.store.hold_fresh(tensor, storage, version)
+        else:
+            value.contents = self.store.hold(tensor, storage, version)
         self.entries[id(tensor)] = entry  # Only now, so that Ctrl-C leaves no half-made entry.
         return entry
 
