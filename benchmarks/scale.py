@@ -85,10 +85,10 @@ def watch_overhead():
         ),
     ]:
         train = trainer(model, x)
-        runs = {every: lambda t=train, e=every: list(t(50, e)) for every in (None, 50)}
-        times = medians(runs, 5)
+        runs = {every: lambda t=train, e=every: list(t(100, e)) for every in (None, 50)}
+        times = medians(runs, 3 if name == "transformer" else 11)
         print(
-            f"watch, {name}, {times[None] * 20:.1f} ms a step: {times[50] / times[None] - 1:+.1%}"
+            f"watch, {name}, {times[None] * 10:.1f} ms a step: {times[50] / times[None] - 1:+.1%}"
         )
 
 

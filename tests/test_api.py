@@ -58,7 +58,7 @@ def test_public_surface_is_pinned():
         "seconds source stack"
     )
     assert public(tracelab.Value) == "consumers device dtype grad name producer shape stats tensor"
-    assert public(tracelab.Finding) == "fix kind message module op related severity source"
+    assert public(tracelab.Finding) == "fix kind message module op related severity source step"
     assert parameters(tracelab.Finding) == (
         "kind severity message op=None fix='' source=None module=None related=()"
     )
@@ -69,7 +69,10 @@ def test_public_surface_is_pinned():
     assert public(t.inputs[0].stats) == "inf max mean min nan norm std zeros"
     assert public(diff) == "changes first"
     assert public(diff.first) == "basis count error index message reason"
-    assert public(tracelab.watch(mlp())) == "failure failure_step history save steps"
+    assert (
+        public(tracelab.watch(mlp()))
+        == "check failure failure_step findings history losses save steps"
+    )
     assert public(tracelab.settings) == "ignore max_ops memory_budget"
     options = "backward=True keep='auto' metadata=None symbolic=False break_on=None ignore=()"
     options += " diagnose=False"

@@ -59,6 +59,8 @@ def test_the_stack_of_modes():
         assert stack() == [outer, inner] and internals.mode_count() == 2
         with internals.no_torch_function():
             assert not torch.overrides.has_torch_function((1,))
+            with internals.with_torch_function():
+                assert torch.overrides.has_torch_function((1,))
 
 
 def test_transforms():
@@ -90,7 +92,9 @@ def test_the_autograd_engine():
     assert events == ["a hook added just in time", "accumulated", "end"]
     assert type(node.next_functions[0][0]) is internals.AccumulateGrad
     assert len(internals.accumulation_hooks(leaf)) == 1 and internals.graph_task() == -1
-    assert internals.total_norm([torch.ones(4), torch.ones(9).to_sparse()]) == 5
+    assert internals.norms_of([torch.ones(4), torch.ones(9)]) == [2, 3]
+    number = internals.next_node_number()
+    assert internals.node_number(node) < number == internals.node_number((leaf * 2).grad_fn)
 
 
 @pytest.mark.parametrize("bound_earlier", [False, True])
@@ -120,3 +124,19 @@ def test_modules_and_operators():
     assert isinstance(script.forward, internals.SCRIPT_CALLABLES)
     child = internals.script_child(script.forward.owner, "0")
     assert "prim::GetAttr" in str(internals.script_graph(internals.script_method(child, "forward")))
+
+
+def test_the_wrapper_of_compiled_code(monkeypatch):
+    compiled = torch.compile(model := nn.Tanh(), backend="eager")
+    assert internals.uncompiled(compiled) is model and internals.uncompiled(model) is None
+    module, seen = internals.eval_frame_module(), []
+    choose = getattr(module, internals.CHOOSE_CALLBACK)
+
+    def listen(callback):
+        if internals.is_compile_wrapper(sys._getframe(1).f_code):
+            seen.append(internals.compiled_call(sys._getframe(1)))
+        return choose(callback)
+
+    monkeypatch.setattr(module, internals.CHOOSE_CALLBACK, listen)
+    torch.compile(function := lambda n: n, backend="eager")(3)
+    assert seen == [(function, (3,), {})] and hasattr(module, internals.SWITCH_COMPILER)

@@ -1,6 +1,9 @@
 """Watching a training loop."""
 
+import base64
 import copy
+import gzip
+import json
 import math
 import pickle
 from contextlib import nullcontext
@@ -12,6 +15,7 @@ from torch import nn
 
 import tracelab
 from tracelab.analysis import history
+from tracelab.display import views
 
 
 def build():
@@ -130,6 +134,30 @@ def test_the_history_is_bounded_and_spans_the_run(monkeypatch):
     assert w.steps == list(range(0, 100, 8))
     assert all(len(numbers) == 13 for numbers in w.history["0"].values())
     assert len(w._history.graphs) == history.MOST_GRAPHS
+
+
+def test_a_thinned_plot_keeps_the_first_bad_sample_and_the_last(monkeypatch):
+    monkeypatch.setattr(views, "_MOST_WATCH_NUMBERS", 200)
+    with tracelab.watch(model := build(), every=1) as w:
+        train(model, 24, poison=(22, 0))
+    payload = views.WatchView(w._history, None).content().payload
+    shown = json.loads(gzip.decompress(base64.b64decode(payload)))
+    assert (shown["every"], shown["steps"]) == (4, [0, 4, 8, 12, 16, 20, 22, 23])
+    assert shown["series"][0]["metrics"]["mean"][-2:] == ["nan", "nan"]
+    assert [point[1] for point in shown["course"]["curve"]][-2:] == ["nan", "nan"]
+
+
+def test_the_update_ratio_goes_on_after_a_step_that_was_skipped_for_a_nan():
+    model = nn.Linear(4, 1)
+    optimiser = torch.optim.SGD(model.parameters(), 0.1)
+    with tracelab.watch(model, every=1) as w:
+        for step in range(6):
+            optimiser.zero_grad()
+            loss = model(torch.randn(6, 4) * (math.nan if step == 2 else 1)).square().mean()
+            loss.backward()
+            if loss.isfinite():
+                optimiser.step()
+    assert [bool(ratio) for ratio in w.history[""]["update_ratio"]] == [1, 1, 0, 1, 1, 1]
 
 
 class Counting(nn.Linear):

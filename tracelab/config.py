@@ -20,7 +20,9 @@ FINDING_KINDS = (
     *("dropout-in-eval", "training-in-eval", "inference-in-train", "frozen-statistics"),
     *("input-scale", "dropped-result", "input-overwritten", "shared-layer"),
     *("unregistered", "gradient-cut", "constant-term", "dead", "exploding", "vanishing", "unused"),
-    *("graph-kept", "probe", "experiment", "fast-path", "unseen", "truncated", "empty"),
+    *("learning-rate", "never-changes", "dying-units", "loss-diverges", "loss-stuck"),
+    *("graph-kept", "memory-grows"),
+    *("probe", "experiment", "fast-path", "unseen", "truncated", "empty"),
     *("check-failed", "internal"),
 )
 KEEP_LEVELS = ("shapes", "stats", "auto", "all")

@@ -327,12 +327,20 @@ def test_a_diff_and_a_watch(open_notebook, page):
     nb.evaluate("void panel.content.scrollToItem(2, 'start')")
     root = nb.cell(2).locator("[data-tracelab]")
     expect(root).to_contain_text("6 samples")
-    root.locator('[data-chart="a heatmap"]').click(position={"x": 100, "y": 190})
+    expect(root.locator("[data-outcome]")).to_contain_text("1 error")
+    expect(root.locator("[data-watch-finding]").first).to_contain_text("At step 27: div makes")
+    expect(root.locator('[data-panel="watch-findings"] mark')).to_have_text(
+        "model(x) / (step - 27)"
+    )
+    root.locator('[data-chart="loss"]').hover(position={"x": 1, "y": 20})
+    shown = float(root.locator('[data-curve-readout="loss"]').inner_text().split()[-1])
+    assert shown == pytest.approx(nb.ask("w.losses[0]"), 1e-3)
+    root.locator('[data-chart="a heatmap"]').click(position={"x": 100, "y": 140})
     expect(root.locator(".tl-explorer .tl-heading code")).to_have_text("step 5")
     shown = float(root.locator("[data-readout]").inner_text().split()[-1])
     assert shown == pytest.approx(nb.ask("w.history['head']['grad_output'][1]"), 1e-3)
-    root.get_by_role("button", name="Step 27 is the first").click()
-    expect(root.locator("mark")).to_have_text("model(x) / (step - 27)")
+    root.get_by_role("button", name="Open the failing step, 27").click()
+    expect(root.locator(".tl-explorer mark")).to_have_text("model(x) / (step - 27)")
 
 
 def test_it_passes_axe_in_both_themes(open_notebook, page):

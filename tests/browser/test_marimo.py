@@ -58,7 +58,7 @@ def test_a_diff_and_a_watch(page, tmp_path, command):
         diff, watch = (page.locator("[data-tracelab]").nth(index) for index in (0, 1))
         expect(diff.locator('[data-panel="diff"]')).to_contain_text("the input x differs")
         expect(watch).to_contain_text("6 samples")
-        watch.get_by_role("button", name="Step 27 is the first").click()
+        watch.get_by_role("button", name="Open the failing step, 27").click()
         expect(watch.locator("[data-finding]")).to_contain_text("div makes 6 inf")
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import nbformat
 import pytest
 import torch
-from cells import LOAD, MODEL, TRACE
+from cells import LOAD, MODEL, TRACE, WATCH
 from lab import Notebook, Server, settle
 from playwright.sync_api import expect
 from torch import nn
@@ -40,11 +40,11 @@ def assert_works(root, is_live, path="head", text="self.head(scaled)"):
 
 
 def test_a_saved_notebook_after_a_reload_a_restart_and_without_trust(open_notebook, server):
-    nb = open_notebook([f"{LOAD}\n{MODEL}", TRACE])
-    nb.run(0, 1)
+    nb = open_notebook([f"{LOAD}\n{MODEL}", TRACE, WATCH])
+    nb.run(0, 1, 2)
     assert_works(nb.explorer(1), is_live=True)
     nb.save()
-    assert nb.path.stat().st_size < 50_000
+    assert nb.path.stat().st_size < 70_000
     nb = open_notebook(name=nb.name)
     assert_works(nb.explorer(1), is_live=True)
     nb.evaluate("await panel.sessionContext.restartKernel()")
@@ -57,6 +57,13 @@ def test_a_saved_notebook_after_a_reload_a_restart_and_without_trust(open_notebo
     nb.evaluate("await panel.sessionContext.shutdown()")
     assert not nb.evaluate("return panel.model.cells.get(1).trusted")
     assert_works(nb.explorer(1), is_live=False)
+
+    nb.evaluate("void panel.content.scrollToItem(2, 'start')")
+    watch = nb.cell(2).locator("[data-tracelab]")
+    expect(watch.locator("mark")).to_have_text("model(x) / (step - 27)")
+    watch.get_by_role("button", name="Show it in the graph of step 27").click()
+    watch.locator('[data-module="head"]').click()
+    expect(watch.locator('[data-panel="source"] mark')).to_have_text("self.head(scaled)")
 
 
 @pytest.mark.parametrize("name", ["v1.ipynb", "v2.ipynb"])
@@ -136,7 +143,7 @@ def test_a_double_click_opens_a_trace_file(open_notebook, server, page):
         shown.get_by_role("button", name="View gradient of weight").click()
         expect(shown.locator(".tl-cells")).to_be_visible()
         shown = double_click(f"{version}-watch.tracelab")
-        shown.get_by_role("button", name="Step 3 is the first").click()
+        shown.get_by_role("button", name="Open the failing step, 3").click()
         expect(shown.locator("[data-finding]").first).to_contain_text("log makes")
     shown = double_click("cut.tracelab")
     expect(shown.get_by_role("alert")).to_contain_text("cut.tracelab: it is cut short")

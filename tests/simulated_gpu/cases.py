@@ -165,3 +165,33 @@ def test_an_op_has_the_autocast_of_its_own_device():
     with torch.autocast("sim", torch.bfloat16):
         t = tracelab.trace(lambda: scale * weight)
     assert t._run.ops[0].autocast == ("sim", torch.bfloat16)
+
+
+def test_a_watch_stays_within_a_tenth_of_eagers_peak():
+    model, x = mlp(512, 8).to("sim"), torch.randn(64, 512).to("sim")
+    validation = torch.randn(1024, 512).to("sim")
+    opt = torch.optim.SGD(model.parameters(), lr=0.01)
+
+    def train():
+        for _ in range(4):
+            opt.zero_grad()
+            model(x).square().mean().backward()
+            opt.step()
+            with torch.no_grad():
+                model(validation)
+
+    def watched():
+        with tracelab.watch(model, every=2) as w:
+            train()
+        assert w.steps == [0, 2] and w.history["0"]["update_ratio"][1] > 0
+
+    assert peak_of(watched) < 1.1 * peak_of(train)
+
+
+def test_the_second_run_of_a_failing_step_has_the_devices_autocast():
+    model, x = mlp(8, 1).to("sim"), torch.randn(4, 8).to("sim")
+    with tracelab.watch(model) as w:
+        with torch.autocast("sim", torch.bfloat16):
+            loss = (model(x) / 0).sum()
+        loss.backward()
+    assert [op.autocast for op in w.failure._run.ops] == [("sim", torch.bfloat16)] * 4

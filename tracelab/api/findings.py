@@ -6,7 +6,9 @@ from collections.abc import Iterable
 from typing import Any, get_args
 
 from tracelab.api.handles import Call, Handle, Op, Owner
+from tracelab.config import parse_kinds
 from tracelab.display.finding_text import finding_text
+from tracelab.display.watch_text import with_step
 from tracelab.records import FindingRecord, Place, Severity, SourceRange, one_line
 
 
@@ -24,7 +26,8 @@ class Finding(Handle[FindingRecord]):
     related: other Ops, Calls or SourceRanges to show with it.
     """
 
-    __slots__ = ()
+    __slots__ = ("_step",)
+    _step: int
 
     def __init__(
         self,
@@ -107,6 +110,17 @@ class Finding(Handle[FindingRecord]):
     def module(self) -> str | None:
         return self._record.module
 
+    @property
+    def step(self) -> int | None:
+        """For a finding of a watch, the step where it began. Otherwise None."""
+        return getattr(self, "_step", None)
+
+    @classmethod
+    def _from_step(cls, owner: Owner, record: FindingRecord, step: int) -> Finding:
+        finding = cls._of(owner, with_step(record, step))
+        finding._step = step
+        return finding
+
     def _is_about(self, owner: Owner) -> bool:
         return getattr(self, "_owner", owner).run is owner.run
 
@@ -115,6 +129,14 @@ class Finding(Handle[FindingRecord]):
 
     def __repr__(self) -> str:
         return f"<Finding {self.severity} {self.kind}: {one_line(self._record.headline, 90)}>"
+
+
+def raise_for(findings: list[Finding], ignore: str | Iterable[str]) -> None:
+    """Raise AssertionError if there is an error or a warning."""
+    __tracebackhide__ = True
+    silenced = parse_kinds(ignore, also=[finding.kind for finding in findings])
+    if found := [f for f in findings if f.severity != "note" and f.kind not in silenced]:
+        raise AssertionError("\n\n".join(map(str, found)))
 
 
 def _require(name: str, given: object, kind: Any, wanted: str) -> None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from itertools import pairwise
+
 from tracelab.api.handles import Handle, Op
 from tracelab.capture.training.steps import losses_of, number_in
 from tracelab.records import (
@@ -92,11 +94,20 @@ class Step(Handle[StepRecord]):
         is_used = is_in_closure = False
         for event in self._events:
             if event.kind == EventKind.BACKWARD and not is_in_closure:
+                is_used = is_used or self._starts_afresh(event)
                 losses, is_used = ([] if is_used else losses) + self._weighted(event), False
             elif event.kind == EventKind.UPDATE:
                 is_used, is_in_closure = True, event.update is None
         known = [loss for loss in losses if loss is not None]
         return sum(known) if known and len(known) == len(losses) else None
+
+    def _starts_afresh(self, backward: EventRecord) -> bool:
+        """Whether the gradients of the pass before were cleared, as those of an attack are."""
+        passes = self._owner.run.gradients.passes
+        for before, own in pairwise(passes):
+            if own.event == backward.index:
+                return not own.accumulated and not own.fed_by.keys().isdisjoint(before.fed_by)
+        return False
 
     def _weighted(self, backward: EventRecord) -> list[float | None]:
         """`loss.backward(minus_one)` minimises -loss."""

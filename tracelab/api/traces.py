@@ -9,13 +9,13 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, final
 
-from tracelab.api.findings import Finding
+from tracelab.api.findings import Finding, raise_for
 from tracelab.api.handles import Call, Metadata, Op, Owner, Value
 from tracelab.api.steps import Step
 from tracelab.api.tables import to_pandas
 from tracelab.capture.modules import matches
 from tracelab.checks.registry import findings_of
-from tracelab.config import parse_kinds, suggest
+from tracelab.config import suggest
 from tracelab.display import text
 from tracelab.errors import ReplayError
 from tracelab.records import Run
@@ -143,10 +143,7 @@ class Trace:
     def check(self, ignore: str | Iterable[str] = ()) -> None:
         """Raise AssertionError if there is an error or a warning. For use in tests."""
         __tracebackhide__ = True
-        silenced = parse_kinds(ignore, also=[finding.kind for finding in self.findings])
-        found = [f for f in self.findings if f.severity != "note" and f.kind not in silenced]
-        if found:
-            raise AssertionError("\n\n".join(map(str, found)))
+        raise_for(self.findings, ignore)
 
     def diff(self, other: Trace, *, rtol: float | None = None, atol: float | None = None) -> Diff:
         """Compare two runs op by op. The tolerances default to those of each dtype."""

@@ -5,44 +5,56 @@ from __future__ import annotations
 import os
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
+from types import FrameType, TracebackType
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from tracelab.analysis.describe import count_text
 from tracelab.analysis.history import History
-from tracelab.api.traces import Trace
+from tracelab.api.findings import Finding, raise_for
+from tracelab.api.traces import Trace, trace_of
 from tracelab.capture import self_test
+from tracelab.capture.integrations.wrappers import innermost
 from tracelab.capture.session import Session
+from tracelab.capture.source.names import variable_name
+from tracelab.capture.tracebacks import failure_in, hide_own_frames
 from tracelab.capture.undo import ExitMethod, Undo
+from tracelab.capture.watch import hooks
+from tracelab.capture.watch.follower import Follower
+from tracelab.capture.watch.loop import Loop
+from tracelab.checks.trends.verdict import Verdict, without_graph
 from tracelab.compat.ipython import ipython_shell
-from tracelab.records import Run
+from tracelab.compat.python import caller_of_with
+from tracelab.display import watch_text
+from tracelab.records import FindingRecord, Progress, Run, Sample
+from tracelab.tensors.store import keep_only_statistics
 
 if TYPE_CHECKING:
-    from tracelab.capture.training.follower import Follower
     from tracelab.storage.members import Members
 
 
 class Watch:
     """A training run's history. Get one from `with tracelab.watch(model) as w:`, or from `load`."""
 
-    def __init__(self, model: nn.Module | None, history: History) -> None:
-        self._model = model
+    def __init__(self, models: Mapping[str, nn.Module], history: History) -> None:
+        self._models = models
         self._history = history
-        self._follower: Follower | None = None
+        self._keeper = _Keeper(history)
+        self._running: tuple[Loop, Follower] | None = None
         self._undo = Undo()
-        self._on_change: Callable[[bool], None] | None = None
-        self.failure: Trace | None = None
-        """A full trace of the first step whose loss or gradients were not finite."""
-        self.failure_step: int | None = None
-        """The number of that step. Steps count from 0."""
 
     @property
     def steps(self) -> list[int]:
-        """The steps that were sampled."""
+        """The steps that were sampled. Steps count from 0."""
         return list(self._history.steps)
+
+    @property
+    def losses(self) -> list[float | None]:
+        """The loss at each of `steps`, as `Step.loss` counts it. None if it was no scalar."""
+        return list(self._history.losses)
 
     @property
     def history(self) -> dict[str, dict[str, list[float | None]]]:
@@ -56,91 +68,104 @@ class Watch:
             path: {metric: list(numbers) for metric, numbers in row.items()} for path, row in rows
         }
 
+    @property
+    def findings(self) -> list[Finding]:
+        """What is wrong, the most serious first. Each has the `step` where it began."""
+        found = []
+        for step, record, traced_step in self._history.findings:
+            run = self._history.run_at(traced_step)
+            owner = trace_of(run or Run())._owner
+            found.append(Finding._from_step(owner, record if run else without_graph(record), step))
+        return found
+
+    @property
+    def failure(self) -> Trace | None:
+        """A full trace of the first step that was not finite, or that raised an exception."""
+        return self._keeper.failure
+
+    @property
+    def failure_step(self) -> int | None:
+        """The number of that step."""
+        return self._history.failure_step
+
+    def check(self, ignore: str | Iterable[str] = ()) -> None:
+        """Raise AssertionError if there is an error or a warning. For use in tests."""
+        __tracebackhide__ = True
+        raise_for(self.findings, ignore)
+
     def __getitem__(self, step: int) -> Trace:
         """The trace of a sampled step, with statistics but no tensors."""
         if step not in self._history.graphs:
             raise KeyError(f"Step {step} has no trace. These have: {sorted(self._history.graphs)}.")
-        return Trace(self._history.graphs[step])
+        return trace_of(self._history.graphs[step])
 
     __iter__ = None
 
     def save(self, path: str | os.PathLike[str]) -> Path:
-        """Write the history, the kept graphs and the failure to one file, for `tracelab.load`."""
+        """Write the history, findings, graphs and failure to one file, for `tracelab.load`."""
         from tracelab.storage import archive, history
 
-        failure = self.failure and self.failure._run
-        history.save(target := archive.expand(path), self._history, self.failure_step, failure)
+        history.save(target := archive.expand(path), self._history)
         return target
 
     @classmethod
     def _load(cls, manifest: Any, members: Members) -> Watch:
         from tracelab.storage.history import decode
 
-        history, failure_step, failure = decode(manifest, members)
-        loaded = cls(None, history)
-        loaded.failure_step, loaded.failure = failure_step, failure and Trace._load(failure)
+        loaded = cls({}, history := decode(manifest, members))
+        loaded._keeper.failure = history.failure and Trace._load(history.failure)
         return loaded
 
     def __enter__(self) -> Watch:
-        if self._model is None or self._follower:
+        if not self._models:
             raise RuntimeError("A Watch runs once. Start another with tracelab.watch(model).")
-        from tracelab.capture.training.follower import Follower
-
         self_test.doubt()
-        history = self._history
-        self._follower = Follower(
-            self._model, lambda step: step % history.every == 0, self._sampled, self._failed
-        )
+        follower, self._models = Follower(self._models, self._keeper), {}
         if getattr(ipython_shell(), "kernel", None):
             self._ipython_display_()
         elif (marimo := sys.modules.get("marimo")) and marimo.running_in_notebook():
             marimo.output.append(self)
         try:
-            self._follower.start(self._undo)
+            self._running = (
+                hooks.attach(follower, caller_of_with(sys._getframe(1)), self._undo),
+                follower,
+            )
         except BaseException:
             self._undo.run()
             raise
         return self
 
     @ExitMethod
-    def __exit__(self, *exception: object) -> None:
-        self._undo.run()
-        follower, self._follower, self._model = self._follower, None, None
-        if follower:
-            follower.stop()
-        if follower and follower.step < 0 and not exception[0]:
+    def __exit__(
+        self, kind: object, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if self._running is None:
+            return
+        (loop, follower), self._running = self._running, None
+        self._undo.after(partial(loop.finish, follower, error))
+        with loop:
+            self._keeper.renew(follower.progress(), is_important=True)
+        if error is not None:
+            hide_own_frames(error)
+        elif not self._history.step_count and not loop.is_broken:
             warnings.warn(
-                "The watch saw no training step. Watch the module that the loop calls, as in "
-                "model(x), with gradients enabled.",
+                "The watch saw no training step. Watch the model that the loop trains, "
+                "on the thread that trains it.",
                 stacklevel=2,
             )
-        if self._on_change:
-            self._on_change(True)
-
-    def _sampled(self, step: int, run: Run, ratios: dict[str, float]) -> None:
-        self._history.add(step, run, ratios)
-        if self._on_change:
-            self._on_change(False)
-
-    def _failed(self, step: int, session: Session | None) -> None:
-        self.failure_step, self.failure = step, session and Trace(session.run, session)
-        if self.failure and session and session.probe:
-            self.failure.output = session.probe.result
-        if self._on_change:
-            self._on_change(True)
 
     def __repr__(self) -> str:
-        steps = self._history.steps
-        span = f" up to step {steps[-1]}" if steps else ""
-        failure = "" if self.failure_step is None else f", not finite at step {self.failure_step}"
-        return f"<Watch {count_text(len(steps), 'sample')}{span}{failure}>"
+        return f"<Watch: {watch_text.headline(self._history)}>"
+
+    def __str__(self) -> str:
+        return watch_text.report(self._history)
 
     def _ipython_display_(self) -> None:
         from tracelab.display import notebook
         from tracelab.display.views import WatchView, throttled
 
         if notebook.is_running():
-            self._on_change = throttled(notebook.show(WatchView(self, self._history)))
+            self._keeper.on_change = throttled(notebook.show(WatchView(self._history, trace_of)))
         else:
             print(self)
 
@@ -149,17 +174,90 @@ class Watch:
         from tracelab.display import marimo_cell
         from tracelab.display.views import WatchView, throttled
 
-        widget = marimo_cell.widget_for(WatchView(self, self._history))
-        self._on_change = throttled(lambda is_important: widget.refresh())
+        widget = marimo_cell.widget_for(WatchView(self._history, trace_of))
+        self._keeper.on_change = throttled(lambda is_important: widget.refresh())
         return widget
 
 
-def watch(model: nn.Module, every: int = 50) -> Watch:
-    """`with tracelab.watch(model) as w:` goes around a training loop, and samples its steps."""
-    if not isinstance(model, nn.Module):
-        raise TypeError(
-            f"watch needs the nn.Module that the loop calls, not a {type(model).__name__}."
-        )
+class _Keeper:
+    """Puts what a Follower learns into the history, has it judged, and tells the display."""
+
+    def __init__(self, history: History) -> None:
+        self.history = history
+        self.failure: Trace | None = None
+        self.on_change: Callable[[bool], None] | None = None
+        self.is_due, self.step_ended = history.is_due, history.add_step
+        self._verdict = Verdict(history)
+        self._progress = Progress()
+
+    def sampled(self, sample: Sample, progress: Progress) -> None:
+        self._verdict.add_sample(sample)
+        keep_only_statistics([*sample.run.values, *sample.run.gradients.values])
+        self.history.add_sample(sample)
+        self.renew(progress)
+
+    def rewound(self, step: int) -> None:
+        self.history.forget_from(step)
+        self._verdict.forget_from(step)
+
+    def failed(self, step: int, session: Session | None, error: BaseException | None) -> None:
+        if self.history.failure_step is None:
+            self.history.failure_step, self.history.failure = step, session and session.run
+            self.failure = session and Trace(session.run, session)
+            if self.failure and session:
+                self.failure.error = error
+                self.failure.output = session.probe and session.probe.result
+        raised = None if error is None else failure_in(error)
+        self._verdict.add_failure(step, session and session.run, raised)
+        self.renew(self._progress)
+
+    def noted(self, step: int, note: FindingRecord) -> None:
+        self._verdict.add_note(step, note)
+        self.renew(self._progress)
+
+    def renew(self, progress: Progress, is_important: bool = False) -> None:
+        """A new error or warning shows at once."""
+        before = self._alarms()
+        self._progress = progress
+        self._verdict.renew(progress)
+        self.history.thin_graphs()
+        if self.on_change:
+            self.on_change(is_important or not self._alarms() <= before)
+
+    def _alarms(self) -> set[str]:
+        return {f.record.kind for f in self.history.findings if f.record.severity != "note"}
+
+
+def watch(
+    model: nn.Module | Sequence[nn.Module] | Mapping[str, nn.Module], every: int = 50
+) -> Watch:
+    """`with tracelab.watch(model) as w:` goes around a training loop, and says what is wrong.
+
+    model: the model that the loop trains, or several in a list or a dict.
+    every: trace and check one step in so many. The loss and the gradients are read at every step.
+    """
     if isinstance(every, bool) or not isinstance(every, int) or every < 1:
         raise ValueError(f"every must be a whole number of steps, 1 or more, not {every!r}.")
-    return Watch(model, History(every))
+    return Watch(_named(model, sys._getframe(1)), History(every))
+
+
+def _named(given: Any, caller: FrameType) -> dict[str, nn.Module]:
+    """Each model by its key in a dict, or else by the variable that holds it."""
+    models = list(given.values()) if isinstance(given, Mapping) else given
+    models = list(models) if isinstance(models, list | tuple) else [models]
+    for each in models or [given]:
+        if not isinstance(each, nn.Module):
+            parts = [
+                k for k, v in getattr(each, "__dict__", {}).items() if isinstance(v, nn.Module)
+            ]
+            hint = f" Try its .{parts[0]}." if parts else ""
+            raise TypeError(
+                "watch needs the nn.Module that the loop trains, or a list of them, "
+                f"not {'a' if models else 'an empty'} {type(each).__name__}.{hint}"
+            )
+    keys = list(given) if isinstance(given, Mapping) else [None] * len(models)
+    named: dict[str, nn.Module] = {}
+    for key, model in zip(keys, models, strict=True):
+        name = str(key or variable_name(model, [caller], (0,)) or type(model).__name__.lower())
+        named[f"{name}#{len(named) + 1}" if name in named else name] = innermost(model)
+    return named

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import math
+import random
+from collections import OrderedDict, defaultdict, deque
 from types import ModuleType
 from typing import Any
 
 import numpy
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from tracelab.capture.undo import Undo
 from tracelab.compat import torch_internals as internals
@@ -15,18 +18,22 @@ from tracelab.compat.torch_internals import unobserved
 from tracelab.tensors.layouts import address_of
 
 _DEEPEST = 4
+_REFILLED = (dict, list, set, deque, OrderedDict, defaultdict)
+_LARGEST_ARRAY = 2**24  # In bytes.
 
 
 class Backup:
     """Add what some code may change, run that code, and call `restore`."""
 
-    def __init__(self) -> None:
+    def __init__(self, largest_copy: float = math.inf) -> None:
+        """`add` leaves out a tensor with more elements than `largest_copy`."""
+        self._largest_copy = largest_copy
         self._undo = Undo()
         self._seen: set[int] = set()
         self._addresses: set[int | None] = set()
         self._has_arrays = False
 
-    def add_items(self, container: dict[Any, Any] | list[Any]) -> None:
+    def add_items(self, container: Any) -> None:
         """Which objects a container holds, but not what is in those."""
         self._undo.push(_refill, container, container.copy())
 
@@ -38,23 +45,40 @@ class Backup:
             version = internals.version_of(tensor)
             self._undo.push(_put_back, tensor, tensor.data, tensor.detach().clone(), version)
 
+    def add_module(self, module: nn.Module) -> None:
+        """Its own attributes and buffers, and the parameters that nothing trains."""
+        for registry in (vars(module), *internals.registries(module)):
+            if type(registry) is dict:
+                self.add_items(registry)
+        for item in internals.own_state(module).values():
+            if not (isinstance(item, nn.Parameter) and item.requires_grad):
+                self.add(item, 1)
+
     def add(self, obj: Any, depth: int = 0) -> None:
         """An object with all that it holds, a few levels deep."""
         if id(obj) in self._seen or depth > _DEEPEST:
             return
         self._seen.add(id(obj))
         if isinstance(obj, Tensor):
-            self.add_tensor(obj)
-            self._add_grad(obj)
-        elif isinstance(obj, numpy.ndarray) and obj.flags.writeable:
-            self._has_arrays = True
-            self._undo.push(numpy.copyto, obj, obj.copy())
+            if not nn.parameter.is_lazy(obj) and obj.numel() <= self._largest_copy:
+                self.add_tensor(obj)
+                self._add_grad(obj)
+        elif isinstance(obj, numpy.ndarray):
+            if obj.flags.writeable and (
+                obj.nbytes <= _LARGEST_ARRAY or self._largest_copy == math.inf
+            ):
+                self._has_arrays = True
+                self._undo.push(numpy.copyto, obj, obj.copy())
+        elif type(obj) is random.Random:
+            self._undo.push(obj.setstate, obj.getstate())
+        elif isinstance(obj, numpy.random.RandomState):
+            self._undo.push(obj.set_state, obj.get_state(legacy=False))
         elif isinstance(obj, torch.Generator):
             self._undo.push(obj.set_state, obj.get_state())
         elif isinstance(obj, numpy.random.Generator):
             self._undo.push(setattr, obj.bit_generator, "state", obj.bit_generator.state)
-        elif isinstance(obj, dict | list | tuple):
-            if type(obj) is dict or type(obj) is list:
+        elif isinstance(obj, dict | list | tuple | set | deque):
+            if type(obj) in _REFILLED:
                 self.add_items(obj)
             for item in obj.values() if isinstance(obj, dict) else obj:
                 self.add(item, depth + 1)
@@ -80,9 +104,26 @@ class Backup:
             tensor.grad = None if grad is None else grad.clone()
 
 
+class GlobalRandom:
+    """The state of the generators behind `random.random` and `numpy.random.rand`."""
+
+    def __init__(self) -> None:
+        self._python = random.getstate()
+        self._numpy: Any = numpy.random.get_state()
+
+    def has_changed(self) -> bool:
+        now = GlobalRandom()
+        is_same = now._python == self._python and now._numpy[2:] == self._numpy[2:]
+        return not (is_same and numpy.array_equal(now._numpy[1], self._numpy[1]))
+
+    def restore(self) -> None:
+        random.setstate(self._python)
+        numpy.random.set_state(self._numpy)
+
+
 def _refill(container: Any, items: Any) -> None:
     container.clear()
-    (container.update if isinstance(container, dict) else container.extend)(items)
+    (container.update if isinstance(container, dict | set) else container.extend)(items)
 
 
 def _put_back(tensor: Tensor, memory: Tensor, before: Tensor, version: int) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import random
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from types import CodeType, FunctionType
@@ -12,6 +11,7 @@ import numpy
 import torch
 from torch import Tensor, nn
 
+from tracelab.capture.backup import GlobalRandom
 from tracelab.capture.modules import is_training, join
 from tracelab.capture.observations import GRAD, Modes, ModeSwitch, Obstacle, OutsideRead, TensorHook
 from tracelab.capture.operations import autocast_state
@@ -89,7 +89,7 @@ class Conditions:
         self.obstacle: Obstacle | None = None
         self.drew_outside_torch = False
         self._in_reach: list[tuple[str, nn.Module]] = []
-        self._python_random = _python_random_state()
+        self._global_random = GlobalRandom()
         self._seed = torch.initial_seed()
         self._generators = [
             (generator, Painter().paint(generator))
@@ -141,7 +141,7 @@ class Conditions:
         self._add_other_globals()
         self._add_bystanders(modules.live.keys() | modules.wrappers.keys())
 
-        self.drew_outside_torch = self._python_random != _python_random_state() or any(
+        self.drew_outside_torch = self._global_random.has_changed() or any(
             any(changes(portrait, generator)) for generator, portrait in self._generators
         )
         self.obstacle = observations.obstacle or observations.rewritten_array()
@@ -202,8 +202,3 @@ def _arrays_in(obj: Any, name: str, depth: int = 4) -> Iterator[tuple[str, Any]]
         for key, item in children(obj) or ():
             if type(item) not in ATOMS:
                 yield from _arrays_in(item, name + accessor(obj, key), depth - 1)
-
-
-def _python_random_state() -> Any:
-    _, key, *position = numpy.random.get_state()
-    return random.getstate(), bytes(key), position  # type: ignore[arg-type]

@@ -36,10 +36,14 @@ def attach(recorder: Recorder, undo: Undo, more: Iterable[Patch] = ()) -> None:
     undo.push(recorder.calls.remove_hooks)
     undo.push(internals.remove_mode, recorder)
     patches.hold(recorder, *_PATCHES, *functions.PATCHES, *switches.PATCHES, *more)
-    if internals.is_compiler_loaded():
+    if internals.is_compiler_loaded() and not recorder.is_background:
         patches.hold(recorder, _FORCE_EAGER)
+    if (outer := recorders.get(thread)) and outer.is_background:
+        undo.push(setattr, outer.suspension, "depth", outer.suspension.depth)
+        outer.suspension.begin()
     recorders[thread] = recorder
-    internals.push_mode(recorder)
+    # A watch begins and ends in the middle of the user's own `with` blocks.
+    (internals.push_mode_below if recorder.is_background else internals.push_mode)(recorder)
 
 
 def _hand_back(thread: int, outer: Recorder | None) -> None:
@@ -93,7 +97,7 @@ def _from_numpy(original: Any, array: Any, /) -> Any:
 def _compile(original: Any, /, *args: Any, **kwargs: Any) -> Any:
     """The first call loads the compiler, which would go on to compile the recorder."""
     __tracebackhide__ = True
-    if recorder := running_recorder():
+    if (recorder := running_recorder()) and not recorder.is_background:
         with recorder.suspension:
             patches.hold(recorder, _FORCE_EAGER)
     compiled = original(*args, **kwargs)

@@ -73,11 +73,11 @@ class Modules:
                 return
         self.adopt_root(module, frame)
 
-    def adopt_root(self, module: nn.Module, frame: FrameType | None) -> None:
+    def adopt_root(self, module: nn.Module, frame: FrameType | None, name: str = "") -> None:
         if self.knows(module):
             return
         frames = list(user_frames(frame))[:3]
-        name = variable_name(module, frames) or type(module).__name__.lower()
+        name = name or variable_name(module, frames) or type(module).__name__.lower()
         caller = (frames[0].f_code, frames[0].f_lineno) if frames else None
         holds_first = bool(self.roots) and any(m is self.roots[0] for m in module.modules())
         path = self._unique(name) if self.roots and not holds_first else ""

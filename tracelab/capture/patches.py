@@ -11,7 +11,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import update_wrapper
-from types import CellType
+from types import CellType, CodeType
 from typing import Any, Literal
 
 Handler = Callable[..., Any]
@@ -53,6 +53,20 @@ def release(holder: object) -> None:
                 del _holders[patch]
 
 
+def lift(*holders: object) -> Callable[[], None]:
+    """Release what these hold. The function that is returned holds it again, in the same order."""
+    with _lock:
+        held = [(h, patch) for patch, ids in _holders.items() for h in holders if id(h) in ids]
+        for holder in reversed(holders):
+            release(holder)
+
+    def put_back() -> None:
+        for holder, patch in held:
+            hold(holder, patch)
+
+    return put_back
+
+
 @dataclass(eq=False)
 class _Layer:
     """One wrapper, and what it lies over."""
@@ -89,6 +103,11 @@ class Wrap(Patch):
         if self._layer:
             self._layer.is_active = False
         self._remove_idle_layers()
+
+    @staticmethod
+    def wrapper_code() -> CodeType:
+        """The code that all wrappers share."""
+        return next(c for c in Wrap._make_layer.__code__.co_consts if isinstance(c, CodeType))
 
     def _current(self) -> Any:
         if isinstance(self.owner, CellType):

@@ -60,6 +60,9 @@ class Recorder(OwnMode):
     ) -> None:
         self.writer = writer
         self.suspension = writer.suspension
+        # A watch's recorder. It gives way to a trace, leaves compiled code compiled, and records
+        # an optimizer's step as one op.
+        self.is_background = False
         self.op_observers: list[OpObserver] = []
         self.newest_result = NewestResult()
         self.stacks = Stacks(top)

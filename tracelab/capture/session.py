@@ -58,8 +58,9 @@ class Session:
         caller: FrameType | None,
         namespaces: list[Mapping[str, Any]],
         undo: Undo | None = None,
+        is_background: bool = False,
     ) -> None:
-        if running_recorder():
+        if (outer := running_recorder()) and not outer.is_background:
             raise RuntimeError(
                 "A trace is already running, and traces cannot be nested. "
                 "Remove the inner one: the outer one records that code too."
@@ -76,6 +77,7 @@ class Session:
         self._user_passes = UserPasses(self.listener)
         top = Scope(stop, None)
         self.recorder = recorder = Recorder(self.writer, self.store, notes, top, namespaces)
+        recorder.is_background = is_background
         recorder.handlers[Kind.BACKWARD] = recorder.handlers[Kind.GRAD] = self._user_passes.run
         recorder.calls.observers.append(distributed.ShardedModules(recorder.origins))
         checkpoint.install(recorder, self.listener, [*torchscript.PATCHES, *construction.PATCHES])

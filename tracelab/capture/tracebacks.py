@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from types import TracebackType
 
 from tracelab.capture.recorder import Recorder
@@ -18,12 +19,17 @@ def failure_of(error: BaseException, recorder: Recorder) -> Failure:
     failed, ended = recorder.failed, recorder.failed_call
     if failed and any(failed.error is each for each in (error, error.__cause__, error.__context__)):
         return Failure(kind, message, failed.op.index, source_of(failed.op.stack))
+    call = ended.call.index if ended and ended.error is error else None
+    return replace(failure_in(error), call=call)
+
+
+def failure_in(error: BaseException) -> Failure:
+    """Blame the innermost line of the user's code."""
     source = None
     for entry in _entries(error):
         if not is_hidden(frame := entry.tb_frame):
             source = LiveCode(frame.f_code, frame.f_globals).locate(entry.tb_lasti) or source
-    call = ended.call.index if ended and ended.error is error else None
-    return Failure(kind, message, None, source, call=call)
+    return Failure(type(error).__name__, message_of(error), None, source)
 
 
 def hide_own_frames(error: BaseException) -> None:

@@ -91,6 +91,7 @@ _BUILT_IN = (
     *(coverage.unseen, coverage.empty),
 )
 _SEVERITIES = ("error", "warning", "note")
+_RANKS = {kind: place for place, kind in enumerate(FINDING_KINDS)}
 
 
 CHECKS: dict[Hashable, Check] = {check: Check(check.__name__, check) for check in _BUILT_IN}
@@ -155,10 +156,12 @@ def _in_order(run: Run, found: list[FindingRecord]) -> list[FindingRecord]:
         text = finding.message if is_own or not is_placed else None
         if finding.kind not in run.ignore:
             unique.setdefault((finding.kind, finding.severity, finding.source, text), finding)
-    rank = {kind: place for place, kind in enumerate(FINDING_KINDS)}
-    return sorted(
-        unique.values(), key=lambda f: (_SEVERITIES.index(f.severity), rank.get(f.kind, len(rank)))
-    )
+    return sorted(unique.values(), key=rank_of)
+
+
+def rank_of(finding: FindingRecord) -> tuple[int, int]:
+    """The most serious has the lowest."""
+    return _SEVERITIES.index(finding.severity), _RANKS.get(finding.kind, len(_RANKS))
 
 
 def _run(check: Check, flow: Dataflow) -> list[FindingRecord]:

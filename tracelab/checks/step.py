@@ -14,7 +14,7 @@ def not_cleared(flow: Dataflow) -> Findings:
     run, usage = flow.run, flow.shared(usage_of)
     events = {backward: event for event, backward in usage.passes.items()}
     fix = "Call optimizer.zero_grad() once in each step, before backward()."
-    if stale := [use for use in usage.uses if use.earlier]:
+    if stale := [use for use in usage.uses if use.earlier or _is_left_over(run, use)]:
         first = stale[0]
         if first.update.optimizer is None:
             fix = "Set each .grad to None after the update."
@@ -57,6 +57,11 @@ def not_cleared(flow: Dataflow) -> Findings:
                 fix=fix,
                 severity="note",
             )
+
+
+def _is_left_over(run: Run, use: Use) -> bool:
+    """A watch's sample holds one step, but it knows that an update came just before."""
+    return run.follows_update and use.weight.index in use.passes[0].accumulated
 
 
 def _has_foreign_pass(flow: Dataflow, use: Use) -> bool:

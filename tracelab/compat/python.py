@@ -237,3 +237,13 @@ def locals_of(frame: FrameType) -> Mapping[str, Any]:
     if sys.version_info < (3, 13) and sys.getrefcount(snapshot) == 3:  # Nobody else holds it.
         snapshot.clear()
     return copy
+
+
+def caller_of_with(entering: FrameType) -> FrameType | None:
+    """The caller of a frame that is entering a `with` block.
+
+    None if the frame calls `__enter__` for other code, as `ExitStack` does.
+    """
+    before = entering.f_code.co_code[: entering.f_lasti + 1 : 2]
+    names = [dis.opname[code] for code in before if dis.opname[code] != "CACHE"][-2:]
+    return entering.f_back if {"BEFORE_WITH", "LOAD_SPECIAL"} & set(names) else None

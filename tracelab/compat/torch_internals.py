@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Callable
 from functools import partial, wraps
 from operator import attrgetter
-from types import CellType, CodeType, FunctionType
+from types import CellType, CodeType, FrameType, FunctionType
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -20,6 +20,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 no_torch_function = _C.DisableTorchFunction
+with_torch_function = _C._EnableTorchFunction
 no_transforms = _C._DisableFuncTorch
 mode_count: Callable[[], int] = _C._len_torch_function_stack
 in_transform: Callable[[], bool] = _C._are_functorch_transforms_active
@@ -149,7 +150,10 @@ def set_modes(wanted: list[Any]) -> None:
 
 def remove_mode(mode: object) -> None:
     """Take a mode off the stack, even if the traced code left another above it."""
-    set_modes([other for other in modes() if other is not mode])
+    if (count := mode_count()) and _C._get_function_stack_at(count - 1) is mode:
+        _C._pop_torch_function_stack()
+    if mode_count():
+        set_modes([other for other in modes() if other is not mode])
 
 
 def finish_mode_switches(error: BaseException) -> None:
@@ -185,6 +189,10 @@ def own_buffers(module: nn.Module) -> dict[str, Any]:
 
 def own_children(module: nn.Module) -> dict[str, Any]:
     return module._modules
+
+
+def registries(module: nn.Module) -> tuple[Any, ...]:
+    return module._parameters, module._buffers, module._modules
 
 
 _MODULE_BOOKS = frozenset(vars(nn.Module())) | {"_compiled_call_impl"}
@@ -251,12 +259,43 @@ def is_compiler_loaded() -> bool:
     return "torch._dynamo" in sys.modules
 
 
+def eval_frame_module() -> Any:
+    return importlib.import_module("torch._dynamo.eval_frame")
+
+
+# In that module. The wrapper that `torch.compile` returns calls the first, and the second twice.
+CHOOSE_CALLBACK, SWITCH_COMPILER = "_callback_from_stance", "_maybe_set_eval_frame"
+
+
+def compiled_call(wrapper: FrameType) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
+    """The function that a running wrapper is about to call, with the arguments."""
+    variables = wrapper.f_locals
+    return variables["fn"], variables["args"], variables["kwargs"]
+
+
+def never_compile(code: CodeType) -> None:
+    eval_frame_module().skip_code(code)
+
+
+def uncompiled(module: nn.Module) -> nn.Module | None:
+    """The module inside what `torch.compile(module)` returns. None for any other module."""
+    return module._modules["_orig_mod"] if "_orig_mod" in module._modules else None
+
+
+def node_number(node: Any) -> int:
+    """A thread numbers its autograd nodes in the order in which it makes them."""
+    return node._sequence_nr()  # type: ignore[no-any-return]
+
+
+next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
+
+
 def compiler_stance() -> Any:
-    return importlib.import_module("torch._dynamo.eval_frame")._stance
+    return eval_frame_module()._stance
 
 
 def set_compiler_stance(stance: Any) -> None:
-    importlib.import_module("torch._dynamo.eval_frame")._set_stance(stance)
+    eval_frame_module()._set_stance(stance)
 
 
 def eager_stance(like: Any) -> Any:
@@ -341,17 +380,17 @@ def is_batched(tensor: Tensor) -> bool:
 
 def push_mode_below(mode: object) -> None:
     """Modes that the user entered earlier pop the top of the stack when they end."""
+    if not mode_count():
+        return push_mode(mode)
     others = modes()
     # torch insists that the default device stays at the very bottom.
     place = int(bool(others) and type(others[0]).__name__ == "DeviceContext")
     set_modes([*others[:place], mode, *others[place:]])
 
 
-def total_norm(tensors: list[Tensor]) -> float:
-    """The sum of many norms, in one kernel and one read-back where torch can."""
-    plain = [t if type(t) is Tensor and not t.is_sparse else stored_elements(t) for t in tensors]
-    norms = torch._foreach_norm(plain)
-    return float(torch.stack([norm.to(norms[0].device) for norm in norms]).sum())
+def norms_of(tensors: list[Tensor]) -> list[Tensor]:
+    """In one kernel, where the device has one."""
+    return list(torch._foreach_norm(tensors))
 
 
 _PUBLIC_HOMES = {

@@ -5,14 +5,15 @@ from __future__ import annotations
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from functools import partial
+from typing import NamedTuple
 
 from tracelab.analysis.diff import Comparison
 from tracelab.analysis.history import History
 from tracelab.capture.backward.listener import Listener
 from tracelab.capture.observers import PassObserver
 from tracelab.checks.registry import findings_of
-from tracelab.display import text
+from tracelab.display import text, watch_text
 from tracelab.display.comparisons import DiffAnswers
 from tracelab.display.requests import Answers, Reply
 from tracelab.display.static import NoPictureError, static_picture
@@ -139,34 +140,37 @@ class DiffView(View):
 class WatchView(View):
     """A training run's history. Each question names the step that it is about."""
 
-    def __init__(self, watch: Any, history: History) -> None:
-        self._watch = watch
+    def __init__(self, history: History, get_trace: Callable[[Run], object]) -> None:
         self._history = history
-        self._opened: dict[int, Answers] = {}  # At most one step.
+        self._get_trace = get_trace
+        self._opened: dict[Run, Answers] = {}  # At most one step.
+        self._failure_payload: str | None = None
 
     def content(self) -> Content:
-        watch, history = self._watch, self._history
+        history = self._history
         stride = len(history.steps) * len(history.series) * 6 // _MOST_WATCH_NUMBERS + 1
-        payload = codec.pack(history_format.document_of(history, watch.failure_step, stride))
-        failure = f"\n\n{text.brief(watch.failure._run)}" if watch.failure else ""
-        return Content(payload, repr(watch), "", repr(watch) + failure)
+        document = history_format.document_of(history, stride)
+        if history.failure and self._failure_payload is None:
+            self._failure_payload = self._answers(history.failure).summary()
+        document.failure_payload = self._failure_payload
+        report = watch_text.report(history)
+        return Content(codec.pack(document), report, "", report)
 
     def answer(self, question: Question) -> Reply:
-        if (step := question.step) is None:
-            raise ValueError("A question to a watch must name a step.")
-        if step not in self._opened:
-            trace = self._watch.failure if self._is_failure(step) else self._watch[step]
-            self._opened = {step: Answers(trace._run, lambda: trace)}
+        if (run := self._history.run_at(question.step)) is None:
+            raise ValueError(f"The watch has no trace of step {question.step}.")
         if isinstance(question.request, GraphRequest):
-            return Reply(GraphReply(self._opened[step].summary()))
-        return self._opened[step].answer(question.request)
+            return Reply(GraphReply(self._answers(run).summary()))
+        return self._answers(run).answer(question.request)
 
     def must_wait_for_cell(self, question: Question) -> bool:
         # A sampled step is finished and keeps no tensors, so it opens while the training goes on.
-        return self._is_failure(question.step)
+        return self._history.failure is not None and question.step == self._history.failure_step
 
-    def _is_failure(self, step: int | None) -> bool:
-        return step == self._watch.failure_step and self._watch.failure is not None
+    def _answers(self, run: Run) -> Answers:
+        if run not in self._opened:
+            self._opened = {run: Answers(run, partial(self._get_trace, run))}
+        return self._opened[run]
 
 
 def throttled(redraw: Callable[[bool], object]) -> Callable[[bool], None]:

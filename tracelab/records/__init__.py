@@ -32,6 +32,14 @@ from tracelab.records.training import (
     UpdateRecord,
 )
 from tracelab.records.values import Contents, Role, Stats, ValueRecord
+from tracelab.records.watch import (
+    KeptGraphs,
+    Progress,
+    Sample,
+    SilentUnits,
+    StepNumbers,
+    WatchFinding,
+)
 
 __all__ = [
     "Action",
@@ -47,6 +55,7 @@ __all__ = [
     "FindingRecord",
     "GradientState",
     "Gradients",
+    "KeptGraphs",
     "KnownSites",
     "LoadedKeys",
     "ModuleRecord",
@@ -56,20 +65,25 @@ __all__ = [
     "PassKind",
     "PassRecord",
     "Place",
+    "Progress",
     "Role",
     "Run",
     "RunOrder",
+    "Sample",
     "Severity",
     "Side",
     "Signature",
+    "SilentUnits",
     "Site",
     "SizeRead",
     "SourceRange",
     "Stack",
     "Stats",
+    "StepNumbers",
     "StepRecord",
     "UpdateRecord",
     "ValueRecord",
+    "WatchFinding",
     "first_op_of",
     "one_line",
     "site_of",

@@ -37,6 +37,7 @@ class Run:
     # The first versions of weights that belong to an optimizer which took no step in this run.
     in_idle_optimizer: set[ValueRecord] = field(default_factory=set)
     has_unseen_updates: bool = False  # An optimizer stepped inside a backward pass.
+    follows_update: bool = False  # It began after an update, and before any later backward pass.
     failed_devices: list[str] = field(default_factory=list)  # An error sticks to these.
     failures: list[Failure] = field(default_factory=list)
     notes: list[FindingRecord] = field(default_factory=list)  # What capture could not see.

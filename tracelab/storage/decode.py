@@ -42,7 +42,7 @@ from tracelab.records import (
 from tracelab.storage import arguments
 from tracelab.storage.nesting import check_nesting
 from tracelab.storage.schema import file as rows
-from tracelab.storage.schema.common import FindingRow, Real, SiteRow, Span
+from tracelab.storage.schema.common import FileRow, FindingRow, Real, SiteRow, Span
 
 T = TypeVar("T")
 MakeContents = Callable[[ValueRecord, Stats | None, str | None], Contents]
@@ -65,11 +65,7 @@ class _Decoder:
         self.device_named = cache(arguments.device_named)
         self.value_at = partial(_at, self.run.values)
         self.gradients: list[ValueRecord] = []
-        documents = [
-            Document(row.name, row.lines, row.is_cell, row.cell_id, row.execution_count)
-            for row in trace.files
-        ]
-        self.sites = [_site(row, documents) for row in trace.sites]
+        self.sites = decode_sites(trace.files, trace.sites)
         code = KnownSites(self.sites)
         self.stacks: list[Stack] = []
         for row in trace.stacks:
@@ -287,20 +283,37 @@ class _Decoder:
         return Failure(row.type, row.message, op, self._source(row.site), row.during, call)
 
     def _finding(self, row: FindingRow) -> FindingRecord:
-        return FindingRecord(
-            kind=row.kind,
-            severity=row.severity,
-            headline=row.headline,
-            fix=row.fix,
-            op=_optional(row.op, self.op_count),
-            module=row.module,
-            source=self._source(row.site),
-            evidence=row.evidence,
-            places=tuple(Place(_at(self.sites, each.site), each.label) for each in row.places),
-            related_ops=tuple(_below(op, self.op_count) for op in row.related_ops),
-            call=_optional(row.call, self.call_count),
-            event=_optional(row.event, len(self.trace.events)),
+        return decode_finding(
+            row, self.sites, self.op_count, self.call_count, len(self.trace.events)
         )
+
+
+def decode_finding(
+    row: FindingRow, sites: Sequence[SourceRange], ops: int, calls: int, events: int
+) -> FindingRecord:
+    """`ops`, `calls` and `events` say how many of each the run has."""
+    return FindingRecord(
+        kind=row.kind,
+        severity=row.severity,
+        headline=row.headline,
+        fix=row.fix,
+        op=_optional(row.op, ops),
+        module=row.module,
+        source=None if row.site is None else _at(sites, row.site),
+        evidence=row.evidence,
+        places=tuple(Place(_at(sites, each.site), each.label) for each in row.places),
+        related_ops=tuple(_below(op, ops) for op in row.related_ops),
+        call=_optional(row.call, calls),
+        event=_optional(row.event, events),
+    )
+
+
+def decode_sites(files: Sequence[FileRow], sites: Sequence[SiteRow]) -> list[SourceRange]:
+    documents = [
+        Document(row.name, row.lines, row.is_cell, row.cell_id, row.execution_count)
+        for row in files
+    ]
+    return [_site(row, documents) for row in sites]
 
 
 def _site(row: SiteRow, documents: list[Document]) -> SourceRange:

@@ -19,15 +19,17 @@ class Change(NamedTuple):
     moved: bool
     relative: float | None  # The norm of the change over the norm before. None if that was 0.
     share: float | None  # In half precision: the share of the elements that changed.
+    moved_by: float  # The norm of the change. From a sample, it is scaled up to the whole tensor.
+    size: float  # The norm before, likewise.
 
 
 class Baseline:
     """Some elements of a parameter, from before an update, with one that has a gradient."""
 
     @unobserved
-    def __init__(self, parameter: Tensor) -> None:
+    def __init__(self, parameter: Tensor, is_whole: bool = False) -> None:
         self.parameter = parameter
-        self.positions = _positions(parameter)
+        self.positions = None if is_whole else _positions(parameter)
         self.before = self.read().clone()
 
     def read(self) -> Tensor:
@@ -40,14 +42,16 @@ def changes_since(baselines: Sequence[Baseline]) -> list[Change]:
     differences = [each.read() - each.before for each in baselines]
     norms = rough_norms([*differences, *(each.before for each in baselines)])
     changes = []
-    for difference, moved_by, size in zip(
-        differences, norms, norms[len(baselines) :], strict=False
+    for baseline, difference, moved_by, size in zip(
+        baselines, differences, norms, norms[len(baselines) :], strict=False
     ):
         # The square of a tiny change can round to 0.
         moved = moved_by != 0 or has_nonzero(difference)
         is_half = difference.element_size() == 2 and difference.numel() and not difference.is_meta
         share = int(difference.count_nonzero()) / difference.numel() if is_half else None
-        changes.append(Change(moved, moved_by / size if 0 < size < math.inf else None, share))
+        relative = moved_by / size if 0 < size < math.inf else None
+        scale = math.sqrt(baseline.parameter.numel() / max(difference.numel(), 1))
+        changes.append(Change(moved, relative, share, scale * moved_by, scale * size))
     return changes
 
 

@@ -63,9 +63,20 @@ def flatten(
 
 
 def tensors_in(obj: Any) -> list[Tensor]:
+    if isinstance(obj, Tensor):
+        return [obj]
     tensors: list[Tensor] = []
-    flatten(obj, "", tensors, [])
+    _collect(obj, tensors, ())
     return tensors
+
+
+def _collect(obj: Any, tensors: list[Tensor], around: tuple[int, ...]) -> None:
+    """As `flatten`, without the names and the nesting."""
+    for _, item in (id(obj) not in around and children(obj)) or ():
+        if isinstance(item, Tensor):
+            tensors.append(item)
+        elif type(item) not in ATOMS:
+            _collect(item, tensors, (*around, id(obj)))
 
 
 def result_tensors(result: Any) -> list[Tensor]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import cmath
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -161,8 +162,16 @@ def _quick_sums(flat: Tensor, dtype: torch.dtype) -> Tensor:
     for chunk in flat.split(chunk_size):
         wide = chunk.to(dtype)
         sums += [*torch.aminmax(wide), wide.sum(), torch.dot(wide, wide)]
-        counts.append(torch.count_nonzero(wide))
+        counts.append(_count_nonzero(wide))
     return torch.cat([torch.stack(sums).view(-1, 4).double(), torch.stack(counts)[:, None]], 1)
+
+
+def _count_nonzero(chunk: Tensor) -> Tensor:
+    """The CPU's own kernel branches on each element, and takes 20 times as long after a ReLU."""
+    if not chunk.is_cpu:
+        return torch.count_nonzero(chunk)
+    signs = chunk.sign()
+    return torch.dot(signs, signs).long()
 
 
 def _from_quick_sums(rows: list[list[float]], count: int, dtype: torch.dtype) -> _Moments | None:
@@ -266,3 +275,19 @@ def _stats(moments: _Moments, histogram: tuple[int, ...], implicit_zeros: int) -
     std = deviation * math.sqrt(count / (count - 1)) if count > 1 else None
     norm = math.sqrt(count) * math.hypot(deviation, mean)
     return Stats(low, high, mean, std, norm, int(nan), int(inf), int(zeros), histogram)
+
+
+@unobserved
+def are_finite(tensors: Sequence[Tensor]) -> bool:
+    """In one pass over each tensor, and one transfer from each device."""
+    plain = [t if type(t) is Tensor and not t.is_sparse else _elements(t) for t in tensors]
+    readable = [tensor for tensor in plain if tensor is not None and not tensor.is_meta]
+    # On the CPU a sum is several times quicker than a norm.
+    totals = [tensor.sum() for tensor in readable if tensor.is_cpu]
+    if elsewhere := [tensor for tensor in readable if not tensor.is_cpu]:
+        norms = internals.norms_of(elsewhere)
+        totals.append(torch.stack([norm.to(norms[0].device) for norm in norms]).sum())
+    if all(cmath.isfinite(total.item()) for total in totals):
+        return True
+    # Large finite numbers overflow too when they are added up.
+    return not any(stats and stats.nan + stats.inf for stats in summarise(tensors))

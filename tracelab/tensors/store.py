@@ -23,6 +23,7 @@ from tracelab.tensors.snapshots import NO_VERSION, Snapshot, sample_of, storage_
 BORROW_ABOVE = 16_384  # A parameter or buffer with more elements than this is not copied.
 _LEND_ABOVE = 2**18
 _SMALL_BYTES = 1024
+_LABEL_BYTES = 2**16  # Labels, masks and ids are this small. Checks read their elements.
 _BATCH_BYTES = 32 * 2**20
 _EVICTED = "It was dropped to stay within the memory budget. Trace with keep='all' to keep it."
 _LOST = "Its device failed before it could be read."
@@ -72,6 +73,7 @@ class Store:
         self.keep = keep
         self.globs = keep if isinstance(keep, tuple) else None
         self.wanted = keep in ("auto", "all")  # With globs, it is set anew for each call.
+        self.room_for_small = 0  # Bytes of small tensors to keep although they are not wanted.
         self.nbytes = 0
         self.allowance = float("inf")
         self.storages: deque[Storage] = deque()  # Oldest first.
@@ -116,6 +118,10 @@ class Store:
             return None
         data = tensor.detach()
         snapshot = Snapshot(data, version, None if self.wanted else _UNWANTED)
+        if self.room_for_small and (size := storage_bytes(data)) <= min(
+            _LABEL_BYTES, self.room_for_small
+        ):
+            snapshot.reason, self.room_for_small = None, self.room_for_small - size
         if storage.sharing is PRIVATE:
             self._admit(snapshot, data, storage, expendable)
         elif storage.sharing is Sharing.BORROWED and self.keep != "all":
@@ -298,6 +304,15 @@ def give_up_failed_devices() -> list[torch.device]:
                 if snapshot.data is not None and snapshot.data.device in failed:
                     snapshot.data, snapshot.reason = None, _LOST
     return failed
+
+
+def keep_only_statistics(values: Iterable[ValueRecord]) -> None:
+    snapshots = [value.contents for value in values if isinstance(value.contents, Snapshot)]
+    for snapshot in snapshots:
+        if snapshot.data is not None and snapshot.is_deferred():
+            snapshot.data = None  # It is the live weight, which the next update changes.
+        snapshot.reason = _UNWANTED
+    _drop(snapshots)
 
 
 def _drop(snapshots: list[Snapshot]) -> None:

@@ -3,6 +3,7 @@ import type * as schema from "./schema";
 
 export type Doc = schema.TraceDocument;
 export type WatchDoc = schema.WatchDocument;
+export type Course = schema.CourseRow;
 export type Node = schema.NodeView;
 export type Value = schema.ValueView;
 export type Op = schema.OpView;

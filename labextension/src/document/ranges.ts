@@ -10,7 +10,10 @@ export interface Range {
   function: string;
 }
 
-export function rangeOf(doc: Doc, site: number | null | undefined): Range | undefined {
+export function rangeOf(
+  doc: Pick<Doc, "files" | "sites">,
+  site: number | null | undefined,
+): Range | undefined {
   const row = lookup(doc.sites, site);
   const file = row && doc.files[row.file];
   if (!row || !file) return undefined;

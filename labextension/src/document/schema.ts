@@ -306,6 +306,32 @@ export const SeriesRow = v.object({
 });
 export type SeriesRow = v.InferOutput<typeof SeriesRow>;
 
+/** One step of a watch, sampled or not. */
+export const PointRow = v.pipe(
+  v.tuple([count, v.nullable(real), v.nullable(real)]),
+  v.transform((row) => ({ step: row[0], loss: row[1], learning_rate: row[2] })),
+);
+export type PointRow = v.InferOutput<typeof PointRow>;
+
+export const WatchFindingRow = v.object({
+  step: count,
+  finding: FindingRow,
+  traced_step: v.optional(v.nullable(count), null),
+});
+export type WatchFindingRow = v.InferOutput<typeof WatchFindingRow>;
+
+/** The course of a watched run, and its findings with the source that they mark. */
+export const CourseRow = v.object({
+  step_count: v.optional(count, 0),
+  losses: v.optional(v.array(v.nullable(real)), []),
+  curve: v.optional(v.array(PointRow), []),
+  curve_every: v.optional(count, 1),
+  findings: v.optional(v.array(WatchFindingRow), []),
+  files: v.optional(v.record(v.string(), FileRow), {}),
+  sites: v.optional(v.record(v.string(), SiteRow), {}),
+});
+export type CourseRow = v.InferOutput<typeof CourseRow>;
+
 export const WatchDocument = v.object({
   format: v.literal("tracelab-watch"),
   version: count,
@@ -316,6 +342,8 @@ export const WatchDocument = v.object({
   failure_step: v.optional(v.nullable(count), null),
   graphs: v.optional(v.record(v.string(), v.unknown()), {}),
   failure: v.optional(v.unknown(), null),
+  course: v.optional(v.nullable(CourseRow), null),
+  failure_payload: v.optional(v.nullable(v.string()), null),
 });
 export type WatchDocument = v.InferOutput<typeof WatchDocument>;
 

@@ -8,10 +8,13 @@ import { Store } from "./store";
 
 export const StoreContext = createContext<{ store: Store } | undefined>(undefined);
 
+/** For a view that also shows outside an explorer. */
+export const useStoreIfAny = (): Store | undefined => useContext(StoreContext)?.store;
+
 export function useStore(): Store {
-  const context = useContext(StoreContext);
-  if (!context) throw new Error("A view is outside its explorer");
-  return context.store;
+  const store = useStoreIfAny();
+  if (!store) throw new Error("A view is outside its explorer");
+  return store;
 }
 
 export function useNewStore(doc: Doc, kernel?: Kernel, host?: Host): Store {

@@ -26,3 +26,11 @@ def type_name(module: nn.Module) -> str:
     if isinstance(module, jit.ScriptModule):
         return str(module.original_name)
     return type(module).__name__.removeprefix("FSDP" if is_sharded(module) else "")
+
+
+def innermost(module: nn.Module) -> nn.Module:
+    """The model inside all wrappers, that of `torch.compile` too."""
+    for inner in (wrapped_by(module), internals.uncompiled(module)):
+        if inner is not None:
+            return innermost(inner)
+    return module

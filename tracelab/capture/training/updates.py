@@ -36,6 +36,7 @@ class _RunningUpdate:
     frame: FrameType  # That of torch's wrapper, which calls both hooks.
     parameters: list[_Watched] = field(default_factory=list)
     has_run_closure: bool = False
+    is_hiding_ops: bool = False
 
 
 class Updates:
@@ -98,6 +99,7 @@ def _before_step(optimizer: Optimizer, args: Args, kwargs: Kwargs) -> tuple[Args
             return None
         updates_of(recorder).running = running
         _read_parameters(recorder, running)
+        _hide_ops(recorder, running)
         if callable(closure := kwargs.get("closure")):
             return args, kwargs | {"closure": partial(_run_closure, running, closure)}
         if len(args) == 2 and callable(args[1]):
@@ -121,14 +123,47 @@ def _read_parameters(recorder: Recorder, running: _RunningUpdate) -> None:
     ]
 
 
+def _hide_ops(recorder: Recorder, running: _RunningUpdate) -> None:
+    """Each of an optimizer's ops would cost a watch a scan of a tensor as large as the weights."""
+    if recorder.is_background:
+        running.is_hiding_ops = True
+        recorder.suspension.begin()
+
+
+def _show_ops() -> Recorder | None:
+    """Undoes `_hide_ops`. Returns the recorder, if it listens."""
+    recorder = running_recorder()
+    running = recorder and updates_of(recorder).running
+    if recorder and running and running.is_hiding_ops:
+        running.is_hiding_ops = False
+        recorder.suspension.end()
+    return listening()
+
+
+def _add_hidden_ops(recorder: Recorder, running: _RunningUpdate) -> None:
+    """One op that writes to the weights stands for them all."""
+    tracker = recorder.tracker
+    stepped = (p for p in parameters_of(running.optimizer) if p.grad is not None)
+    found = [(p, entry) for p in stepped if (entry := tracker.find(p))]
+    if recorder.is_background and found:
+        op = tracker.add_unseen_op("step", [entry.value for _, entry in found], None)
+        op.grad_enabled = False
+        for parameter, entry in found:
+            tracker.log_write(parameter, entry, op)
+        for parameter, entry in found:
+            tracker.add_version(parameter, entry, op)
+
+
 def _run_closure(
     running: _RunningUpdate, closure: Callable[..., Any], *args: Any, **kwargs: Any
 ) -> Any:
     """A closure runs the model and its backward pass. Those are no part of the update."""
     __tracebackhide__ = True
-    recorder = listening()
+    recorder = _show_ops()
     if recorder and (paused := recorder.events.open):
-        with recorder.writer:
+        with recorder.writer, internals.no_torch_function():
+            if running.has_run_closure:
+                _add_hidden_ops(recorder, running)
             recorder.events.end()
             if paused.record.start == paused.record.end:
                 recorder.writer.drop_newest_event()
@@ -141,23 +176,26 @@ def _run_closure(
             if not running.has_run_closure:  # Only now are there gradients.
                 running.has_run_closure = True
                 _read_parameters(recorder, running)
+            _hide_ops(recorder, running)
     return result
 
 
 def _after_step(optimizer: Optimizer, args: Args, kwargs: Kwargs) -> None:
-    recorder = listening()
+    recorder = running_recorder()
     running = recorder and updates_of(recorder).running
-    if not recorder or not running or running.frame is not sys._getframe(1):
+    if not recorder or not running or running.frame is not sys._getframe(1) or not _show_ops():
         return
     with recorder.writer, internals.no_torch_function():
         updates_of(recorder).running = None
         is_open = recorder.events.is_inside(running.frame)
         event = recorder.writer.run.events[-1] if is_open else _begin_event(recorder, running)
         assert event is not None
+        _add_hidden_ops(recorder, running)
         records = [each.record for each in running.parameters]
         changes = changes_since([each.baseline for each in running.parameters])
         for record, change in zip(records, changes, strict=True):
-            record.moved, record.relative_change, record.changed_share = change
+            record.moved, record.relative_change = change.moved, change.relative
+            record.changed_share = change.share
         event.update = UpdateRecord(type(optimizer).__name__, learning_rates(optimizer), records)
         states = (state for state in optimizer.state.values() if isinstance(state, dict))
         event.update.has_state = any(isinstance(v, Tensor) for s in states for v in s.values())

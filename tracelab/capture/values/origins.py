@@ -48,6 +48,9 @@ class Origins:
         self.writer = tracker.writer
         self.stacks = tracker.stacks
         self.is_quiet = False  # Set where every tensor is known to come from outside.
+        self.is_in_background = False
+        self.first_node = 0  # No autograd node with a lower number leads into the trace.
+        self._compiled_inputs: list[ValueRecord] | None = None  # Of the newest compiled call.
         self._renameable: set[ValueRecord] = set()  # Inputs known by their variables only.
         # Copies, so that they show what existed before the trace.
         self._before = [dict(namespace) for namespace in namespaces]
@@ -94,6 +97,10 @@ class Origins:
                 weakref.ref(tensor), module, tensors_in(inputs)
             )
 
+    def note_compiled_call(self, inputs: list[Tensor]) -> None:
+        """Code that stays compiled is about to run. A new tensor with a graph is its result."""
+        self._compiled_inputs = [self.entry(tensor).value for tensor in inputs]
+
     def note_grad(self, owner: Tensor, grad: Tensor) -> None:
         """Reading `.grad` becomes an op only if the gradient is used. `zero_grad` just looks."""
         self._grads[id(grad)] = _GradRead(weakref.ref(grad), owner)
@@ -128,6 +135,9 @@ class Origins:
 
         at_top = len(self.stacks.scopes) == 1
         upstream, reaches_trace = self._upstream(tensor)
+        if upstream and self._compiled_inputs is not None:
+            made_from = list(dict.fromkeys([*self._compiled_inputs, *self._values_of(upstream)]))
+            return self._made_by("compiled", "compiled", tensor, made_from)
         if argument and at_top and not reaches_trace:
             return self._input(tensor, argument)
         if not reaches_trace and (found := self._in_modules(tensor)):
@@ -164,7 +174,8 @@ class Origins:
             return self.tracker.add_outside(tensor, "buffer", "placeholder")
         frames = list(user_frames(sys._getframe(), self.stacks.scopes[0].frame))
         is_weight = isinstance(tensor, nn.Parameter)  # There are many, and their module names them.
-        name = argument or variable_name(tensor, frames, (0,) if is_weight else (0, 2)) or "tensor"
+        depths = (0,) if is_weight or self.is_in_background else (0, 2)
+        name = argument or variable_name(tensor, frames, depths) or "tensor"
         entry = self._input(tensor, name, renameable=not argument)
         # What a running function closes over was there before that function began.
         is_old = any(name in frame.f_code.co_freevars for frame in frames)
@@ -179,21 +190,25 @@ class Origins:
         return entry
 
     def _made_by(self, name: str, opaque: str | None, tensor: Tensor, sources: list[Any]) -> Entry:
-        inputs = [self.entry(s).value if isinstance(s, Tensor) else s for s in sources]
-        op = self.tracker.add_unseen_op(name, inputs, opaque)
+        op = self.tracker.add_unseen_op(name, self._values_of(sources), opaque)
         entry = self.tracker.add(tensor, op.index)
         op.outputs.append(entry.value)
         return entry
 
+    def _values_of(self, sources: list[Any]) -> list[ValueRecord]:
+        return [self.entry(s).value if isinstance(s, Tensor) else s for s in sources]
+
     def _upstream(self, tensor: Tensor) -> tuple[list[Any], bool]:
         """What autograd says a tensor was made from, and whether the trace made any of that."""
         run, notes, root = self.writer.run, self.tracker.notes, internals.node_of(tensor)
-        if root is None or not run.ops:
+        if root is None or not (run.ops or self._compiled_inputs is not None):
             return [], False
 
         def is_source(node: Node) -> bool:
+            if type(node) is internals.AccumulateGrad:
+                return True
             note = notes.find(node)
-            return type(node) is internals.AccumulateGrad or bool(note and note.has_values())
+            return bool(note and note.has_values()) or internals.node_number(node) < self.first_node
 
         sources: list[Any] = []
         reaches_trace = False
@@ -234,7 +249,8 @@ class Origins:
             for name, obj in variables.items():
                 if obj is tensor and not name.startswith("_"):
                     return name
-        for namespace in self._namespaces():
+        # To index all that a notebook's variables hold costs a watch too much at each sample.
+        for namespace in () if self.is_in_background else self._namespaces():
             if id(namespace) not in self._indexes:
                 self._indexes[id(namespace)] = index_names(namespace)
             if found := self._indexes[id(namespace)].get(id(tensor)):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import weakref
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -86,6 +87,7 @@ class Tracker:
         self.wrappers: dict[int | None, Tensor] = {}  # Results inside torch.func, by address.
         self.aliases: list[Alias] = []  # Those that were made inside the open module calls.
         self.has_visitors = False  # See `add_visitor`.
+        self.before_outside_write: Callable[[Tensor], None] | None = None
         # Equal shapes share one object, since the garbage collector visits each.
         self._shapes: dict[torch.Size, tuple[int | None, ...]] = {}
         self._view_edges: dict[int, Edge] = {}  # By value.

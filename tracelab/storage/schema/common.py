@@ -102,3 +102,29 @@ class SeriesRow(Row):
 
     path: str
     metrics: dict[str, list[Real | None]]
+
+
+class PointRow(Compact):
+    """One step of a watch, sampled or not."""
+
+    step: Count
+    loss: Real | None
+    learning_rate: Real | None
+
+
+class WatchFindingRow(Row):
+    step: Count  # Where it began.
+    finding: FindingRow
+    traced_step: Count | None = None  # The step whose trace has the finding's ops and calls.
+
+
+class CourseRow(Row):
+    """The course of a watched run, and its findings with the source that they mark."""
+
+    step_count: Count = 0
+    losses: list[Real | None] = []  # One for each sampled step.
+    curve: list[PointRow] = []
+    curve_every: Count = 1
+    findings: list[WatchFindingRow] = []
+    files: dict[int, FileRow] = {}
+    sites: dict[int, SiteRow] = {}

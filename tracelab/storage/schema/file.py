@@ -10,6 +10,7 @@ from tracelab.records import GradientState, PassKind, Role, Side
 from tracelab.storage.schema.common import (
     Compact,
     Count,
+    CourseRow,
     FileRow,
     FindingRow,
     Metadata,
@@ -256,3 +257,4 @@ class WatchFile(Row):
     graphs: dict[int, TraceFile] = {}  # By step.
     failure_step: int | None = None
     failure: TraceFile | None = None
+    course: CourseRow | None = None

@@ -15,6 +15,7 @@ from tracelab.records import PassKind
 from tracelab.storage.schema.common import (
     Compact,
     Count,
+    CourseRow,
     FileRow,
     FindingRow,
     Metadata,
@@ -268,6 +269,9 @@ class WatchDocument(Row):
     # A file has these TraceDocuments. The explorer checks each when the user opens it.
     graphs: dict[int, object] = {}
     failure: object = None
+    course: CourseRow | None = None
+    # An output has the failing step packed, so that a saved notebook can still show it.
+    failure_payload: str | None = None
 
 
 class Fallback(Row):

@@ -9,7 +9,7 @@ interface Props {
   /** The ticks of the vertical axis count from the bottom. */
   up: Tick[];
   across: Tick[];
-  upTitle: string;
+  upTitle: ComponentChildren;
   acrossTitle: string;
   legend: ComponentChildren;
   children: ComponentChildren;

@@ -15,6 +15,15 @@ export interface Tick {
   label: string;
 }
 
+/** For a plot that has no number to show. */
+export const UNIT: Scale = { low: 1, high: 1, isLog: true, position: () => 0.5 };
+
+/** Logarithmic where the numbers are positive and span more than a factor of 50. */
+export function fittingScale(numbers: (number | null)[]): Scale | undefined {
+  const linear = scaleOf(numbers, false);
+  return linear && linear.low > 0 && linear.high > 50 * linear.low ? scaleOf(numbers) : linear;
+}
+
 export function scaleOf(numbers: (number | null | undefined)[], isLog = true): Scale | undefined {
   const usable = numbers.filter(
     (n): n is number => Number.isFinite(n) && (!isLog || Number(n) > 0),
@@ -37,7 +46,8 @@ export function rounded(scale: Scale): Scale {
     const [first, last] = [Math.ceil(Math.log10(low)) - 1, Math.ceil(Math.log10(high))];
     return scaleOf([10 ** first, 10 ** last]) ?? scale;
   }
-  const step = roundStep((high - low || 1) / 3);
+  if (low === high) return scaleOf([0, 2 * low || 1], false) ?? scale;
+  const step = roundStep((high - low) / 3);
   return scaleOf([Math.floor(low / step) * step, Math.ceil(high / step) * step], false) ?? scale;
 }
 

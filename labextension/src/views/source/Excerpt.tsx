@@ -3,14 +3,14 @@ import type { ComponentChildren } from "preact";
 import { useLayoutEffect, useRef } from "preact/hooks";
 import { toCharacters, toUnits, type Range } from "../../document/ranges";
 import { targetAt } from "../../graph/sources";
-import { useStore } from "../../state/context";
+import { useStoreIfAny } from "../../state/context";
 import { selectionAround } from "../root";
 
 const CONTEXT = 1;
 const MOST_LINES = 200;
 
 export function Excerpt({ range }: { range: Range }) {
-  const store = useStore();
+  const store = useStoreIfAny();
   const element = useRef<HTMLPreElement>(null);
   const { file, line, col, endLine, endCol } = range;
   const last = Math.min(endLine, line + MOST_LINES);
@@ -51,6 +51,7 @@ export function Excerpt({ range }: { range: Range }) {
 
   function selectUnderCursor() {
     const code = element.current?.querySelector("code");
+    if (!store) return;
     const selection = code && selectionAround(code);
     if (!selection?.isCollapsed || !selection.anchorNode || !code?.contains(selection.anchorNode))
       return;

@@ -4,7 +4,7 @@ import { formatNumber } from "../../format";
 import { covers } from "../../graph/tree";
 import { useStore } from "../../state/context";
 import { Key, Plot } from "../plots/Plot";
-import { entryTicks, rounded, scaleOf, ticksOf } from "../plots/scale";
+import { UNIT, entryTicks, rounded, scaleOf, ticksOf } from "../plots/scale";
 
 export function Depth() {
   const store = useStore();
@@ -98,5 +98,3 @@ export function Depth() {
     </section>
   );
 }
-
-const UNIT = { low: 1, high: 1, isLog: true, position: () => 0.5 };

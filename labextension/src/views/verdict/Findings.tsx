@@ -2,7 +2,7 @@
 import type { Finding } from "../../document/document";
 import { framesOf, rangeOf, shortName, textOf, type Range } from "../../document/ranges";
 import { lookup } from "../../document/document";
-import { clip } from "../../format";
+import { clip, plural } from "../../format";
 import { targetAt } from "../../graph/sources";
 import { pathTo, targetOf } from "../../graph/tree";
 import { useStore } from "../../state/context";
@@ -11,12 +11,22 @@ import { Source } from "../source/Source";
 const SIGNS = { error: "✖", warning: "▲", note: "ℹ" };
 const MOST_HEADLINES = 3;
 
-function Sign({ severity }: Pick<Finding, "severity">) {
+export function Sign({ severity }: Pick<Finding, "severity">) {
   return (
     <span class="tl-sign" role="img" aria-label={severity}>
       {SIGNS[severity]}
     </span>
   );
+}
+
+/** "1 error and 2 warnings", or "" if there are none. */
+export function countAlarms(findings: Finding[]): string {
+  return (["error", "warning"] as const)
+    .flatMap((severity) => {
+      const count = findings.filter((finding) => finding.severity === severity).length;
+      return count ? plural(count, severity) : [];
+    })
+    .join(" and ");
 }
 
 export function Findings() {

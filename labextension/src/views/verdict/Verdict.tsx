@@ -6,7 +6,7 @@ import { useStore } from "../../state/context";
 import { Facts } from "../Facts";
 import { Comparison } from "./Comparison";
 import { Depth } from "./Depth";
-import { FindingCard, Headlines } from "./Findings";
+import { FindingCard, Headlines, countAlarms } from "./Findings";
 
 export function Verdict() {
   const store = useStore();
@@ -38,11 +38,8 @@ export function Verdict() {
 }
 
 function Outcome({ doc }: { doc: Doc }) {
-  const counts = (["error", "warning"] as const).flatMap((severity) => {
-    const count = doc.findings.filter((finding) => finding.severity === severity).length;
-    return count ? plural(count, severity) : [];
-  });
-  if (counts.length) return <h3>{counts.join(" and ")}</h3>;
+  const alarms = countAlarms(doc.findings);
+  if (alarms) return <h3>{alarms}</h3>;
   const notes = doc.findings.length ? `, with ${plural(doc.findings.length, "note")}` : "";
   return (
     <>

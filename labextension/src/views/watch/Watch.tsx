@@ -1,224 +1,89 @@
-/** A training run: each module's numbers over the steps, and any sampled step's graph. */
-import { useMemo, useState } from "preact/hooks";
+/** A training run: its verdict, the course of its numbers, and any sampled step's graph. */
+import { useEffect, useMemo, useRef, useState } from "preact/hooks";
 import type { Options } from "../../contract";
 import type { Doc, WatchDoc } from "../../document/document";
 import { unpack } from "../../document/packing";
 import { parseTrace } from "../../document/parse";
-import { formatNumber, plural } from "../../format";
+import { plural } from "../../format";
 import { Kernel } from "../../kernel/kernel";
 import { WAITING } from "../../state/store";
 import { Explorer } from "../Explorer";
-import { Key, Plot, Ramp, heat } from "../plots/Plot";
-import { entryTicks, rounded, scaleOf, ticksOf, type Scale } from "../plots/scale";
+import { countAlarms } from "../verdict/Findings";
+import { Curves } from "./Curves";
+import { Modules } from "./Modules";
+import { WatchFindings } from "./WatchFindings";
 
-const METRICS: Record<string, string> = {
-  grad_output: "grad_output norm",
-  grad_input: "grad_input norm",
-  update_ratio: "update-to-weight ratio",
-  std: "activation std",
-  mean: "activation mean",
-  zeros: "share of zero activations",
-};
-const MOST_MODULES = 200;
-
-interface Line {
-  path: string;
-  numbers: (number | null)[];
-}
+const NEEDS_KERNEL =
+  "A step's graph needs the kernel. Run the cell again, or load a saved history.";
 
 export function Watch({ doc, channel, host }: { doc: WatchDoc } & Omit<Options, "payload">) {
-  const [metric, setMetric] = useState("grad_output");
-  const [cursor, setCursor] = useState<[number, number]>([0, 0]);
   const [opened, setOpened] = useState<{ step: number; graph: Doc }>();
   const [message, setMessage] = useState("");
-  const all = doc.series
-    .map(({ path, metrics }) => ({ path: path || "(model)", numbers: metrics[metric] ?? [] }))
-    .filter(({ numbers }) => numbers.some((n) => n !== null));
-  const lines = all.filter((_, at) => at % Math.ceil(all.length / MOST_MODULES) === 0);
-  const isLog = metric !== "mean" && metric !== "zeros";
-  const scale = scaleOf(
-    lines.flatMap(({ numbers }) => numbers),
-    isLog,
-  );
-  const [row, column] = [
-    Math.min(cursor[0], lines.length - 1),
-    Math.min(cursor[1], doc.steps.length - 1),
-  ];
   const kernel = useMemo(() => channel && new Kernel(channel, opened?.step), [channel, opened]);
+  const below = useRef<HTMLDivElement>(null);
+  useEffect(() => below.current?.scrollIntoView({ block: "nearest" }), [opened]);
+  const savedFailure = doc.failure ?? doc.failure_payload;
+  const failure = doc.failure_step;
+  const traced = savedFailure && failure !== null ? [failure, ...doc.graph_steps] : doc.graph_steps;
 
-  async function open(wanted: number, isFailure = false) {
-    const kept = doc.graph_steps;
-    const step = isFailure
-      ? wanted
-      : (kept.toSorted((a, b) => Math.abs(a - wanted) - Math.abs(b - wanted))[0] ?? wanted);
+  async function graphOf(step: number): Promise<unknown> {
+    const saved = (step === failure && savedFailure) || doc.graphs[step];
+    if (saved) return typeof saved === "string" ? unpack(saved) : saved;
+    if (!channel) throw new Error(NEEDS_KERNEL);
+    setMessage(WAITING);
+    const { row } = await new Kernel(channel, step).request({ type: "graph" });
+    return unpack(row.payload);
+  }
+
+  async function open(wanted: number, steps = traced) {
+    const step = steps.toSorted((a, b) => Math.abs(a - wanted) - Math.abs(b - wanted))[0] ?? wanted;
     try {
-      let json = isFailure ? doc.failure : doc.graphs[step];
-      if (!json) {
-        if (!channel)
-          throw new Error(
-            "A step's graph needs the kernel. Run the cell again, or load a saved history.",
-          );
-        setMessage(WAITING);
-        const { row } = await new Kernel(channel, step).request({ type: "graph" });
-        json = await unpack(row.payload);
-      }
-      setOpened({ step, graph: parseTrace(json) });
+      setOpened({ step, graph: parseTrace(await graphOf(step)) });
       setMessage(step === wanted ? "" : `The nearest step that kept its graph is ${step}.`);
     } catch (error) {
       setMessage((error as Error).message);
     }
   }
 
-  function pointAt(event: MouseEvent, hasRows: boolean): number {
-    const { left, top, width, height } = (event.currentTarget as Element).getBoundingClientRect();
-    const within = (share: number, count: number) =>
-      Math.min(Math.max(Math.floor(share * count), 0), count - 1);
-    const at = within((event.clientX - left) / width, doc.steps.length);
-    setCursor([hasRows ? within((event.clientY - top) / height, lines.length) : row, at]);
-    return doc.steps[at] ?? 0;
-  }
-
-  function onKeyDown(event: KeyboardEvent) {
-    const by = { ArrowUp: [-1, 0], ArrowDown: [1, 0], ArrowLeft: [0, -1], ArrowRight: [0, 1] }[
-      event.key
-    ];
-    if (by) setCursor([Math.max(row + (by[0] ?? 0), 0), Math.max(column + (by[1] ?? 0), 0)]);
-    else if (event.key === "Enter") void open(doc.steps[column] ?? 0);
-    else return;
-    event.preventDefault();
-  }
-
-  const chart = (name: string, hasRows: boolean) => ({
-    "data-chart": name,
-    tabindex: 0,
-    role: "button" as const,
-    "aria-label": `${METRICS[metric]} as ${name}. Arrows move, and Enter opens the step.`,
-    viewBox: `0 0 ${doc.steps.length} ${hasRows ? lines.length : 1}`,
-    preserveAspectRatio: "none",
-    onPointerMove: (event: MouseEvent) => pointAt(event, hasRows),
-    onClick: (event: MouseEvent) => open(pointAt(event, hasRows)),
-    onKeyDown,
-  });
-  const cells = useMemo(() => scale && <Cells lines={lines} scale={scale} />, [doc, metric]);
-  const failure = doc.failure_step;
-  const axis = scale && rounded(scale);
-  const stepTicks = entryTicks(doc.steps.map(String), 5);
   return (
     <>
       <div class="tl-watch" data-panel="watch">
         <div class="tl-toolbar">
           <div class="tl-heading">
             <code>watch</code>
-            <span class="tl-quiet">
-              {plural(doc.steps.length, "sample")}, every {plural(doc.every, "step")}
-              {lines.length < all.length && `, ${lines.length} of ${all.length} modules`}
-            </span>
+            <Outcome doc={doc} />
           </div>
-          <select
-            aria-label="Metric"
-            value={metric}
-            onChange={({ currentTarget }) => setMetric(currentTarget.value)}
-          >
-            {Object.entries(METRICS).map(([key, label]) => (
-              <option value={key}>{label}</option>
-            ))}
-          </select>
+          {failure !== null && (savedFailure || (!doc.course && channel)) && (
+            <button onClick={() => open(failure, [failure])}>
+              Open the failing step, {failure}
+            </button>
+          )}
         </div>
-        {failure !== null && (
-          <button class="tl-finding tl-error" onClick={() => open(failure, true)}>
-            <b>✖ non-finite</b>{" "}
-            <span>
-              Step {failure} is the first whose loss or gradients are not finite. Open its trace.
-            </span>
-          </button>
-        )}
-        {scale && axis ? (
-          <div class="tl-charts">
-            <Plot
-              up={ticksOf(axis)}
-              across={stepTicks}
-              upTitle={`${METRICS[metric]}${isLog ? ", log scale" : ""}`}
-              acrossTitle="step"
-              legend={
-                <>
-                  <Key mark="chosen">{lines[row]?.path}</Key>
-                  <Key mark="line">other modules, fainter toward the input</Key>
-                </>
-              }
-            >
-              <svg {...chart("lines", false)}>
-                {lines.map(({ numbers }, at) => (
-                  <path
-                    class={at === row ? "tl-here" : ""}
-                    style={{ opacity: at === row ? 1 : 0.25 + (0.6 * at) / lines.length }}
-                    d={pathOf(numbers, axis)}
-                  />
-                ))}
-                <path class="tl-rule-line" d={`M${column + 0.5} 0V1`} />
-              </svg>
-            </Plot>
-            <Plot
-              up={entryTicks(lines.map(({ path }) => path).reverse(), 10)}
-              across={stepTicks}
-              upTitle="module"
-              acrossTitle="step"
-              legend={
-                <>
-                  <Ramp scale={scale} format={(number) => formatNumber(number, 2)} />
-                  <Key mark="not-finite">not finite</Key>
-                </>
-              }
-            >
-              <svg {...chart("a heatmap", true)} shape-rendering="crispEdges">
-                {cells}
-                <rect class="tl-window" x={column} y={row} width={1} height={1} />
-              </svg>
-            </Plot>
-          </div>
-        ) : (
-          <p class="tl-quiet">There are no numbers yet.</p>
-        )}
-        <p role="status">
-          {lines[row] && (
-            <code data-readout>
-              {lines[row].path} at step {doc.steps[column]}:{" "}
-              {formatNumber(lines[row].numbers[column])}
-            </code>
-          )}{" "}
-          <span class="tl-quiet">{message || "A click opens that step's graph."}</span>
+        {doc.course && <WatchFindings course={doc.course} onOpen={open} />}
+        {doc.course && <Curves course={doc.course} failure={failure} onOpen={open} />}
+        <Modules doc={doc} onOpen={open} />
+        <p role="status" class="tl-quiet">
+          {message || (traced.length > 0 && "A click on a plot opens that step's graph.")}
         </p>
       </div>
-      {opened && <Explorer key={opened.step} source={opened.graph} kernel={kernel} host={host} />}
+      {opened && (
+        <div ref={below} class="tl-opened-step">
+          <Explorer key={opened.step} source={opened.graph} kernel={kernel} host={host} />
+        </div>
+      )}
     </>
   );
 }
 
-function pathOf(numbers: Line["numbers"], scale: Scale): string {
-  const isDrawn = (at: number) => Number.isFinite(numbers[at]);
-  return numbers
-    .map((number, at) =>
-      isDrawn(at)
-        ? `${isDrawn(at - 1) ? "L" : "M"}${at + 0.5} ${1 - scale.position(number ?? 0)}h0`
-        : "",
-    )
-    .join("");
-}
-
-/** One path for each shade, since a cell each would be tens of thousands of elements. */
-function Cells({ lines, scale }: { lines: Line[]; scale: Scale }) {
-  const shades = new Map<string, string>();
-  lines.forEach(({ numbers }, row) =>
-    numbers.forEach((number, column) => {
-      if (number === null) return;
-      const fill = Number.isFinite(number) ? heat(scale.position(number)) : "var(--tl-text)";
-      shades.set(fill, `${shades.get(fill) ?? ""}M${column} ${row}h1v1h-1z`);
-    }),
-  );
-  return (
-    <g>
-      {[...shades].map(([fill, d]) => (
-        <path style={{ fill, stroke: "none" }} d={d} />
-      ))}
-    </g>
+/** An older output has no course, and so no verdict. */
+function Outcome({ doc: { course } }: { doc: WatchDoc }) {
+  if (!course) return null;
+  const alarms = countAlarms(course.findings.map(({ finding }) => finding));
+  const steps = plural(course.step_count, "step");
+  if (alarms) return <b data-outcome>{`${alarms} in ${steps}`}</b>;
+  return course.step_count ? (
+    <b data-outcome class="tl-healthy">{`Nothing wrong found in ${steps}`}</b>
+  ) : (
+    <span class="tl-quiet">No training step yet</span>
   );
 }

@@ -1,0 +1,1 @@
+"""Follows a training loop from outside. `loop.py` hears what it does, and tells the other parts."""

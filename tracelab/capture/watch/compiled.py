@@ -1,0 +1,73 @@
+"""Hears when compiled code begins and ends. The compiler must meet nothing of tracelab's in it.
+
+It would trace the wrappers and modes that it finds, and compile anew whenever those change.
+"""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Callable
+from functools import cache
+from types import FrameType
+from typing import Any, NamedTuple
+
+from tracelab.capture.observers import Args, Kwargs
+from tracelab.capture.patches import Patch, Wrap
+from tracelab.compat import torch_internals as internals
+
+
+class Observer(NamedTuple):
+    begins: Callable[[Any, Args, Kwargs], None]  # It gets the function as it was written.
+    ends: Callable[[], None]
+
+
+class _Region(threading.local):
+    """The outermost compiled call that is running on this thread."""
+
+    frame: FrameType | None = None  # That of the wrapper which `torch.compile` returned.
+    switches = 0
+
+
+observers: dict[int, Observer] = {}  # By thread.
+_region = _Region()
+
+
+def _choose_callback(original: Any, callback: Any, /) -> Any:
+    chosen = original(callback)
+    if chosen is not None and _region.frame is None:
+        observer, frame = observers.get(threading.get_ident()), sys._getframe(2)
+        if observer and internals.is_compile_wrapper(frame.f_code):
+            _region.frame, _region.switches = frame, 0
+            observer.begins(*internals.compiled_call(frame))
+    return chosen
+
+
+def _switch_compiler(original: Any, callback: Any, /) -> Any:
+    """The wrapper switches the compiler on before the call, and back when that has ended."""
+    before = original(callback)
+    if _region.frame is sys._getframe(2):
+        _region.switches += 1
+        if _region.switches == 2:
+            _region.frame = None
+            if observer := observers.get(threading.get_ident()):
+                observer.ends()
+    return before
+
+
+def forget() -> None:
+    observers.pop(threading.get_ident(), None)
+    _region.frame = None
+
+
+@cache
+def patches() -> tuple[Patch, ...]:
+    """Call it only once the compiler is loaded."""
+    module = internals.eval_frame_module()
+    found = (
+        Wrap(module, internals.CHOOSE_CALLBACK, _choose_callback),
+        Wrap(module, internals.SWITCH_COMPILER, _switch_compiler),
+    )
+    for code in (_choose_callback.__code__, _switch_compiler.__code__, Wrap.wrapper_code()):
+        internals.never_compile(code)
+    return found

@@ -1,0 +1,73 @@
+"""Signs that memory grows with each step."""
+
+from __future__ import annotations
+
+import mmap
+import weakref
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tracelab.capture.source.ranges import LiveCode
+from tracelab.capture.watch.tape import Position, Tape
+from tracelab.compat import torch_internals as internals
+from tracelab.records import KeptGraphs
+
+_MOST_SURVIVORS = 1_000
+
+
+def memory_in_use(devices: Iterable[torch.device]) -> int | None:
+    """The bytes of this process, and of its tensors on these devices. None if neither is known."""
+    counts = [_resident_bytes()]
+    for device in devices:
+        backend = torch.get_device_module(device)
+        if hasattr(backend, "memory_allocated"):
+            counts.append(backend.memory_allocated(device))
+    return sum(filter(None, counts)) or None
+
+
+def _resident_bytes() -> int | None:
+    with suppress(OSError), open("/proc/self/statm", "rb", buffering=0) as file:
+        return int(file.read(64).split()[1]) * mmap.PAGESIZE
+    with suppress(ImportError):
+        import psutil  # Jupyter's kernel brings it.
+
+        return int(psutil.Process().memory_info().rss)
+    return None
+
+
+class _Survivor(NamedTuple):
+    tensor: weakref.ref[Tensor]
+    step: int
+    position: Position
+
+
+class Survivors:
+    """The results with a graph that outlive their step, as in `losses.append(loss)`."""
+
+    def __init__(self) -> None:
+        self._alive: list[_Survivor] = []
+
+    def add(self, tape: Tape, step: int) -> None:
+        if len(self._alive) % 16 == 0 or len(self._alive) >= _MOST_SURVIVORS:
+            self._alive = [each for each in self._alive if each.tensor() is not None]
+        if len(self._alive) < _MOST_SURVIVORS:
+            results = tape.live_results()[-8:]
+            self._alive += [_Survivor(tensor, step, entry.position) for tensor, entry in results]
+
+    @internals.unobserved
+    def kept_graphs(self) -> KeptGraphs | None:
+        self._alive = [
+            each
+            for each in self._alive
+            if (tensor := each.tensor()) is not None and tensor.requires_grad
+        ]
+        if not self._alive:
+            return None
+        first = self._alive[0]
+        at = first.position
+        source = LiveCode(at.code, at.namespace).locate(at.offset)
+        return KeptGraphs(len({each.step for each in self._alive}), first.step, source)

@@ -1,0 +1,154 @@
+"""The course of a run so far, in the terms that the checks of its trends use."""
+
+from __future__ import annotations
+
+import math
+import statistics
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from tracelab.analysis.dataflow import Dataflow
+from tracelab.analysis.history import History
+from tracelab.capture.training.steps import number_in
+from tracelab.checks.report import report
+from tracelab.ops import Tag, argument, has_tag, operand, spec_of
+from tracelab.records import (
+    Action,
+    EventKind,
+    EventRecord,
+    OpRecord,
+    Progress,
+    Run,
+    Sample,
+    Severity,
+    WatchFinding,
+    source_of,
+)
+
+Trends = Iterator[WatchFinding]
+
+
+class Reading(NamedTuple):
+    """What stays of a sample when its graph has gone."""
+
+    step: int
+    matrix_change: float | None
+    # The loss over that of a guess that ignores the input. None if no such level is known.
+    against_chance: float | None
+    silent: dict[object, frozenset[int]]  # The silent units of each ReLU, by `place_of`.
+
+    @staticmethod
+    def of(sample: Sample) -> Reading:
+        run = sample.run
+        silent = {place_of(run, run.ops[each.op]): each.silent for each in sample.silent_units}
+        # A late sample cannot tell targets from the data from those that the model has made.
+        against_chance = None if sample.is_late else _against_chance(run)
+        return Reading(sample.numbers.step, sample.matrix_change, against_chance, silent)
+
+
+class Point(NamedTuple):
+    step: int
+    value: float
+
+
+@dataclass
+class Course:
+    history: History
+    progress: Progress
+    readings: list[Reading]
+    newest: Sample  # Findings point into its trace.
+
+    @cached_property
+    def losses(self) -> list[Point]:
+        """The finite ones. Where two models compete, as in a GAN, no loss is meant to fall."""
+        points = [] if self.progress.has_several_optimizers else self.history.curve.points
+        return [
+            Point(p.step, p.loss) for p in points if p.loss is not None and math.isfinite(p.loss)
+        ]
+
+    @cached_property
+    def first_loss(self) -> float:
+        return self.losses[0].value
+
+    @cached_property
+    def last_loss(self) -> float:
+        return level(self.losses[-max(3, len(self.losses) // 10) :])
+
+    @property
+    def has_learned(self) -> bool:
+        return len(self.losses) > 3 and self.last_loss < self.first_loss / 2
+
+    @cached_property
+    def late_readings(self) -> list[Reading]:
+        return self.readings[len(self.readings) // 2 :]
+
+    @cached_property
+    def against_chance(self) -> float | None:
+        known = [each.against_chance for each in self.late_readings if each.against_chance]
+        return statistics.median(known) if known else None
+
+    @property
+    def learning_rate(self) -> float | None:
+        points = self.history.curve.points
+        return points[-1].learning_rate if points else None
+
+    @property
+    def update(self) -> EventRecord | None:
+        return next((event for event in self.newest.run.events if event.update), None)
+
+    @property
+    def backward(self) -> EventRecord | None:
+        passes = (e for e in reversed(self.newest.run.events) if e.kind == EventKind.BACKWARD)
+        return next(passes, None)
+
+    def finding(
+        self,
+        step: int,
+        kind: str,
+        blamed: Action | None,
+        headline: str,
+        evidence: str,
+        fix: str,
+        severity: Severity = "warning",
+    ) -> WatchFinding:
+        record = report(self.newest.run, kind, blamed, headline, evidence, fix, severity=severity)
+        return WatchFinding(step, record, self.newest.numbers.step)
+
+
+def level(points: Sequence[Point]) -> float:
+    """The median, which one hard batch does not move."""
+    return statistics.median(point.value for point in points)
+
+
+def place_of(run: Run, op: OpRecord) -> object:
+    """The same for one op of a model in each of its steps."""
+    source = source_of(op.stack)
+    where = source and (source.file, source.line, source.col)
+    return run.path_of(op), where, op.outputs[0].shape[-1:], len(op.outputs[0].shape)
+
+
+def _against_chance(run: Run) -> float | None:
+    """It is known for a standard loss against targets that no model has made."""
+    flow = Dataflow(run)
+    op = flow.producer(run.losses[-1]) if run.losses else None
+    while op and not has_tag(op, Tag.LOSS):  # Go back through a constant factor.
+        terms = [value for value in op.inputs if value.requires_grad]
+        op = flow.producer(terms[0]) if [value.numel for value in terms] == [1] else None
+    if op is None:
+        return None
+    scores, target, loss = operand(op), operand(op, "target"), number_in(op.outputs[0])
+    if not scores or not target or not loss or not math.isfinite(loss):
+        return None
+    made_by_models = {value for call in run.calls for value in call.outputs if call.parameters}
+    if argument(op, "reduction", "mean") != "mean" or flow.upstream([target]) & made_by_models:
+        return None
+    name, chance = spec_of(op).name, 0.0
+    if name in ("cross_entropy", "nll_loss"):
+        chance = math.log(scores.shape[min(1, len(scores.shape) - 1)] or 1)
+    elif name.startswith("binary_cross_entropy"):
+        chance = math.log(2)
+    elif name == "mse_loss" and target.numel >= 8 and target.stats:
+        chance = (target.stats.std or 0) ** 2 * (1 - 1 / target.numel)
+    return loss / chance if chance else None

@@ -1,0 +1,73 @@
+"""A loss that runs away, or that does not move."""
+
+from __future__ import annotations
+
+from tracelab.checks.trends.course import Course, Point, Trends, level
+
+_FEWEST_STEPS = 30
+_FEWEST_NOISY_STEPS = 200  # A slow start is hard to tell from the noise of the batches.
+
+
+def diverges(course: Course) -> Trends:
+    """In reinforcement learning a loss may well grow a hundredfold. A rise alone says little."""
+    losses = course.losses
+    if len(losses) < 5 or min(point.value for point in losses) <= 0:
+        return
+    start = max(course.first_loss, min(point.value for point in losses[:3]))
+    changes = [each.matrix_change or 0 for each in course.readings]
+    has_evidence = max(changes) > 0.1 or (course.against_chance or 0) > 2
+    if course.last_loss < start * (3 if has_evidence else 1e4):
+        return
+    above = _final_stretch(losses, 1.5 * start)
+    yield course.finding(
+        above[0].step if above else losses[-1].step,
+        "loss-diverges",
+        course.backward,
+        "The loss diverges.",
+        f"It began at {course.first_loss:.3g}, and is near {course.last_loss:.3g} "
+        f"at step {losses[-1].step}.",
+        "Lower the learning rate, or clip the gradients. If it rises steadily, check its sign.",
+    )
+
+
+def stuck(course: Course) -> Trends:
+    losses = course.losses
+    if len(losses) < _FEWEST_STEPS or abs(course.last_loss) < 1e-6:
+        return
+    values, steps = [point.value for point in losses], losses[-1].step + 1
+    fix = (
+        "Check the learning rate, and that each label belongs to its input. "
+        "A model that works can learn one small batch by heart."
+    )
+    if max(values) - min(values) < 1e-3 * abs(course.last_loss):
+        evidence = f"It stays at {course.last_loss:.4g} for {steps:,} steps."
+        yield course.finding(
+            0, "loss-stuck", course.backward, "The loss never moves.", evidence, fix
+        )
+        return
+    quarter = len(losses) // 4
+    early, late = level(losses[quarter : 2 * quarter]), level(losses[-quarter:])
+    if steps < _FEWEST_NOISY_STEPS or abs(early - late) > _noise(losses[-quarter:]):
+        return
+    if course.against_chance is not None and 0.95 < course.against_chance < 2:
+        headline = "The loss stays where a guess that ignores the input would put it."
+        evidence = f"It is near {late:.3g} after {steps:,} steps, and has stopped falling."
+        yield course.finding(0, "loss-stuck", course.backward, headline, evidence, fix)
+    elif abs(level(losses[:5]) - late) < _noise(losses[-quarter:]):
+        evidence = f"It is near {late:.3g} at the start, and after {steps:,} steps."
+        fix = f"Had the model converged already? If not: {fix}"
+        yield course.finding(
+            0, "loss-stuck", course.backward, "The loss does not fall.", evidence, fix, "note"
+        )
+
+
+def _noise(points: list[Point]) -> float:
+    """How far two levels of a flat loss may lie apart."""
+    middle = level(points)
+    spread = level([Point(step, abs(value - middle)) for step, value in points])
+    return 0.01 * abs(middle) + 7 * spread / len(points) ** 0.5  # type: ignore[no-any-return]
+
+
+def _final_stretch(points: list[Point], above: float) -> list[Point]:
+    last_low = max((at for at, point in enumerate(points) if point.value <= above), default=-1)
+    return points[last_low + 1 :]

@@ -1,0 +1,37 @@
+"""ReLU units that die as the training goes on."""
+
+from __future__ import annotations
+
+from tracelab.analysis.describe import path_text
+from tracelab.checks.trends.course import Course, Trends, place_of
+
+# A healthy network has silent units too, and often more as it learns.
+_NEARLY_ALL, _MOST, _RISE = 0.9, 0.6, 0.3
+_FEWEST_UNITS = 8
+
+
+def dying_units(course: Course) -> Trends:
+    run = course.newest.run
+    for units in course.newest.silent_units:
+        op = run.ops[units.op]
+        place = place_of(run, op)
+        seen = [(r.step, r.silent[place]) for r in course.readings if place in r.silent]
+        if len(seen) < 2 or units.count < _FEWEST_UNITS:
+            continue
+        (first_step, at_first), *later = seen
+        dead = frozenset.intersection(*(silent for _, silent in later[-3:]))
+        share, first_share = len(dead) / units.count, len(at_first) / units.count
+        is_harmful = share >= _NEARLY_ALL or (share >= _MOST and not course.has_learned)
+        if is_harmful and share - first_share >= _RISE:
+            halfway = (len(dead) + len(at_first)) / 2
+            where = f" in {path_text(path)}" if (path := run.path_of(op)) else ""
+            yield course.finding(
+                next(step for step, silent in seen if len(silent) >= halfway),
+                "dying-units",
+                op,
+                f"{len(dead):,} of the {units.count:,} units of {op.name}{where} have died.",
+                "They give 0 for every input, so no gradient can bring them back. "
+                f"At step {first_step} that was so for {len(at_first):,}.",
+                "Lower the learning rate, standardise the inputs, or use LeakyReLU or GELU.",
+            )
+            return  # A dead layer starves those after it.

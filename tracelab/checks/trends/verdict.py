@@ -1,0 +1,142 @@
+"""Merges the findings of a watch: those of its failure, of its sampled steps, and of its trends."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Hashable
+from dataclasses import replace
+
+from tracelab.analysis.history import History
+from tracelab.checks.failures import said
+from tracelab.checks.registry import findings_of, rank_of
+from tracelab.checks.trends import losses, memory, units, weights
+from tracelab.checks.trends.course import Course, Reading
+from tracelab.config import settings
+from tracelab.records import Failure, FindingRecord, Progress, Run, Sample, WatchFinding
+
+_TRENDS = (
+    *(losses.diverges, losses.stuck, weights.never_updated, weights.never_changes),
+    *(weights.optimizer_reset, weights.update_size, weights.learning_rate_gone),
+    *(units.dying_units, memory.graphs_kept, memory.memory_grows),
+)
+# One step can show these by chance, or at a stage that passes. They count while they last.
+_WHILE_LASTING = ("dead", "vanishing", "exploding", "labels-ignored")
+# And these count only if every sample has them. Another step may take another branch.
+_IF_ALWAYS = ("unused", "update-too-small", "input-scale")
+_ABOUT_THE_SAMPLE = ("empty", "truncated", "fast-path")
+# For a kind of trend, the kinds that say the same with a better cause.
+_TOLD_BETTER = {
+    "never-changes": ("not-optimized", "update-too-small", "dead", "gradient-cut", "dying-units"),
+    "gradients-unused": ("not-optimized",),
+    "update-too-small": ("learning-rate",),
+    "memory-grows": ("graph-kept",),
+    "dead": ("dying-units",),
+}
+_MOST_FINDINGS = 50
+_MOST_READINGS = 128
+_COMPILED = FindingRecord(
+    "unseen",
+    "note",
+    "Compiled code stays compiled in a watch, so each call of it shows as one node.",
+    "To check its inside, watch a few steps without torch.compile.",
+    evidence="The watch sees the loss, and each weight's gradient and update. It does not see the "
+    "activations and ops in there, except in a step that fails, which runs again eagerly.",
+)
+
+
+class Verdict:
+    """Keeps `history.findings` up to date. A finding goes again if the run shows that it passed."""
+
+    def __init__(self, history: History) -> None:
+        self._history = history
+        self._ignore = settings.ignore
+        self._fixed: list[WatchFinding] = []  # Of the failure, and the watch's own notes.
+        self._seen: dict[Hashable, WatchFinding] = {}  # In samples, each as it first showed.
+        self._readings: list[Reading] = []
+        self._newest: Sample | None = None
+
+    def add_sample(self, sample: Sample) -> None:
+        step, found = sample.numbers.step, findings_of(sample.run)
+        failed_at = self._history.failure_step
+        is_spoiled = any(f.kind.startswith("non-finite") or f.kind == "exception" for f in found)
+        if is_spoiled:  # A failure has its own trace, and what follows it is only its effect.
+            found = [] if failed_at is not None else [f for f in found if f.severity == "error"]
+        found = [*found, _COMPILED] if sample.has_compiled_code else found
+        now = {_key(each): each for each in found if _is_about_the_code(each, sample)}
+        is_whole = not is_spoiled and bool(sample.run.losses)
+        for key, old in list(self._seen.items()) if is_whole else ():
+            if key not in now and old.record.kind in (*_WHILE_LASTING, *_IF_ALWAYS):
+                del self._seen[key]
+        for key, record in now.items():
+            is_too_late = record.kind in _IF_ALWAYS and self._readings
+            if not is_too_late and len(self._seen) < _MOST_FINDINGS:
+                self._seen.setdefault(key, WatchFinding(step, record, step))
+        if is_whole or not self._readings:
+            self._newest = sample
+            self._readings.append(Reading.of(sample))
+            if len(self._readings) > _MOST_READINGS:
+                del self._readings[1:-3:2]
+
+    def add_failure(self, step: int, run: Run | None, raised: Failure | None) -> None:
+        errors = [f for f in findings_of(run) if f.severity == "error"] if run else []
+        self._fixed += [WatchFinding(step, each, step) for each in errors]
+        if raised and not errors:
+            record = FindingRecord("exception", "error", said(raised), source=raised.source)
+            self._fixed.append(WatchFinding(step, record))
+        elif not errors:
+            why = " ".join(note.message for note in run.notes) if run else "It could not run again."
+            headline = "The loss or a gradient is not finite."
+            record = FindingRecord("non-finite", "error", headline, evidence=why)
+            self._fixed.append(WatchFinding(step, record, step))
+
+    def add_note(self, step: int, note: FindingRecord) -> None:
+        self._fixed.append(WatchFinding(step, note))
+
+    def forget_from(self, step: int) -> None:
+        self._seen = {key: each for key, each in self._seen.items() if each.step < step}
+        self._readings = [each for each in self._readings if each.step < step]
+
+    def renew(self, progress: Progress) -> None:
+        seen, trends = list(self._seen.values()), []
+        if (newest := self._newest) and self._readings:
+            course = Course(self._history, progress, self._readings, newest)
+            seen = [each for each in seen if _still_holds(each, course)]
+            # A sample's own finding of a kind has the better place.
+            kinds = {each.record.kind for each in seen if each.record.severity != "note"}
+            trends = [f for check in _TRENDS for f in check(course) if f.record.kind not in kinds]
+        known = {_key(each.record) for each in self._fixed}
+        found = [*self._fixed, *(each for each in seen if _key(each.record) not in known), *trends]
+        alarms = {each.record.kind for each in found if each.record.severity != "note"}
+        self._history.findings = sorted(
+            (
+                each
+                for each in found
+                if each.record.kind not in self._ignore
+                and alarms.isdisjoint(_TOLD_BETTER.get(each.record.kind, ()))
+            ),
+            key=lambda each: rank_of(each.record),
+        )
+
+
+def without_graph(record: FindingRecord) -> FindingRecord:
+    """For a finding whose step has lost its trace."""
+    return replace(record, op=None, call=None, event=None, related_ops=())
+
+
+def _key(record: FindingRecord) -> Hashable:
+    source = record.source
+    where = source and (source.file, source.line, source.col, source.end_line, source.end_col)
+    return record.kind, record.severity, where or re.sub(r"[\d.,]+", "", record.headline)
+
+
+def _is_about_the_code(record: FindingRecord, sample: Sample) -> bool:
+    if record.kind == "unseen" and record.op is not None:
+        return sample.run.ops[record.op].opaque != "compiled"
+    return record.kind not in _ABOUT_THE_SAMPLE
+
+
+def _still_holds(finding: WatchFinding, course: Course) -> bool:
+    kind, first, last = finding.record.kind, course.readings[0].step, course.readings[-1].step
+    if kind in ("update-too-large", "vanishing", "exploding", "input-scale") and course.has_learned:
+        return False
+    return kind not in _WHILE_LASTING or finding.step == first or finding.step < last

@@ -1,0 +1,47 @@
+"""A watch as plain text. The verdict comes first."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tracelab.analysis.describe import count_text
+from tracelab.analysis.history import History
+from tracelab.display.finding_text import finding_text
+from tracelab.records import FindingRecord
+
+_MOST_FINDINGS = 10
+
+
+def with_step(record: FindingRecord, step: int) -> FindingRecord:
+    """The finding, with the step in its headline."""
+    when = "At" if record.severity == "error" else "From"
+    return replace(record, headline=f"{when} step {step}: {record.headline}")
+
+
+def headline(history: History) -> str:
+    counts = [
+        count_text(count, severity)
+        for severity in ("error", "warning")
+        if (count := sum(each.record.severity == severity for each in history.findings))
+    ]
+    steps = count_text(history.step_count, "step")
+    if not counts and not history.step_count:
+        return "No training step yet"
+    return f"{' and '.join(counts) or 'Nothing wrong found'} in {steps}"
+
+
+def report(history: History) -> str:
+    findings = history.findings
+    paragraphs = [headline(history) + "."]
+    paragraphs += [finding_text(with_step(f.record, f.step)) for f in findings[:_MOST_FINDINGS]]
+    if len(findings) > _MOST_FINDINGS:
+        paragraphs.append(f"... and {len(findings) - _MOST_FINDINGS} more in w.findings")
+    facts = []
+    if losses := [point.loss for point in history.curve.points if point.loss is not None]:
+        facts.append(f"The loss went from {losses[0]:.4g} to {losses[-1]:.4g}.")
+    if steps := history.steps:
+        facts.append(
+            f"{count_text(len(steps), 'sample')}, every {count_text(history.every, 'step')}, "
+            f"up to step {steps[-1]}."
+        )
+    return "\n\n".join([*paragraphs, " ".join(facts)]).strip()
