@@ -140,7 +140,7 @@ def test_a_thinned_plot_keeps_the_first_bad_sample_and_the_last(monkeypatch):
     monkeypatch.setattr(views, "_MOST_WATCH_NUMBERS", 200)
     with tracelab.watch(model := build(), every=1) as w:
         train(model, 24, poison=(22, 0))
-    payload = views.WatchView(w._history, None).content().payload
+    payload = views.WatchView(w._history, print).content().payload
     shown = json.loads(gzip.decompress(base64.b64decode(payload)))
     assert (shown["every"], shown["steps"]) == (4, [0, 4, 8, 12, 16, 20, 22, 23])
     assert shown["series"][0]["metrics"]["mean"][-2:] == ["nan", "nan"]

@@ -152,8 +152,7 @@ def _measure(sample: Sample) -> dict[str, dict[str, float | None]]:
             ),
         }
     for path, ratio in sample.update_ratios.items():
-        if path in found or sample.has_compiled_code:
-            found.setdefault(path, {})["update_ratio"] = ratio
+        found.setdefault(path, {})["update_ratio"] = ratio
     return found
 
 

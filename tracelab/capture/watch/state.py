@@ -22,9 +22,8 @@ class Holdings:
         self.module = module  # Held, so that no other module gets its `id`.
         self.dicts: list[dict[str, Any]] = []
         self.generators: list[Any] = []
-        self.slots: list[
-            tuple[dict[str, Any], str]
-        ] = []  # Those with a tensor that no loop trains.
+        # Those with a tensor that no loop trains.
+        self.slots: list[tuple[dict[str, Any], str]] = []
         # From the generator of Python or of NumPy. Those are slow to save, so the first call tells.
         self.draws_globally: bool | None = None
         self._large_versions: dict[int, int] = {}

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from tracelab.capture.modules import is_training, join
 from tracelab.capture.watch.counter import Weights
@@ -19,6 +20,7 @@ from tracelab.tensors.changes import Baseline, changes_since
 from tracelab.tensors.stats import has_nonzero
 
 _MOST_COPIED_BYTES = 8 * 2**20  # Beyond this, a change is estimated from a sample.
+_DEVICE_SHARE = 40  # A device may be nearly full, so the copies are one part in this many.
 
 
 class Weight(NamedTuple):
@@ -37,9 +39,8 @@ class WatchedWeights:
 
     def __init__(self, models: Mapping[str, nn.Module]) -> None:
         self.models = models  # As in a trace, the first one's name is no part of a path.
-        self.trainable: Weights = (
-            frozenset()
-        )  # Now, or at an earlier read. A GAN's loop toggles it.
+        # Now, or at an earlier read. A GAN's loop toggles `requires_grad`.
+        self.trainable: Weights = frozenset()
         self._before_step: list[tuple[Weight, Baseline]] = []
         self._sentinels: list[Baseline] = []
         self._moved: set[str] = set()
@@ -91,9 +92,11 @@ class WatchedWeights:
     @unobserved
     def note_before_step(self) -> None:
         room = min(_MOST_COPIED_BYTES, settings.memory_budget / 8)
+        if self.devices:
+            room = min(room, sum(t.nbytes for t in self.tensors if not is_lazy(t)) / _DEVICE_SHARE)
         self._before_step = []
         for weight in (self.weights[key] for key in self.weights if key in self.trainable):
-            if not nn.parameter.is_lazy(weight.tensor):
+            if not is_lazy(weight.tensor):
                 is_whole = weight.tensor.nbytes <= room
                 room -= weight.tensor.nbytes * is_whole
                 self._before_step.append((weight, Baseline(weight.tensor, is_whole)))

@@ -105,7 +105,7 @@ export function Modules({ doc, onOpen }: Props) {
           {lines.length < all.length && `, ${lines.length} of ${all.length} modules`}
         </span>
         <code data-readout aria-live="polite">
-          {line.path} at step {doc.steps[column]}: {formatNumber(line.numbers[column])}
+          module {line.path} at step {doc.steps[column]}: {formatNumber(line.numbers[column])}
         </code>
       </div>
       <div class="tl-charts">
