@@ -4,6 +4,8 @@ import gc
 import threading
 import weakref
 
+import numpy as np
+import pytest
 import torch
 from kernel import running_kernel
 from torch import nn
@@ -108,3 +110,20 @@ def test_the_probe_does_not_rewind_what_another_thread_draws():
     tracelab.trace(run)
     thread.join(10)
     assert len(draws) == 1 and torch.rand(()) != draws[0]
+
+
+@pytest.mark.parametrize("keep", ["auto", "shapes"])
+def test_the_budget_bounds_arrays_and_lists(keep, monkeypatch):
+    monkeypatch.setattr(tracelab.settings, "memory_budget", 2**20)
+    arrays = []
+
+    def run():
+        for _ in range(20):
+            arrays.append(weakref.ref(array := np.ones(2**13)))
+            torch.tensor(torch.from_numpy(array).tolist()) + torch.tensor(array)
+
+    t = tracelab.trace(run, keep=keep)
+    assert sum(array() is not None for array in arrays) <= 2
+    assert not any(isinstance(data, list) for op in t._run.ops for data in (op.result, *op.args))
+    with pytest.raises(tracelab.ReplayError):
+        t()

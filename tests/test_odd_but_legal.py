@@ -87,3 +87,34 @@ def test_a_model_nested_as_deeply_as_eager_runs_it(tmp_path):
     assert len(t.calls) == depth + 1 and not t.findings
     assert str(tracelab.load(t.save(tmp_path / "a.tracelab"))) == str(t)
     assert not t.diff(t).first
+
+
+def transposed_jagged():
+    rows = [torch.ones(2, 3), torch.zeros(4, 3)]
+    return torch.nested.nested_tensor(rows, layout=torch.jagged).transpose(1, 2)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: torch.ones(2, 2, 2).to_sparse_csr(),
+        lambda: torch.eye(4).to_sparse_bsr((2, 2)),
+        lambda: torch.nested.nested_tensor([]),
+        transposed_jagged,
+    ],
+)
+def test_a_layout_that_no_file_holds_keeps_its_statistics(make, tmp_path):
+    t = tracelab.trace(lambda x: x, make())
+    loaded = tracelab.load(t.save(tmp_path / "run"))
+    assert str(loaded) == str(t) and loaded.inputs[0].tensor is None
+    assert loaded.inputs[0].stats == t.inputs[0].stats
+
+
+def test_more_axes_than_numpy_has(tmp_path):
+    t = tracelab.trace(torch.clone, torch.ones([1] * 65))
+    assert tracelab.load(t.save(tmp_path / "run")).inputs[0].tensor.item() == 1
+
+
+def test_a_finite_complex_number_with_too_large_a_magnitude():
+    t = tracelab.trace(torch.clone, torch.tensor([3e38 + 3e38j]))
+    assert t.findings == [] and t.inputs[0].stats.max == pytest.approx(3e38 * 2**0.5)

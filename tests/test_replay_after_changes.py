@@ -1,6 +1,7 @@
 """After a change to the model, its surroundings or the modes, a replay is eager's or is refused."""
 
 import argparse
+import collections
 import contextlib
 import copy
 import random
@@ -406,3 +407,141 @@ def replays_after_random_changes(seed):
 def test_random_programs_after_random_changes(first):
     ran = [replays_after_random_changes(seed) for seed in range(first, first + 40)]
     assert 8 <= sum(ran) < len(ran)
+
+
+FACTOR, FACTORS = 2.0, {"scale": 2.0}
+
+
+class Scaler:
+    def __init__(self):
+        self.scale = 2.0
+
+    def __call__(self, module, args, output):
+        return output * self.scale
+
+    def number(self):
+        return self.scale
+
+    @staticmethod
+    def factor():
+        return FACTOR
+
+
+class Wrapped:
+    def __init__(self):
+        self._items = {"scale": 2.0}
+
+    def __getattr__(self, name):
+        return self._items[name]
+
+
+class MadeInside:
+    def __init__(self):
+        self.scale = FACTOR
+
+
+def helper():
+    return 2.0
+
+
+def scaled_by(table, module, args, output):
+    return output * table["scale"]
+
+
+def set_global(name, value):
+    return lambda held, monkeypatch: monkeypatch.setitem(globals(), name, value)
+
+
+def rescale(held, monkeypatch):
+    held.scale = 3.0
+
+
+def rescale_item(held, monkeypatch):
+    held["scale"] = 3.0
+
+
+class Holding(nn.Module):
+    def __init__(self, held, number):
+        super().__init__()
+        self.held, self.number = held, number
+
+    def forward(self, x):
+        return x * self.number(self)
+
+
+def hooked(hook):
+    model = nn.Tanh()
+    model.register_forward_hook(hook)
+    return model
+
+
+def holding(number):
+    return lambda held: Holding(held, number)
+
+
+def an_optimizer():
+    return torch.optim.SGD([nn.Parameter(torch.ones(1))], lr=2.0)
+
+
+# What is held, the model that depends on it, and the change.
+ROUNDABOUT = {
+    "a hook object": (Scaler, hooked, rescale),
+    "a hook that is a method": (Scaler, lambda held: hooked(held.__call__), rescale),
+    "a partial hook": (FACTORS.copy, lambda held: hooked(partial(scaled_by, held)), rescale_item),
+    "a hook's global": (
+        list,
+        lambda _: hooked(lambda m, i, o: o * FACTOR),
+        set_global("FACTOR", 3),
+    ),
+    "a hook's dict": (
+        list,
+        lambda _: hooked(lambda m, i, o: o * FACTORS["scale"]),
+        lambda _, monkeypatch: monkeypatch.setitem(FACTORS, "scale", 3),
+    ),
+    "__getattr__": (
+        Wrapped,
+        holding(lambda m: m.held.scale),
+        lambda h, _: h._items.update(scale=3),
+    ),
+    "a UserDict": (
+        lambda: collections.UserDict(FACTORS),
+        holding(lambda m: m.held["scale"]),
+        rescale_item,
+    ),
+    "vars": (Scaler, holding(lambda m: sum(vars(m.held).values())), rescale),
+    "a method's owner": (Scaler, lambda h: Holding(h.number, lambda m: m.held()), rescale),
+    "a static method": (list, holding(lambda m: Scaler.factor()), set_global("FACTOR", 3)),
+    "a constructor": (list, holding(lambda m: MadeInside().scale), set_global("FACTOR", 3)),
+    "a new helper": (list, holding(lambda m: helper()), set_global("helper", lambda: 3)),
+    "a learning rate": (
+        an_optimizer,
+        holding(lambda m: m.held.param_groups[0]["lr"]),
+        lambda held, _: held.param_groups[0].update(lr=3),
+    ),
+    "a distribution": (
+        lambda: torch.distributions.Normal(torch.ones(4), 1),
+        holding(lambda m: m.held.mean),
+        lambda held, _: setattr(held, "loc", torch.zeros(4)),
+    ),
+    "an order": (
+        lambda: collections.OrderedDict(a=2, b=3),
+        holding(lambda m: next(iter(m.held.values()))),
+        lambda held, _: held.move_to_end("a"),
+    ),
+    "one more buffer": (
+        nn.Identity,
+        holding(lambda m: 2 + len(list(m.buffers()))),
+        lambda held, _: held.register_buffer("extra", torch.ones(1)),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", ROUNDABOUT)
+def test_a_change_that_the_code_reads_in_a_roundabout_way(name, monkeypatch):
+    make, build, change = ROUNDABOUT[name]
+    t = tracelab.trace(model := build(held := make()), X)
+    assert torch.equal(model(X), t(X))
+    change(held, monkeypatch)
+    assert not torch.equal(model(X), t.output)
+    with pytest.raises(ReplayError, match="pinned by"):
+        t(X)

@@ -195,3 +195,32 @@ def test_the_second_run_of_a_failing_step_has_the_devices_autocast():
             loss = (model(x) / 0).sum()
         loss.backward()
     assert [op.autocast for op in w.failure._run.ops] == [("sim", torch.bfloat16)] * 4
+
+
+def test_an_error_that_sticks_after_the_last_op_spoils_no_file(tmp_path):
+    model, x = mlp(256, 2).to("sim"), torch.randn(4, 256).to("sim")
+    opt = torch.optim.Adam(model.parameters())
+    with tracelab.record() as t:
+        model(x).sum().backward()
+        opt.step()
+        device.set_failed(True)
+    assert len(tracelab.load(t.save(tmp_path / "run")).ops) == len(t.ops)
+
+
+def dropped_passes(model, x):
+    for _ in range(12):
+        model(x).sum().item()
+
+
+@torch.no_grad()
+def offloaded_by_hand(model, x):
+    for layer in model:
+        weights = [parameter.to("sim") for parameter in layer.parameters()]
+        x = F.linear(x, *weights) if weights else layer(x)
+
+
+@pytest.mark.parametrize(("run", "home"), [(dropped_passes, "sim"), (offloaded_by_hand, "cpu")])
+def test_what_the_code_lets_go_of_leaves_the_device(run, home):
+    model, x = mlp(256, 12).to(home), torch.randn(256, 256).to("sim")
+    eager = peak_of(lambda: run(model, x))
+    assert peak_of(lambda: tracelab.trace(run, (model, x), backward=False)) < 1.25 * eager

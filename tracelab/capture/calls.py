@@ -8,7 +8,7 @@ from functools import partial
 from types import FrameType
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import Tensor, is_grad_enabled, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.utils.hooks import RemovableHandle
 
@@ -79,6 +79,10 @@ class Calls:
             if (described := self.modules.records.get(id(module))) is None:
                 return None
             self.choose_what_to_keep(described.path)
+            # This call's result will be the newest with a graph, so the one before is not needed.
+            if not self.open and self.tracker.store.offloaders and _makes_graph(module):
+                if self.newest_result.release_graph():
+                    self.tracker.store.start_pass()
             # This comes first: an op that explains an argument is the caller's.
             arguments = self.read_arguments(module, args, kwargs)
             record = self.writer.add_call(described, scopes[-1].call, stack, is_training(module))
@@ -237,3 +241,7 @@ class Calls:
 
 def _is_holder(argument: Any) -> bool:
     return hasattr(argument, "__dict__") and not isinstance(argument, Tensor)
+
+
+def _makes_graph(module: nn.Module) -> bool:
+    return is_grad_enabled() and any(parameter.requires_grad for parameter in module.parameters())

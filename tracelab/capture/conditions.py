@@ -19,7 +19,14 @@ from tracelab.capture.portraits import GENERATORS, Change, Painter, Path, change
 from tracelab.capture.recorder import Recorder
 from tracelab.capture.results import Template
 from tracelab.capture.source.names import positional_names
-from tracelab.capture.variables import Variable, functions_of, globals_of, variables_of
+from tracelab.capture.variables import (
+    Variable,
+    functions_of,
+    globals_of,
+    helpers_of,
+    users_functions,
+    variables_of,
+)
 from tracelab.compat import torch_internals as internals
 from tracelab.records import Run, Stack, ValueRecord
 from tracelab.tensors.nesting import ATOMS, accessor, children, outline
@@ -89,6 +96,7 @@ class Conditions:
         self.obstacle: Obstacle | None = None
         self.drew_outside_torch = False
         self._in_reach: list[tuple[str, nn.Module]] = []
+        self._held_functions: list[FunctionType] = []  # In attributes, in containers and as hooks.
         self._global_random = GlobalRandom()
         self._seed = torch.initial_seed()
         self._generators = [
@@ -117,10 +125,11 @@ class Conditions:
             self.bound += [self._hold(Variable(name, bound), painter) for name in bound]
         variables = {v.key: v for each in self.functions for v in variables_of(each)}
         owner = getattr(function, "__self__", function)
-        if not isinstance(owner, nn.Module | FunctionType):
+        if not isinstance(owner, nn.Module | FunctionType | partial):
             variables["self", 0] = Variable("self", {"self": owner})
         self.holders += [self._hold(variable, painter) for variable in variables.values()]
         self.classes |= painter.classes
+        self._held_functions += painter.functions
 
     def read(self, recorder: Recorder) -> None:
         modules, observations = recorder.modules, recorder.operations.observations
@@ -135,9 +144,11 @@ class Conditions:
             portrait = modules.portraits.get(key) or Painter().paint_module(module)
             self.holders.append(Holder(path, module, portrait, {}))
         self.classes |= modules.painter.classes
+        self._held_functions += modules.painter.functions
         for holder in self.holders:
             for change in holder.changes():
                 holder.own_changes[change.path] = change._replace(new=type(change.new))
+        self._add_hooks()
         self._add_other_globals()
         self._add_bystanders(modules.live.keys() | modules.wrappers.keys())
 
@@ -176,17 +187,38 @@ class Conditions:
                     self.holders.append(Holder(path, module, painter.paint_module(module), {}))
         self.classes |= painter.classes | {type(each.module) for each in self.bystanders.values()}
 
+    def _add_hooks(self) -> None:
+        """A hook can be an object, a method or a partial, and so have a state of its own."""
+        painter = Painter()
+        for state in self.modules.values():
+            for hook in internals.forward_hooks(state.module):
+                self.holders.append(self._hold(Variable("self", {"self": hook}), painter))
+                self._held_functions += users_functions([vars(type(hook)).get("__call__")])
+        self.classes |= painter.classes
+        self._held_functions += painter.functions
+
     def _add_other_globals(self) -> None:
-        """The numbers and tensors in the globals of code that was found only as it ran."""
+        """The variables of code that was found only as the trace ran."""
         if self.function is None:
             return  # A cell takes the tensors in its globals as inputs.
+        held = users_functions(self._held_functions)
+        codes = self.codes | {f.__code__: f.__globals__ for f in [*self.functions, *held]}
+        kinds = {state.structure.kind for state in self.modules.values()}
+        helpers = helpers_of(codes, kinds | self.classes)
+        self.functions = [*self.functions, *held, *helpers]
+        others = [each for item in self.codes.items() for each in globals_of(*item)]
+        others += [each for helper in helpers for each in variables_of(helper)]
+        # A library's containers are mostly caches, which change without harm.
+        variables = [each for each in others if _is_simple(each.read())]
+        variables += [each for function in held for each in variables_of(function)]
         known = {h.source.key for h in self.holders if isinstance(h.source, Variable)}
-        for code, namespace in self.codes.items():
-            for variable in globals_of(code, namespace):
-                held = variable.read()
-                if variable.key not in known and (type(held) in ATOMS or isinstance(held, Tensor)):
-                    known.add(variable.key)
-                    self.holders.append(Holder(variable.name, variable, Painter().paint(held), {}))
+        for variable in {each.key: each for each in variables if each.key not in known}.values():
+            portrait = Painter().paint(variable.read())
+            self.holders.append(Holder(variable.name, variable, portrait, {}))
+
+
+def _is_simple(obj: Any) -> bool:
+    return type(obj) in ATOMS or type(obj) is FunctionType or isinstance(obj, Tensor)
 
 
 def ambient_modes() -> Modes:

@@ -14,6 +14,7 @@ from torch import Tensor
 from tracelab.capture.observers import Args, Kwargs
 from tracelab.capture.stacks import is_hidden
 from tracelab.capture.values.tracker import Tracker
+from tracelab.config import settings
 from tracelab.records import SizeRead, Stack, ValueRecord
 
 GRAD = "grad"  # The key of the grad mode in `Modes`. The other keys are device types.
@@ -26,6 +27,7 @@ AUTOCAST_READERS = (
 MODE_READERS = (*GRAD_READERS, *AUTOCAST_READERS)
 AUTOGRAD_STATE = frozenset({"requires_grad", "grad_fn", "is_leaf", "grad"})
 _LARGEST_ARRAY = 2**16  # In bytes. A checksum of more would slow the op down.
+_SMALL_BYTES = 1024
 
 
 class Obstacle(NamedTuple):
@@ -77,11 +79,22 @@ class Observations:
         self.bare_switches: dict[int, Stack] = {}  # `set_grad_enabled` with no `with`, by `id`.
         self.mode_reads: dict[str, Stack] = {}  # The first use of each of `MODE_READERS`.
         self._blocks: list[tuple[object, Modes]] = []  # The open ones, innermost last.
+        self._data_bytes = 0
         self._asked: set[tuple[Any, ...]] = set()
         self._arrays: list[tuple[weakref.ref[Any], int, Stack]] = []
 
     def refuse(self, reason: str) -> None:
         self.obstacle = self.obstacle or Obstacle(reason, self._stack())
+
+    def may_keep(self, nbytes: int) -> bool:
+        """Whether there is room for a list or an array that only a replay would need."""
+        if nbytes <= _SMALL_BYTES:
+            return True
+        self._data_bytes += nbytes
+        has_room = self._data_bytes <= settings.memory_budget / 8
+        if not has_room:
+            self.refuse("passed more data through lists or NumPy than the memory budget allows")
+        return has_room
 
     def note_query(self, name: str, func: Any, args: Args, kwargs: Kwargs, result: Any) -> None:
         """Python has read a size, a flag or the like from the tensor `args[0]`."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
+import numpy
 import torch
 from torch import Tensor, get_autocast_dtype, is_autocast_enabled, is_grad_enabled
 
@@ -20,6 +21,7 @@ from tracelab.tensors.snapshots import NO_VERSION
 
 _PLAIN = frozenset({int, float, bool, str, type(None), torch.dtype, torch.device})
 _COMPUTE = Kind.COMPUTE
+_PYTHON_BYTES = 32  # For a number in a list.
 
 
 class Operations:
@@ -75,7 +77,9 @@ class Operations:
             entry = self.origins.entry(args[0])
             op.outputs.append(tracker.add_flag_change(args[0], entry, op.index))
         elif kind is Kind.EXTRACT:
-            op.result = result
+            is_long = isinstance(result, list) and op.inputs
+            if not is_long or self.observations.may_keep(_PYTHON_BYTES * op.inputs[0].numel):
+                op.result = result
         elif kind is Kind.EXPORT:
             op.opaque = "numpy" if info.name == "numpy" else "unknown"
             tracker.expose(self.origins.entry(args[0]))
@@ -105,6 +109,8 @@ class Operations:
     def with_values(self, obj: Any, inputs: list[ValueRecord]) -> Any:
         """A copy of some arguments, with a Value in place of each tensor. Those join `inputs`."""
         kind = type(obj)
+        if kind is list and not self.observations.may_keep(_PYTHON_BYTES * _count_numbers(obj)):
+            return "<a list that was not kept>"
         if kind is tuple or kind is list:
             items = []
             for item in obj:
@@ -137,7 +143,17 @@ class Operations:
             # NumPy does not say what it made the array from, so link all that went there.
             inputs += self._exported
             self._exported, self._met_numpy = [], True
+        if isinstance(obj, numpy.ndarray) and not self.observations.may_keep(obj.nbytes):
+            return "<an array that was not kept>"
         return obj
+
+
+def _count_numbers(items: Any) -> int:
+    """In a list such as `torch.tensor` takes. It is 0 for a list of anything else."""
+    count = 1
+    while type(items) is list and items:
+        count, items = count * len(items), items[0]
+    return count if type(items) in (int, float, bool) else 0
 
 
 def autocast_state(device: str) -> tuple[str, torch.dtype] | None:

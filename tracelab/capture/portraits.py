@@ -5,13 +5,16 @@ from __future__ import annotations
 import random
 import weakref
 import zlib
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Iterator
+from functools import partial
 from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy
 from torch import Tensor, nn
+from torch.distributions import Distribution
+from torch.optim import Optimizer
 
 from tracelab.compat import torch_internals as internals
 from tracelab.tensors.nesting import ATOMS
@@ -23,7 +26,7 @@ _DEPTH = 4
 _WIDTH = 256
 _MOST_PARTS = 4096  # Below one object, and besides those that it shares with an earlier one.
 _LARGEST_ARRAY = 2**16  # In bytes.
-_BY_IDENTITY = (nn.Module, type, ModuleType, FunctionType, MethodType)
+_BY_IDENTITY = (nn.Module, type, ModuleType, FunctionType)
 _LIBRARIES = ("torch", "tracelab", "logging", "threading", "enum", "pathlib")
 
 
@@ -77,9 +80,9 @@ class Painter:
     def __init__(self) -> None:
         self.classes: set[type] = set()  # Of the objects whose attributes were read.
         self.modules: list[nn.Module] = []  # Those that were met, and not looked into.
-        self._painted: dict[
-            int, tuple[Any, Any]
-        ] = {}  # Holds each object, so its id stays its own.
+        self.functions: list[FunctionType] = []  # Likewise.
+        # It holds each object, so that the `id` stays its own.
+        self._painted: dict[int, tuple[Any, Any]] = {}
         self._room = 0
 
     def paint(self, obj: Any) -> Any:
@@ -105,6 +108,8 @@ class Painter:
             return HeldTensor(weakref.ref(obj))
         if issubclass(kind, nn.Module):
             self.modules.append(obj)
+        elif kind is FunctionType:
+            self.functions.append(obj)
         if issubclass(kind, _BY_IDENTITY):
             return obj
         if id(obj) in self._painted:
@@ -152,6 +157,9 @@ def _changed_parts(old: Parts, obj: Any, path: Path) -> Iterator[Change]:
     else:
         yield Change(path, old, obj)
         return
+    is_reordered = old.parts.keys() == new.parts.keys() and list(old.parts) != list(new.parts)
+    if is_reordered and not old.are_attributes:
+        yield Change(path, old, obj)
     for key, part in old.parts.items():
         if part is not (now := new.parts.get(key, MISSING)):
             yield from changes(part, now, (*path, Step(key, old.are_attributes)))
@@ -170,8 +178,17 @@ def _open(obj: Any) -> Parts | None:
     if issubclass(kind, dict):
         if dict.__len__(obj) > _WIDTH:
             return Parts(kind, {}, False, dict.__len__(obj))
-        return Parts(kind, dict(dict.items(obj)), False)
-    if str(kind.__module__).partition(".")[0] in _LIBRARIES:
+        base: Any = OrderedDict if issubclass(kind, OrderedDict) else dict
+        return Parts(kind, dict(base.items(obj)), False)
+    if kind is MethodType:
+        return Parts(kind, {"__self__": obj.__self__, "__func__": obj.__func__}, True)
+    if kind is partial:
+        return Parts(
+            kind, {"function": obj.func, **dict(enumerate(obj.args)), **obj.keywords}, False
+        )
+    if issubclass(kind, Optimizer):
+        return Parts(kind, {"param_groups": vars(obj).get("param_groups")}, True)
+    if str(kind.__module__).partition(".")[0] in _LIBRARIES and not issubclass(kind, Distribution):
         return None
     attributes = {}
     slots = [name for base in kind.__mro__ for name in vars(base).get("__slots__", ())]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import weakref
 from collections.abc import Callable, Sequence
 from types import FunctionType, ModuleType
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from tracelab.records import ValueRecord
-from tracelab.tensors.nesting import ATOMS
+from tracelab.tensors.nesting import ATOMS, tensors_in
 
 Build = Callable[[Sequence[Any]], Any]
 _DEEPEST = 12
@@ -70,6 +71,15 @@ class NewestResult:
     def __init__(self) -> None:
         self.result: Any = None
         self._has_graph = False
+
+    def release_graph(self) -> bool:
+        """Let go of a result whose graph may fill a device. True if that freed the result."""
+        held = next(iter(tensors_in(self.result)), None) if self._has_graph else None
+        if held is None or held.is_cpu:
+            return False
+        reference, self.result, self._has_graph = weakref.ref(held), None, False
+        del held
+        return reference() is None
 
     def offer(self, result: Any, values: list[ValueRecord]) -> None:
         if values and result is not None and values[0].role == "result":

@@ -133,8 +133,7 @@ class Session:
             # Ctrl-C may have struck in the recorder, as a `no_grad` block was ending.
             set_grad_enabled(self.conditions.modes[GRAD])
         with internals.no_torch_function():
-            if isinstance(error, RuntimeError):
-                self.writer.note_failed_devices()
+            self.writer.note_failed_devices()  # Also without an error, since kernels run late.
             self.writer.run_deferred()
             recorder.calls.end_all()
             with self.writer:
@@ -173,7 +172,8 @@ class Session:
         conclusion.name_owned_tensors(recorder)
         record_training(recorder)
         conclusion.describe_run(recorder)
-        self.conditions.read(recorder)
+        if not recorder.is_background:  # Nobody replays a watch's sample.
+            self.conditions.read(recorder)
         run.held = recorder.tracker.protect_reachable()
         retaining = recorder.retaining + conclusion.await_later_passes(recorder, self.listener)
         if is_whole:

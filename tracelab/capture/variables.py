@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
@@ -58,6 +58,39 @@ def functions_of(traced: Any) -> list[FunctionType]:
         ]
         found = found + newest
     return found
+
+
+def helpers_of(
+    codes: Mapping[CodeType, Mapping[str, Any]], classes: Iterable[type]
+) -> list[FunctionType]:
+    """The user's functions that some code names: globals, constructors and these classes' methods.
+
+    One that runs no op shows on no stack, and yet its result can decide an op's argument.
+    """
+    members = [vars(base) for base in {base for kind in classes for base in kind.__mro__[:-1]}]
+    members = [each for each in members if not str(each.get("__module__")).startswith("torch.")]
+    found: dict[CodeType, FunctionType] = {}
+    for _ in range(_DEPTH):
+        named = (each for item in codes.items() for each in _named_by(*item, members))
+        newest = {f.__code__: f for f in users_functions(named) if f.__code__ not in found}
+        found |= newest
+        codes = {code: function.__globals__ for code, function in newest.items()}
+    return list(found.values())
+
+
+def users_functions(callables: Iterable[Any]) -> list[FunctionType]:
+    functions = filter(None, map(plain_function, callables))
+    return [each for each in dict.fromkeys(functions) if not is_hidden_code(each.__code__)]
+
+
+def _named_by(code: CodeType, namespace: Mapping[str, Any], members: list[Any]) -> Iterator[Any]:
+    names = set(code.co_names) - {"forward", "__init__"}
+    for name in names & namespace.keys():
+        yield (item := namespace[name])
+        if issubclass(type(item), type) and not issubclass(item, nn.Module):
+            yield from map(vars(item).get, [*names, "__init__", "__post_init__"])
+    for each in members:
+        yield from map(each.get, names & each.keys())
 
 
 def variables_of(function: FunctionType) -> Iterator[Variable]:

@@ -349,7 +349,8 @@ def stored_elements(tensor: Tensor) -> Tensor:
     if tensor.is_nested and tensor.layout == torch.jagged:
         return vars(tensor)["_values"]  # type: ignore[no-any-return]
     if tensor.is_nested:
-        return torch.cat([part.flatten() for part in tensor.unbind()])
+        rows = [part.flatten() for part in tensor.unbind()] if tensor.size(0) else []
+        return torch.cat(rows) if rows else torch.zeros(0)
     if tensor.is_quantized:
         return tensor.dequantize()
     if tensor.is_mkldnn:

@@ -24,6 +24,8 @@ from tracelab.records import Stack
 
 _DEPTH = 3  # How many calls deep helpers are followed, from the code that is known to have run.
 _READING = (Use.READS, Use.PROBES)
+# Python calls these without their names in the code.
+_IMPLICIT_METHODS = ("__getitem__", "__getattr__", "__call__", "__iter__", "__len__")
 
 
 class Mentions:
@@ -108,6 +110,7 @@ class Mentions:
             *conditions.functions,
             *(vars(base).get("forward") for m in modules for base in type(m).__mro__),
             *(hook for module in modules for hook in internals.forward_hooks(module)),
+            *(method for name in _IMPLICIT_METHODS for method in self._methods.get(name, ())),
         ]
         newest = dict(conditions.codes) | _with_globals(entries)
         codes = dict(newest)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections import defaultdict
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NoReturn
 
 import torch
@@ -28,6 +28,10 @@ from tracelab.compat.accesses import Access, Use
 from tracelab.records import Stack, ValueRecord, source_of
 from tracelab.rerun import guards
 from tracelab.rerun.mentions import Mentions
+from tracelab.tensors.nesting import ATOMS
+
+_READING_ALL_ATTRIBUTES = ("vars", "asdict", "astuple", "__dict__")
+_READING_ALL_BUFFERS = ("buffers", "named_buffers", "state_dict")
 
 
 class State:
@@ -130,8 +134,13 @@ class State:
             if value.role == "input" and (value in self._arguments or not self.run.signature):
                 return  # The replay is given this tensor.
         access = self._read_of(holder, path)
+        if is_own and old is MISSING and isinstance(new, Tensor):
+            access = access or self.mentions.own_read_of(_READING_ALL_BUFFERS)
         is_parameter = is_own and isinstance(new, nn.Parameter)
-        if access or (is_own and used) or is_parameter or (is_own and path[0].key == "forward"):
+        # A function knows what a partial binds by another name, so any such setting counts.
+        is_bound = getattr(holder.portrait, "kind", None) is partial and type(old) in ATOMS
+        is_forward = is_own and path[0].key == "forward"
+        if access or (is_own and used) or is_parameter or is_bound or is_forward:
             stack = used[1] if used else self._stack_near(holder, access)
             self._refuse(f"{_name(holder, path)} {difference(old, new)}", stack)
 
@@ -216,10 +225,12 @@ class State:
 
     def _read_of(self, holder: Holder, path: Path) -> Access | None:
         """Where the code reads the last name on the way to a place, if it reads all of them."""
-        names = [(step.key, True) for step in path if step.is_attribute]
+        names = [step.key for step in path if step.is_attribute and not step.key.startswith("__")]
+        found = [self.mentions.read_of(name, True) for name in names]
+        if found[isinstance(holder.source, nn.Module) :] and not found[-1]:
+            found[-1] = self.mentions.own_read_of(_READING_ALL_ATTRIBUTES)
         if isinstance(holder.source, Variable) and holder.name != "self":
-            names.insert(0, (holder.name, False))
-        found = [self.mentions.read_of(*name) for name in names]
+            found.insert(0, self.mentions.read_of(holder.name, False))
         return found[-1] if found and all(found) else None
 
     def _first_use(self, portrait: Any) -> tuple[weakref.ref[Tensor], Stack] | None:

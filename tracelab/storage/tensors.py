@@ -24,6 +24,7 @@ _PORTABLE = frozenset(
 )
 _LIKE_NUMPY = _PORTABLE - {torch.bfloat16} if sys.byteorder == "little" else frozenset()
 _SMALL_BYTES = 2**16
+_MOST_NUMPY_AXES = 32
 
 
 def member_name(value: ValueRecord) -> str:
@@ -33,13 +34,17 @@ def member_name(value: ValueRecord) -> str:
 def is_storable(tensor: Tensor) -> bool:
     layout = str(tensor.layout).removeprefix("torch.")
     holds_elements = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
-    return tensor.is_nested or (
-        holds_elements and layout in ("strided", *_LAYOUTS) and not tensor.is_quantized
-    )
+    if tensor.is_nested:  # It is stored by rows, which do not say that it was transposed.
+        is_transposed = layout == "jagged" and type(tensor.shape[1]) is int
+        return not is_transposed and tensor.size(0) > 0
+    if layout in ("sparse_csr", "sparse_csc") and tensor.dim() > 2:
+        return False
+    return holds_elements and layout in ("strided", *_LAYOUTS) and not tensor.is_quantized
 
 
 def to_bytes(tensor: Tensor) -> bytes:
-    if is_plain(tensor) and tensor.dtype in _LIKE_NUMPY and tensor.nbytes <= _SMALL_BYTES:
+    fits_numpy = tensor.dtype in _LIKE_NUMPY and tensor.dim() <= _MOST_NUMPY_AXES
+    if is_plain(tensor) and fits_numpy and tensor.nbytes <= _SMALL_BYTES:
         return _header(tensor.shape, tensor.dtype) + tensor.numpy(force=True).tobytes()
     layout = str(tensor.layout).removeprefix("torch.")
     if tensor.is_nested:

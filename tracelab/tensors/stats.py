@@ -100,10 +100,10 @@ def _elements(tensor: Tensor) -> Tensor | None:
             return None
         if tensor.is_quantized:
             tensor = tensor.dequantize()
-        if tensor.is_complex():
-            tensor = tensor.abs()
         if tensor.device.type == "mps":  # It has no float64.
             tensor = tensor.cpu()
+        if tensor.is_complex():  # A magnitude can overflow where neither part does.
+            tensor = tensor.to(torch.complex128).abs()
         if tensor.is_floating_point() and tensor.element_size() == 1:
             tensor = tensor.float()
         if not tensor.is_contiguous():
