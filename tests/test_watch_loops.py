@@ -119,6 +119,27 @@ def by_hand(model, optimizer, is_bad):
     return loss.item()
 
 
+def from_autograd_grad(model, optimizer, is_bad):
+    loss = error_of(model, is_bad)
+    for parameter, grad in zip(model.parameters(), torch.autograd.grad(loss, model.parameters())):
+        parameter.data -= 0.01 * grad
+    return loss.item()
+
+
+def sharpness_aware(model, optimizer, is_bad):
+    optimizer.zero_grad()
+    error_of(model, is_bad).backward()
+    moves = [0.01 * parameter.grad for parameter in model.parameters()]
+    for parameter, move in zip(model.parameters(), moves):
+        parameter.data += move
+    optimizer.zero_grad()
+    (loss := error_of(model)).backward()
+    for parameter, move in zip(model.parameters(), moves):
+        parameter.data -= move
+    optimizer.step()
+    return loss.item()
+
+
 def with_validation(model, optimizer, is_bad):
     loss = plain(model.train(), optimizer, is_bad)
     for _ in range(3):
@@ -152,6 +173,7 @@ LOOPS = [
     *(plain, through_a_method, through_forward, through_a_wrapper, without_any_call),
     *(accumulating, two_passes, sequences_of_any_length, with_a_closure, by_hand),
     *(with_validation, with_an_attack, with_a_penalty, under_autocast),
+    *(from_autograd_grad, sharpness_aware),
 ]
 
 
@@ -182,7 +204,8 @@ def test_steps_and_losses_are_the_loops_own(loop):
     assert w.losses == pytest.approx([losses[step] for step in w.steps])
     assert str(w).startswith("Nothing wrong found in 8 steps"), str(w)
     (step,) = w[6].steps
-    assert len(step.updates) == 1 and step.loss == pytest.approx(losses[6])
+    assert len(step.updates) == 1
+    assert step.loss == (None if loop is from_autograd_grad else pytest.approx(losses[6]))
 
 
 @pytest.mark.parametrize("every", [1, 50])

@@ -1,5 +1,7 @@
 """What a watch says of a whole run: each fault is found, and its healthy twin raises no alarm."""
 
+import itertools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -62,6 +64,12 @@ def lower_a_bias(model, loss, step):
         model[2].bias[2:] -= 100
 
 
+@torch.no_grad()
+def spoil_the_head(model, loss, step):
+    if step >= 45:
+        model[4].weight.normal_(0, 0.3)
+
+
 def keeping(what):
     kept = []
     return lambda model, loss, step: kept.append(what(loss))
@@ -78,7 +86,7 @@ def one_batch():
 
 
 FAULTS = {
-    "no zero_grad": ("gradients-not-cleared", 10, {"clears": False}),
+    "no zero_grad": ("gradients-not-cleared", 1, {"clears": False}),
     "double softmax": (
         "double-softmax",
         0,
@@ -100,6 +108,12 @@ FAULTS = {
         "loss-diverges",
         None,
         {"loss_of": lambda y, t: 2 * (v := F.cross_entropy(y, t)).detach() - v},
+    ),
+    "a jump": ("loss-diverges", 46, {"after": spoil_the_head}),
+    "no lower bound": (
+        "loss-diverges",
+        None,
+        {"loss_of": lambda y, t: -F.cross_entropy(y, t), "make_optimizer": with_rate(0.1)},
     ),
     "labels at random": ("loss-stuck", 0, {"data": lambda: (data()[0], data()[1]), "steps": 240}),
     "a fixed loss": ("loss-stuck", 0, {"data": one_batch, "make_optimizer": with_rate(1e-7)}),
@@ -166,6 +180,18 @@ def test_gradients_that_are_cleared_while_they_accumulate():
             F.cross_entropy(model(data()[0]), data()[1]).backward()
             batch % 4 == 3 and optimizer.step()
     assert [finding.kind for finding in w.findings] == ["gradients-unused"]
+
+
+def test_two_optimizers_that_take_turns_are_not_made_anew():
+    optimizers = itertools.cycle(
+        [Adam((model := network()).parameters()), Adam(model.parameters())]
+    )
+    with tracelab.watch(model) as w:
+        for optimizer in itertools.islice(optimizers, 10):
+            optimizer.zero_grad()
+            F.cross_entropy(model(data()[0]), data()[1]).backward()
+            optimizer.step()
+    assert not w.findings
 
 
 def test_the_report_leads_with_the_verdict_and_survives_in_a_file(tmp_path):

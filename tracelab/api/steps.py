@@ -103,10 +103,14 @@ class Step(Handle[StepRecord]):
 
     def _starts_afresh(self, backward: EventRecord) -> bool:
         """Whether the gradients of the pass before were cleared, as those of an attack are."""
-        passes = self._owner.run.gradients.passes
-        for before, own in pairwise(passes):
+        run = self._owner.run
+        for before, own in pairwise(run.gradients.passes):
             if own.event == backward.index:
-                return not own.accumulated and not own.fed_by.keys().isdisjoint(before.fed_by)
+                old, new = (
+                    {run.first_version(run.values[leaf]) for leaf in each.fed_by}
+                    for each in (before, own)
+                )
+                return not own.accumulated and not old.isdisjoint(new)
         return False
 
     def _weighted(self, backward: EventRecord) -> list[float | None]:

@@ -33,6 +33,7 @@ from tracelab.records.training import (
 )
 from tracelab.records.values import Contents, Role, Stats, ValueRecord
 from tracelab.records.watch import (
+    STEPS_TO_CLEAR,
     KeptGraphs,
     Progress,
     Sample,
@@ -42,6 +43,7 @@ from tracelab.records.watch import (
 )
 
 __all__ = [
+    "STEPS_TO_CLEAR",
     "Action",
     "BoundaryKey",
     "CallRecord",

@@ -11,6 +11,8 @@ from tracelab.records.run import Run
 from tracelab.records.source import SourceRange
 from tracelab.records.values import ValueRecord
 
+STEPS_TO_CLEAR = 3
+
 
 class StepNumbers(NamedTuple):
     """What is read at every step, sampled or not."""
@@ -60,6 +62,8 @@ class Progress:
     updates: int = 0
     passes: int = 0
     wasted_steps: int = 0  # The loop cleared their gradients, and made no update.
+    first_wasted_step: int = 0
+    stale_updates: int = 0  # Among the first `STEPS_TO_CLEAR`: they read the gradients of the last.
     has_several_optimizers: bool = False
     new_optimizers_in_a_row: int = 0  # Each with a state, and for the same weights.
     unchanged: list[str] = field(default_factory=list)  # Modules that get gradients, by path.

@@ -103,7 +103,8 @@ def _elements(tensor: Tensor) -> Tensor | None:
         if tensor.device.type == "mps":  # It has no float64.
             tensor = tensor.cpu()
         if tensor.is_complex():  # A magnitude can overflow where neither part does.
-            tensor = tensor.to(torch.complex128).abs()
+            sizes = tensor.abs()
+            tensor = tensor.to(torch.complex128).abs() if sizes.isinf().any() else sizes
         if tensor.is_floating_point() and tensor.element_size() == 1:
             tensor = tensor.float()
         if not tensor.is_contiguous():

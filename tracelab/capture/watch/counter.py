@@ -92,7 +92,9 @@ class StepCounter:
     def add_update(self, weights: Weights) -> bool:
         """False if the update belongs to the step before, as a generator's after its critic's."""
         step, before = self.step, self.before
-        if before.updates and not step.updates and all(map(weights.isdisjoint, before.updates)):
+        is_third = self.number == 1 and len(before.updates) > 1 and weights not in before.updates
+        is_other = is_third or all(map(weights.isdisjoint, before.updates))
+        if before.updates and not step.updates and is_other:
             before.updates.add(weights)
             self.step, self._has_late_updates = Step(), True
             return False

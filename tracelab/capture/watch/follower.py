@@ -15,7 +15,7 @@ from tracelab.capture.watch.counter import Call, StepCounter, Weights
 from tracelab.capture.watch.memory import Survivors, memory_in_use
 from tracelab.capture.watch.sampler import Recording
 from tracelab.capture.watch.weights import WatchedWeights
-from tracelab.records import FindingRecord, Progress, Sample, StepNumbers
+from tracelab.records import STEPS_TO_CLEAR, FindingRecord, Progress, Sample, StepNumbers
 
 _MEMORY_EVERY = 8
 
@@ -52,11 +52,12 @@ class Follower:
         self.is_sampling = audience.is_due(0)
         self.recording: Recording | None = None  # Of the running step.
         self._progress = Progress()
-        self._optimizers: dict[Weights, weakref.ref[torch.optim.Optimizer]] = {}
+        self._optimizers: dict[Weights, weakref.WeakSet[torch.optim.Optimizer]] = {}
         self._loss: float | None = None  # Behind the newest update, as `Step.loss` is.
         self._is_loss_used = True
         self._rate: float | None = None
         self._has_optimizer = self._follows_update = False
+        self._has_stale_gradients = False  # Those of the last update. Only early steps look.
 
     @property
     def has_failed(self) -> bool:
@@ -72,6 +73,9 @@ class Follower:
         if not (self._is_loss_used or is_repeat or self.weights.have_gradients()):
             self._is_loss_used = True  # The earlier passes have left nothing for the update.
         counter, number = self.counter, self.counter.number
+        self._has_stale_gradients = self._has_stale_gradients and self.weights.have_gradients(
+            counter.before.updates
+        )
         counter.add_pass(fed_by, self.weights.have_gradients)
         self._follow_renumbering(number)
         if self.is_sampling and counter.step.passes == 1:
@@ -89,12 +93,24 @@ class Follower:
         if not self._has_optimizer:
             self.weights.set_sentinels()
 
+    def after_grad(self, loss: float | None) -> None:
+        """The loop has taken the weights' gradients from `autograd.grad`."""
+        if not self.counter.step.passes:
+            self._loss = loss
+            if self.is_sampling:
+                self.weights.note_before_step()
+        if not self._has_optimizer:
+            self.weights.set_sentinels()
+
     def before_update(self, optimizer: torch.optim.Optimizer) -> None:
         weights = self.weights.held_by(optimizer)
         if not weights and not self._has_optimizer:
             self.weights.read()  # A trainer may have made or replaced the parameters.
             weights = self.weights.held_by(optimizer)
         if weights:
+            if not self._has_optimizer and self.counter.number == 0:
+                self.counter.step.updates.clear()  # That was a move on the way, as SAM makes.
+                self._progress.updates = 0
             self._has_optimizer = True
             self.weights.drop_sentinels()
             self.has_ended |= weights in self.counter.step.updates
@@ -107,9 +123,10 @@ class Follower:
         if not (weights := self.weights.held_by(optimizer)):
             return True
         progress, known = self._progress, self._optimizers.get(weights)
-        is_new = known is not None and known() is not optimizer and bool(optimizer.state)
+        is_new = known is not None and optimizer not in known and bool(optimizer.state)
         progress.new_optimizers_in_a_row = progress.new_optimizers_in_a_row + 1 if is_new else 0
-        self._optimizers[weights] = weakref.ref(optimizer)
+        self._optimizers.setdefault(weights, weakref.WeakSet()).add(optimizer)
+        self._count_stale_update()
         progress.has_several_optimizers = len(self._optimizers) > 1
         self._rate = max(learning_rates(optimizer), default=None)
         return self._add_update(weights)
@@ -117,7 +134,12 @@ class Follower:
     def look_for_update_by_hand(self) -> None:
         if self.weights.have_sentinels_moved():
             self._is_loss_used = True
+            counter = self.counter
+            counter.number += bool(counter.step.updates)
+            self._count_stale_update()
             self._add_update(self.weights.trainable)
+            # An optimizer may yet follow. So the first step ends when its call comes round again.
+            self.has_ended &= bool(counter.number or not counter.step.calls)
 
     def offer(self, recording: Recording) -> None:
         """Another watch may cut a step into several recordings. The last with a pass is kept."""
@@ -129,7 +151,10 @@ class Follower:
     def end_step(self) -> None:
         counter, step = self.counter, self.counter.step
         self._progress.steps = counter.number + 1
-        self._progress.wasted_steps += bool(step.passes and not step.updates)
+        if step.passes and not step.updates:
+            if not self._progress.wasted_steps:
+                self._progress.first_wasted_step = counter.number
+            self._progress.wasted_steps += 1
         is_read = counter.number % _MEMORY_EVERY == 0
         memory = memory_in_use(self.weights.devices) if is_read else None
         numbers = StepNumbers(counter.number, self._loss, self._rate, memory)
@@ -137,6 +162,7 @@ class Follower:
         if self.recording:
             self.audience.sampled(self._sample(self.recording, numbers), self.progress())
         self._follows_update = bool(step.updates)
+        self._has_stale_gradients = len(step.updates) == 1 and counter.number < STEPS_TO_CLEAR
         counter.end_step()
         self.has_ended, self.recording, self._loss, self._is_loss_used = False, None, None, True
         self.is_sampling = self.audience.is_due(counter.number)
@@ -160,6 +186,10 @@ class Follower:
         self._progress.unchanged = self.weights.unchanged()
         self._progress.kept_graphs = self.survivors.kept_graphs()
         return self._progress
+
+    def _count_stale_update(self) -> None:
+        self._progress.stale_updates += self._has_stale_gradients and self.counter.step.passes > 0
+        self._has_stale_gradients = False
 
     def _add_update(self, weights: Weights) -> bool:
         counter, number = self.counter, self.counter.number

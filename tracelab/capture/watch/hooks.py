@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache, partial
 from threading import get_ident
 from types import FrameType
@@ -28,6 +28,7 @@ from tracelab.capture.watch.loop import Loop
 from tracelab.compat import torch_internals as internals
 from tracelab.tensors.nesting import tensors_in
 
+_SEVERAL = (list, tuple, Iterator)
 _loops: dict[int, Loop] = {}  # By thread.
 _stepping: dict[Loop, FrameType] = {}  # The frame of the outermost optimizer's step.
 
@@ -82,6 +83,18 @@ def _backward(original: Any, /, *args: Any, **kwargs: Any) -> Any:
     is_kept = bool(given.get("retain_graph") or given.get("create_graph"))
     run = partial(original, *args, **kwargs)
     return loop.backward(run, tensors_in(given.get("tensors")), factor, is_kept)
+
+
+def _grad(original: Any, /, outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    """A loop that updates by hand may take its gradients from here, and never call `backward`."""
+    __tracebackhide__ = True
+    loop = _loops.get(get_ident())
+    if loop is None or loop.depth or not loop.is_listening or not isinstance(inputs, _SEVERAL):
+        return original(outputs, inputs, *args, **kwargs)
+    inputs = tuple(inputs)  # It may be a generator.
+    gradients = original(outputs, inputs, *args, **kwargs)
+    loop.after_grad(tensors_in(outputs), inputs, tensors_in(gradients))
+    return gradients
 
 
 def _before_step(optimizer: Optimizer, args: Args, kwargs: Kwargs) -> None:
@@ -211,6 +224,7 @@ _PATCHES = (
     Wrap(nn.Module, "__call__", _call_module),
     Wrap(Tensor, "backward", _backward),
     Wrap(torch.autograd, "backward", _backward),
+    Wrap(torch.autograd, "grad", _grad),
     Wrap(torch, "compile", _compile),
     KEEP_FAST_PATHS,
 )

@@ -163,6 +163,17 @@ class Loop:
             self.end_call(is_kept or bool(self._unused_calls))
         return result
 
+    def after_grad(self, losses: list[Tensor], inputs: Args, gradients: list[Tensor]) -> None:
+        """`autograd.grad` has returned. With a graph, its results are only a part of a loss."""
+        with self, internals.no_torch_function():
+            if len(losses) != 1 or any(gradient.requires_grad for gradient in gradients):
+                return
+            for follower in self.followers:
+                if any(id(each) in follower.weights.weights for each in inputs):
+                    follower.after_grad(_number(losses[0]))
+                    if not follower.has_failed and not are_finite([*losses, *gradients]):
+                        self._fail(follower, self.newest_places(), None)
+
     def before_update(self, optimizer: Optimizer, has_closure: bool) -> None:
         with self:
             for follower in self.followers:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import statistics
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 import torch
@@ -69,13 +69,17 @@ class WatchedWeights:
         with internals.no_torch_function():
             return [grad for tensor in self.tensors if (grad := tensor.grad) is not None]
 
-    def have_gradients(self) -> bool:
-        return any(map(has_nonzero, reversed(self.gradients())))
+    @unobserved
+    def have_gradients(self, among: Iterable[Weights] | None = None) -> bool:
+        keys = self.weights.keys() if among is None else self.weights.keys() & set().union(*among)
+        gradients = [self.weights[key].tensor.grad for key in keys]
+        return any(has_nonzero(each) for each in reversed(gradients) if each is not None)
 
     @unobserved
     def set_sentinels(self) -> None:
         """Without an optimizer, an update shows only as a change in the weights."""
         trained = [tensor for tensor in self.tensors if tensor.grad is not None]
+        trained = trained or [tensor for tensor in self.tensors if tensor.requires_grad]
         self._sentinels = [Baseline(tensor) for tensor in trained[:-2][:1] + trained[-2:]]
 
     def have_sentinels_moved(self) -> bool:

@@ -37,6 +37,7 @@ class Reading(NamedTuple):
     matrix_change: float | None
     # The loss over that of a guess that ignores the input. None if no such level is known.
     against_chance: float | None
+    chance: float | None  # That level itself.
     silent: dict[object, frozenset[int]]  # The silent units of each ReLU, by `place_of`.
 
     @staticmethod
@@ -45,7 +46,9 @@ class Reading(NamedTuple):
         silent = {place_of(run, run.ops[each.op]): each.silent for each in sample.silent_units}
         # A late sample cannot tell targets from the data from those that the model has made.
         against_chance = None if sample.is_late else _against_chance(run)
-        return Reading(sample.numbers.step, sample.matrix_change, against_chance, silent)
+        loss = sample.numbers.loss
+        chance = loss / against_chance if loss and against_chance else None
+        return Reading(sample.numbers.step, sample.matrix_change, against_chance, chance, silent)
 
 
 class Point(NamedTuple):

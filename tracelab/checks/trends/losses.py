@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import math
+import statistics
+
 from tracelab.checks.trends.course import Course, Point, Trends, level
 
 _FEWEST_STEPS = 30
@@ -11,12 +14,16 @@ _FEWEST_NOISY_STEPS = 200  # A slow start is hard to tell from the noise of the 
 def diverges(course: Course) -> Trends:
     """In reinforcement learning a loss may well grow a hundredfold. A rise alone says little."""
     losses = course.losses
-    if len(losses) < 5 or min(point.value for point in losses) <= 0:
+    if len(losses) < 5:
+        return
+    if min(point.value for point in losses) <= 0:
+        yield from _falls_without_end(course)
         return
     start = max(course.first_loss, min(point.value for point in losses[:3]))
     changes = [each.matrix_change or 0 for each in course.readings]
     has_evidence = max(changes) > 0.1 or (course.against_chance or 0) > 2
     if course.last_loss < start * (3 if has_evidence else 1e4):
+        yield from _loses_what_it_learned(course)
         return
     above = _final_stretch(losses, 1.5 * start)
     yield course.finding(
@@ -28,6 +35,40 @@ def diverges(course: Course) -> Trends:
         f"at step {losses[-1].step}.",
         "Lower the learning rate, or clip the gradients. If it rises steadily, check its sign.",
     )
+
+
+def _loses_what_it_learned(course: Course) -> Trends:
+    losses, chances = course.losses, [each.chance for each in course.readings if each.chance]
+    if len(losses) < _FEWEST_STEPS or not chances:
+        return
+    chance = statistics.median(chances)
+    best = min(level(losses[at : at + 10]) for at in range(0, len(losses) - 9, 5))
+    if best < 0.6 * chance and course.last_loss > 1.2 * chance:
+        tenths = [losses[at : at + 10] for at in range(len(losses) - 9)]
+        last_good = max(at for at, part in enumerate(tenths) if level(part) < 0.6 * chance)
+        yield course.finding(
+            next((p.step for p in losses[last_good:] if p.value > chance), losses[-1].step),
+            "loss-diverges",
+            course.backward,
+            "The loss has jumped, and the model has lost what it had learned.",
+            f"It was down to {best:.3g}, and is near {course.last_loss:.3g} at step "
+            f"{losses[-1].step}. A guess that ignores the input would get {chance:.3g}.",
+            "See what changed at that step. Lower the learning rate, or clip the gradients.",
+        )
+
+
+def _falls_without_end(course: Course) -> Trends:
+    losses, limit = course.losses, -1000 * max(abs(course.first_loss), 1)
+    if course.last_loss < min(limit, 1.5 * level(losses[len(losses) // 2 :][:5])):
+        yield course.finding(
+            next(point.step for point in losses if point.value < limit / 100),
+            "loss-diverges",
+            course.backward,
+            "The loss falls without end.",
+            f"It began at {course.first_loss:.3g}, and is near {course.last_loss:.3g} "
+            f"at step {losses[-1].step}.",
+            "Check its sign: the optimizer makes it smaller, and nothing bounds it below.",
+        )
 
 
 def stuck(course: Course) -> Trends:
@@ -49,7 +90,9 @@ def stuck(course: Course) -> Trends:
     early, late = level(losses[quarter : 2 * quarter]), level(losses[-quarter:])
     if steps < _FEWEST_NOISY_STEPS or abs(early - late) > _noise(losses[-quarter:]):
         return
-    if course.against_chance is not None and 0.95 < course.against_chance < 2:
+    # One batch is noisy, so a model that beats a guess only slightly does not in every sample.
+    best = min((each.against_chance or math.inf for each in course.readings[1:]), default=math.inf)
+    if best > 0.95 and course.against_chance is not None and course.against_chance < 2:
         headline = "The loss stays where a guess that ignores the input would put it."
         evidence = f"It is near {late:.3g} after {steps:,} steps, and has stopped falling."
         yield course.finding(0, "loss-stuck", course.backward, headline, evidence, fix)

@@ -31,7 +31,7 @@ def dying_units(course: Course) -> Trends:
                 op,
                 f"{len(dead):,} of the {units.count:,} units of {op.name}{where} have died.",
                 "They give 0 for every input, so no gradient can bring them back. "
-                f"At step {first_step} that was so for {len(at_first):,}.",
+                f"At step {first_step}, {len(at_first) or 'none'} of them did.",
                 "Lower the learning rate, standardise the inputs, or use LeakyReLU or GELU.",
             )
             return  # A dead layer starves those after it.

@@ -17,7 +17,7 @@ from tracelab.records import Failure, FindingRecord, Progress, Run, Sample, Watc
 _TRENDS = (
     *(losses.diverges, losses.stuck, weights.never_updated, weights.never_changes),
     *(weights.optimizer_reset, weights.update_size, weights.learning_rate_gone),
-    *(units.dying_units, memory.graphs_kept, memory.memory_grows),
+    *(weights.never_cleared, units.dying_units, memory.graphs_kept, memory.memory_grows),
 )
 # One step can show these by chance, or at a stage that passes. They count while they last.
 _WHILE_LASTING = ("dead", "vanishing", "exploding", "labels-ignored")
@@ -103,7 +103,10 @@ class Verdict:
             seen = [each for each in seen if _still_holds(each, course)]
             # A sample's own finding of a kind has the better place.
             kinds = {each.record.kind for each in seen if each.record.severity != "note"}
-            trends = [f for check in _TRENDS for f in check(course) if f.record.kind not in kinds]
+            trends = [each for check in _TRENDS for each in check(course)]
+            starts = {each.record.kind: each.step for each in trends}
+            seen = [f._replace(step=min(f.step, starts.get(f.record.kind, f.step))) for f in seen]
+            trends = [each for each in trends if each.record.kind not in kinds]
         known = {_key(each.record) for each in self._fixed}
         found = [*self._fixed, *(each for each in seen if _key(each.record) not in known), *trends]
         alarms = {each.record.kind for each in found if each.record.severity != "note"}

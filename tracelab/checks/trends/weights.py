@@ -6,6 +6,7 @@ import statistics
 
 from tracelab.analysis.describe import count_text, listing, path_text
 from tracelab.checks.trends.course import Course, Trends
+from tracelab.records import STEPS_TO_CLEAR
 
 # Relative changes of the weights in one update. A healthy one is near 0.001.
 _TOO_LARGE, _TOO_SMALL = 0.1, 1e-5
@@ -30,12 +31,25 @@ def never_updated(course: Course) -> Trends:
         )
     elif progress.updates > 2 and progress.wasted_steps >= progress.updates:
         yield course.finding(
-            0,
+            progress.first_wasted_step,
             "gradients-unused",
             course.backward,
             "Most gradients are cleared before an update has used them.",
             f"That is so in {progress.wasted_steps:,} of {progress.steps:,} steps.",
             "To accumulate gradients, clear them only right after the update.",
+        )
+
+
+def never_cleared(course: Course) -> Trends:
+    """The first sample cannot show this, and the second may be far away."""
+    if course.progress.stale_updates >= STEPS_TO_CLEAR:
+        yield course.finding(
+            1,
+            "gradients-not-cleared",
+            course.backward,
+            "The gradients are never cleared, so each update also uses those of all earlier steps.",
+            f"In steps 1 to {STEPS_TO_CLEAR}, backward() added to those of the step before.",
+            "Call optimizer.zero_grad() once in each step.",
         )
 
 
@@ -85,8 +99,8 @@ def update_size(course: Course) -> Trends:
             course.update,
             "The updates are far too large, and the loss does not fall.",
             f"Each moves the weights by about {typical:.2g} times their own size{with_rate}. "
-            "Near 0.001 is usual.",
-            "Lower the learning rate.",
+            "A change near 0.001 is usual.",
+            "Lower the learning rate, or the weight decay if that is large.",
         )
     elif max(change for _, change in changes) < _TOO_SMALL and _could_be_too_small(course):
         yield course.finding(
@@ -95,7 +109,7 @@ def update_size(course: Course) -> Trends:
             course.update,
             "The updates are far too small to learn from.",
             f"Each moves the weights by about {typical:.1g} of their own size{with_rate}. "
-            "Near 0.001 is usual.",
+            "A change near 0.001 is usual.",
             "Raise the learning rate.",
         )
 
