@@ -109,7 +109,7 @@ FAULTS = {
         None,
         {"loss_of": lambda y, t: 2 * (v := F.cross_entropy(y, t)).detach() - v},
     ),
-    "a jump": ("loss-diverges", 46, {"after": spoil_the_head}),
+    "a jump": ("loss-diverges", 46, {"after": spoil_the_head, "steps": 120}),
     "no lower bound": (
         "loss-diverges",
         None,

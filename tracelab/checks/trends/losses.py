@@ -8,6 +8,7 @@ import statistics
 from tracelab.checks.trends.course import Course, Point, Trends, level
 
 _FEWEST_STEPS = 30
+_STEPS_TO_RECOVER = 60  # A new task makes the loss jump too, for a while.
 _FEWEST_NOISY_STEPS = 200  # A slow start is hard to tell from the noise of the batches.
 
 
@@ -44,8 +45,10 @@ def _loses_what_it_learned(course: Course) -> Trends:
     chance = statistics.median(chances)
     best = min(level(losses[at : at + 10]) for at in range(0, len(losses) - 9, 5))
     if best < 0.6 * chance and course.last_loss > 1.2 * chance:
-        tenths = [losses[at : at + 10] for at in range(len(losses) - 9)]
-        last_good = max(at for at, part in enumerate(tenths) if level(part) < 0.6 * chance)
+        starts = range(len(losses) - 9)
+        last_good = max(at for at in starts if level(losses[at : at + 10]) < 0.6 * chance)
+        if losses[-1].step - losses[last_good].step < _STEPS_TO_RECOVER:
+            return
         yield course.finding(
             next((p.step for p in losses[last_good:] if p.value > chance), losses[-1].step),
             "loss-diverges",
