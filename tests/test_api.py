@@ -67,7 +67,7 @@ def test_public_surface_is_pinned():
     assert parameters(t.to_pandas) == "rows='calls'"
     assert public(tracelab.SourceRange) == "cell_id col end_col end_line file line text"
     assert public(t.inputs[0].stats) == "inf max mean min nan norm std zeros"
-    assert public(diff) == "changes first"
+    assert public(diff) == "changes first ranking"
     assert public(diff.first) == "basis count error index message reason"
     assert (
         public(tracelab.watch(mlp()))
@@ -80,7 +80,7 @@ def test_public_surface_is_pinned():
     assert parameters(tracelab.record) == options
     assert parameters(tracelab.watch) == "model every=50"
     assert parameters(t.save) == "path tensors=True"
-    assert parameters(t.diff) == "other rtol=None atol=None"
+    assert parameters(t.diff) == "other rtol=None atol=None match='structure' select=None"
     assert parameters(t.check) == "ignore=()"
     assert parameters(t.to_graphviz) == "depth=None"
 

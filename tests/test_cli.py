@@ -57,6 +57,12 @@ def test_show_html_and_diff(tmp_path, capsys):
     assert main(["html", FIXTURE, "-o", str(tmp_path / "page.html")]) == 0
     assert (tmp_path / "page.html").read_bytes().startswith(b"<!doctype html>")
     assert main(["diff", FIXTURE, FIXTURE]) == 0
+    x = torch.randn(8)
+    a, b = (
+        str(tracelab.trace(f, x).save(tmp_path / n))
+        for f, n in [(torch.square, "a"), (lambda x: x * x, "b")]
+    )
+    assert [main(["diff", a, b, *more]) for more in ([], ["--match", "values"])] == [1, 0]
 
 
 @pytest.mark.parametrize("encoding", ["cp1252", "ascii"])

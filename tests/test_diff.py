@@ -1,6 +1,7 @@
 """Two runs, compared."""
 
 import copy
+import re
 
 import pytest
 import torch
@@ -29,6 +30,7 @@ def test_equal_runs(model):
     diff = tracelab.trace(model, X).diff(tracelab.trace(torch.compile(model), X.clone()))
     assert diff.first is None and diff.changes == []
     assert "no difference in 5 ops, comparing tensors" in repr(diff)
+    assert "compiled code of the second run never ran" in str(diff)
 
 
 @pytest.mark.parametrize(("keep", "basis"), [("auto", "tensors"), ("stats", "statistics")])
@@ -120,3 +122,39 @@ def test_bad_arguments(model):
         a.diff("b.tracelab")
     with pytest.raises(ValueError, match="0 or more"):
         a.diff(a, rtol=-1)
+
+
+def test_the_report_leads_with_the_answer(model):
+    a = tracelab.trace(model, X)
+    model[3].bias.data += 1
+    lines = str(a.diff(tracelab.trace(nn.Sequential(*model, nn.ReLU()), X))).splitlines()
+    assert lines[0].startswith("The outputs differ, with a relative error of")
+    assert "They agree up to dropout in module 2" in lines[0]
+    assert lines[1].startswith("They part here: the parameter 3.bias differs")
+    assert lines[2].startswith("  first: linear in module 3")
+    assert lines[-2] == "Differences of structure:" and "the second relu" in lines[-1]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_statistics_give_a_true_bound_and_a_warning(seed):
+    torch.manual_seed(seed)
+    x = torch.randn(3000) ** (seed % 4 + 1)
+    y = [
+        x * 1.01,
+        x + 0.01,
+        x + 0.01 * torch.randn(3000),
+        x.index_fill(0, x.argmax(), 0),
+        x.flip(0) * 2,
+    ][seed % 5]
+    exact, rough = (
+        tracelab.trace(torch.neg, x, keep=keep).diff(tracelab.trace(torch.neg, y, keep=keep))
+        for keep in ("all", "stats")
+    )
+    printed = float(re.search(r"at least (\S+)", rough.first.message)[1])
+    assert 0 < printed <= rough.first.error <= exact.first.error
+    assert "may be wrong" in str(rough) and "may be wrong" not in str(exact)
+
+
+def test_doubles_whose_difference_overflows():
+    x = torch.tensor([1.7e308], dtype=torch.float64)
+    assert tracelab.trace(torch.neg, x).diff(tracelab.trace(torch.neg, -x)).first.error == 2

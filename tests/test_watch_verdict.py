@@ -67,7 +67,7 @@ def lower_a_bias(model, loss, step):
 @torch.no_grad()
 def spoil_the_head(model, loss, step):
     if step >= 45:
-        model[4].weight.normal_(0, 0.3)
+        model[4].weight.normal_(0, 1)
 
 
 def keeping(what):

@@ -39,6 +39,12 @@ def _parser() -> argparse.ArgumentParser:
     diff.add_argument("b")
     diff.add_argument("--rtol", type=float, help="relative tolerance (default: by dtype)")
     diff.add_argument("--atol", type=float, help="absolute tolerance (default: by dtype)")
+    diff.add_argument(
+        "--match",
+        choices=["structure", "values"],
+        default="structure",
+        help="pair ops by module path (the default), or by their numbers",
+    )
     diff.set_defaults(run=_diff)
 
     run = commands.add_parser(
@@ -137,7 +143,8 @@ def _html(options: argparse.Namespace) -> int:
 
 
 def _diff(options: argparse.Namespace) -> int:
-    diff = _load_trace(options.a).diff(_load_trace(options.b), rtol=options.rtol, atol=options.atol)
+    first, second = _load_trace(options.a), _load_trace(options.b)
+    diff = first.diff(second, rtol=options.rtol, atol=options.atol, match=options.match)
     _print(diff)
     return int(diff.first is not None)
 

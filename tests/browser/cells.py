@@ -32,3 +32,6 @@ for inputs, targets in torch.utils.data.DataLoader(data, batch_size=4):
 DIFF = """a = tracelab.trace(model, x)
 model.head.bias.data += 1
 a.diff(tracelab.trace(model, x))"""
+EXTRA_OP = """def longer(x):
+    return (model(x) + float("nan")).relu()
+tracelab.trace(lambda x: model(x).relu(), x).diff(tracelab.trace(longer, x))"""

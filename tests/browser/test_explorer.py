@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import pytest
-from cells import DIFF, LOAD, MODEL, TRACE, TRAINING, WATCH
+from cells import DIFF, EXTRA_OP, LOAD, MODEL, TRACE, TRAINING, WATCH
 from lab import settle
 from playwright.sync_api import expect
 
@@ -316,13 +316,22 @@ def test_a_loop_folds_and_any_iteration_can_be_reached(open_notebook, page):
 
 
 def test_a_diff_and_a_watch(open_notebook, page):
-    nb = open_notebook([f"{LOAD}\n{MODEL}", DIFF, WATCH])
+    nb = open_notebook([f"{LOAD}\n{MODEL}", DIFF, WATCH, EXTRA_OP])
     nb.run(0, 1)
     root = nb.explorer(1)
     expect(root.locator('[data-panel="diff"]')).to_contain_text("the parameter head.bias differs")
     expect(root.locator('[data-panel="diff"] mark')).to_have_text(["self.head(scaled)"] * 2)
     expect(root.locator("[data-legend]")).to_contain_text("relative error")
     expect(root.locator('[data-panel="depth"]')).to_contain_text("Error by depth")
+    expect(root.locator('[data-panel="diff"] h3')).to_contain_text("The outputs differ")
+    nb.run(3)
+    root = nb.explorer(3)
+    expect(root.locator("[data-legend]")).to_have_text("relative error NaN or inf")
+    expect(root.locator('[data-panel="structure"]')).to_contain_text("the second add")
+    root.locator('[data-op="5"]').click()
+    panel = root.locator('[data-panel="diff"]')
+    expect(panel.locator("h4")).to_contain_text(["First run: relu", "Second run: relu"])
+    expect(panel).to_contain_text("Only the second runs add before this")
     nb.run(2)
     nb.evaluate("void panel.content.scrollToItem(2, 'start')")
     root = nb.cell(2).locator("[data-tracelab]")

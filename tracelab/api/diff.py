@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
-from tracelab.analysis.describe import count_text, op_text
-from tracelab.analysis.diff import Comparer, Comparison
+from torch import Tensor
+
+from tracelab.analysis.describe import count_text
+from tracelab.analysis.diff.outcome import Comparison, Outcome
+from tracelab.analysis.diff.structure import compare_structure
+from tracelab.analysis.diff.values import compare_values
 from tracelab.api.handles import Op, Owner
+from tracelab.display import diff_text
+from tracelab.records import Run
 
 if TYPE_CHECKING:
     from tracelab.display.views import View
 
-_MOST_LISTED = 8
+Select = Callable[[Tensor], Tensor]
 
 
 class Change(tuple[Op | None, Op | None]):
@@ -21,7 +28,10 @@ class Change(tuple[Op | None, Op | None]):
     """
 
     reason: str
-    """One of "op", "shape", "dtype", "input", "parameter", "value" and "gradient"."""
+    """One of "op", "shape", "dtype", "input", "parameter", "value" and "gradient".
+
+    With match="values" also "argument" and "layout". Between two dtypes, "precision".
+    """
     basis: str
     """What was compared: "tensors", "statistics" or "shapes"."""
     error: float | None
@@ -35,20 +45,33 @@ class Change(tuple[Op | None, Op | None]):
 class Diff:
     """The differences between two traces. Get one from `a.diff(b)`."""
 
-    def __init__(self, a: Owner, b: Owner, rtol: float | None, atol: float | None) -> None:
+    def __init__(
+        self,
+        a: Owner,
+        b: Owner,
+        rtol: float | None,
+        atol: float | None,
+        match: str = "structure",
+        select: Select | tuple[Select, Select] | None = None,
+    ) -> None:
         if any(not limit >= 0 for limit in (rtol, atol) if limit is not None):
             raise ValueError(f"rtol and atol must be 0 or more, not {rtol} and {atol}.")
         self._a, self._b = a, b
         self._trace = a.trace()  # The explorer can copy an expression that starts at it.
-        self._forward, self._backward = Comparer(a.run, b.run, rtol, atol).compare()
+        self._outcome = outcome = _compare(a.run, b.run, rtol, atol, match, select)
         self.changes: list[Change] = []
         """Every pair that differs: the forward pass in order, then the backward pass."""
         following = [0, 0]
-        for comparison in [*self._forward, *self._backward]:
-            for side, op in enumerate(comparison[:2]):
-                following[side] = op.index + 1 if op else following[side]  # type: ignore[attr-defined]
+        for comparison in [*outcome.forward, *outcome.backward]:
+            for side, op in enumerate((comparison.a, comparison.b)):
+                following[side] = op.index + 1 if op else following[side]
             if comparison.reason:
                 self.changes.append(self._change(comparison, following))
+
+    @property
+    def ranking(self) -> list[Change]:
+        """Between two precisions: the ops that add error beyond round-off, the worst first."""
+        return [self._change(each, [0, 0]) for each in self._outcome.ranking]
 
     @property
     def first(self) -> Change | None:
@@ -64,39 +87,30 @@ class Diff:
             op = op or (records[min(at, len(records) - 1)] if records else None)
             ops.append(op and Op._of(owner, op))
         change = Change(ops)
-        owner, op = (self._a, comparison.a) if comparison.a else (self._b, comparison.b)
-        assert op is not None and comparison.reason is not None
+        assert comparison.reason is not None
         change.reason, change.basis, change.error = (
             comparison.reason,
             comparison.gap.basis,
             comparison.gap.error,
         )
-        change.message = f"{op_text(owner.run, op)}: {comparison.message}"
+        change.message = diff_text.comparison_text(self._a.run, self._b.run, comparison)
         return change
 
-    def _verdict(self) -> str:
-        if self.first:
-            count = count_text(len(self.changes), "change")
-            return f"{count}, first [{self.first.reason}] {self.first.message}"
-        measured = [c.gap.basis for c in self._forward if c.a and c.a.outputs]
-        bases = " and ".join(sorted(set(measured), reverse=True)) or "shapes"
-        return f"no difference in {count_text(len(self._forward), 'op')}, comparing {bases}"
-
     def __repr__(self) -> str:
-        return f"<Diff {self._verdict()}>"
+        if self.first is None:
+            notes = "".join(f". {note.rstrip('.')}" for note in self._outcome.notes)
+            return f"<Diff {diff_text.agreement_text(self._outcome)}{notes}>"
+        count = count_text(len(self.changes), "change")
+        return f"<Diff {count}, first [{self.first.reason}] {self.first.message}>"
 
     def __str__(self) -> str:
-        lines = [self._verdict()]
-        lines += [f"  [{c.reason}] {c.message}" for c in self.changes[1:_MOST_LISTED]]
-        if len(self.changes) > _MOST_LISTED:
-            lines.append(f"  ... and {len(self.changes) - _MOST_LISTED} more")
-        return "\n".join(lines)
+        return diff_text.report(self._a.run, self._b.run, self._outcome)
 
     def _view(self) -> View:
         from tracelab.display.views import DiffView
 
         trace = self._trace
-        return DiffView(self._a.run, lambda: trace, self._forward, self._backward, str(self))
+        return DiffView(self._a.run, self._b.run, lambda: trace, self._outcome)
 
     def _ipython_display_(self) -> None:
         from tracelab.display import notebook
@@ -111,3 +125,30 @@ class Diff:
         from tracelab.display import marimo_cell
 
         return marimo_cell.widget_for(self._view())
+
+
+def _compare(
+    a: Run, b: Run, rtol: float | None, atol: float | None, match: str, select: Any
+) -> Outcome:
+    selects = select if isinstance(select, tuple) else (select, select)
+    if select is not None and not (len(selects) == 2 and all(map(callable, selects))):
+        raise TypeError(
+            "select must be a function of a tensor, such as lambda x: x[0, -1], or a pair of them."
+        )
+    if match == "values":
+        outcome = compare_values(a, b, selects, rtol, atol)
+    elif match != "structure":
+        raise ValueError(f'match must be "structure" or "values", not {match!r}.')
+    elif select is not None:
+        raise ValueError('select works with match="values". Add that.')
+    else:
+        outcome = compare_structure(a, b, rtol, atol)
+    for which, run in (("first", a), ("second", b)):
+        # A loaded run has its notes among its findings.
+        if any(note.kind == "fast-path" for note in [*run.notes, *(run.findings or ())]):
+            outcome.notes.insert(
+                0,
+                f"The compiled code of the {which} run never ran: under a trace, torch.compile "
+                "runs eagerly. To test the compiled kernels, compare the untraced outputs.",
+            )
+    return outcome

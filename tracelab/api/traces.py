@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     import graphviz
     from torch.fx import GraphModule
 
-    from tracelab.api.diff import Diff
+    from tracelab.api.diff import Diff, Select
     from tracelab.capture.session import Session
     from tracelab.display.views import View
 
@@ -41,7 +41,7 @@ class Trace:
         self._run = run
         self._session = session
         self._lists: dict[str, list[Any]] = {}
-        self.metadata = run.metadata
+        run.metadata = Metadata(run.metadata)
         self.output: Any = None
         """What the traced code returned."""
         self.error: BaseException | None = None
@@ -145,15 +145,31 @@ class Trace:
         __tracebackhide__ = True
         raise_for(self.findings, ignore)
 
-    def diff(self, other: Trace, *, rtol: float | None = None, atol: float | None = None) -> Diff:
-        """Compare two runs op by op. The tolerances default to those of each dtype."""
+    def diff(
+        self,
+        other: Trace,
+        *,
+        rtol: float | None = None,
+        atol: float | None = None,
+        match: str = "structure",
+        select: Select | tuple[Select, Select] | None = None,
+    ) -> Diff:
+        """Find where two runs part.
+
+        rtol, atol: how far numbers may differ. The defaults depend on the dtype.
+        match: "structure" pairs ops by module path, for two runs of much the same code. "values"
+            pairs them by their numbers, for two implementations.
+        select: with "values", picks the part of each tensor to compare. Or one for each run.
+
+        Raises ValueError if "values" finds no output with a kept tensor, or if `select` fits none.
+        """
         from tracelab.api.diff import Diff
 
         if not isinstance(other, Trace):
             raise TypeError(
                 f"diff needs a Trace, not a {type(other).__name__}. For a file, load it first."
             )
-        return Diff(self._owner, other._owner, rtol, atol)
+        return Diff(self._owner, other._owner, rtol, atol, match, select)
 
     def save(self, path: FilePath, *, tensors: bool = True) -> Path:
         """Write a trace file. `{rank}` in the path becomes this process's rank."""

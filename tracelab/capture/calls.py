@@ -76,7 +76,8 @@ class Calls:
             scopes = self.stacks.scopes
             if not self.modules.knows(module):
                 self.modules.meet(module, scopes[-1].module, frame, scopes[0].frame)
-            if (described := self.modules.records.get(id(module))) is None:
+            around = scopes[-1].call and scopes[-1].call.module
+            if (described := self.modules.record_of(module, around)) is None:
                 return None
             self.choose_what_to_keep(described.path)
             # This call's result will be the newest with a graph, so the one before is not needed.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from types import FrameType
 from typing import Any, NamedTuple
@@ -51,9 +52,22 @@ class Modules:
         self.painter = Painter()
         self.portraits: dict[int, Parts] = {}  # As first met. A lazy module has none.
         self._paths: set[str] = set()
+        self._helpers: dict[int, dict[ModuleRecord, ModuleRecord]] = {}  # See `record_of`.
 
     def knows(self, module: nn.Module) -> bool:
         return id(module) in self.records or id(module) in self.wrappers
+
+    def record_of(self, module: nn.Module, around: ModuleRecord | None) -> ModuleRecord | None:
+        """A helper that has no name and no state gets a path inside each module that calls it."""
+        record, by_caller = self.records.get(id(module)), self._helpers.get(id(module))
+        if record is None or by_caller is None or around is None:
+            return record
+        if around not in by_caller:
+            path = self._unique(join(around.path, f"<{type(module).__name__}>"))
+            by_caller[around] = replace(record, path=path, root=around.root)
+            self._paths.add(path)
+            self.writer.add_module(by_caller[around])
+        return by_caller[around]
 
     def meet(
         self, module: nn.Module, parent: nn.Module | None, frame: FrameType, stop: FrameType | None
@@ -113,6 +127,10 @@ class Modules:
             origin = Origin(type(module), "", caller=caller)
         path = self._unique(join(around.path, name or f"<{type(module).__name__}>"))
         self._adopt(module, path, origin, around.root, registered=False)
+        has_state = is_model or next(module.buffers(), None) is not None
+        if not name and not has_state and not internals.own_children(module):
+            if record := self.records.get(id(module)):
+                self._helpers[id(module)] = {around: record}
 
     def _adopt(
         self,

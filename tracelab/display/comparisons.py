@@ -4,56 +4,58 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from tracelab.analysis.diff import Comparison
+from tracelab.analysis.diff.outcome import Comparison, Outcome
+from tracelab.display import diff_text
 from tracelab.display.requests import Answers
-from tracelab.records import Run, source_of
+from tracelab.records import OpRecord, Run, source_of
 from tracelab.storage.schema.common import Real, to_real
-from tracelab.storage.schema.view import DepthPoint, DiffVerdict, OpDiff, TraceDocument
+from tracelab.storage.schema.view import (
+    DepthPoint,
+    DiffEntry,
+    DiffSide,
+    DiffVerdict,
+    OpDiff,
+    TraceDocument,
+)
 from tracelab.storage.view.overview import MOST_POINTS
 from tracelab.storage.view.tables import TableBuilder
+
+_MOST_STRUCTURE = 20
 
 
 class DiffAnswers(Answers):
     """Serves the first run, with each op's and each node's distance from the second."""
 
     def __init__(
-        self,
-        run: Run,
-        get_trace: Callable[[], object],
-        forward: list[Comparison],
-        backward: list[Comparison],
-        verdict: str,
+        self, run: Run, other: Run, get_trace: Callable[[], object], outcome: Outcome
     ) -> None:
         super().__init__(run, get_trace)
-        self.verdict = verdict
-        self.gradients = {c.a.index: c for c in backward if c.a}
-        self.pairs: dict[int, Comparison] = {}
-        extra: Comparison | None = None
-        # An op that only the second run has shows at the next op of the first.
-        for comparison in forward:
-            if comparison.a is None:
-                extra = extra or comparison
-            else:
-                self.pairs[comparison.a.index] = extra or comparison
-                extra = None
-        if extra and run.ops:
-            self.pairs[len(run.ops) - 1] = extra
-        changed = [op for op, c in self.pairs.items() if c.reason]
-        self.first = next(
-            iter(changed or [op for op, c in self.gradients.items() if c.reason]), None
-        )
+        self.other, self.outcome = other, outcome
+        self.gradients = {c.a.index: c for c in reversed(outcome.backward) if c.a and c.reason}
+        self.gradients = {c.a.index: c for c in outcome.backward if c.a} | self.gradients
+        self.pairs = {c.a.index: c for c in outcome.forward if c.a}
+        self.extras: dict[int, OpRecord] = {}  # Each shows at the next op of the first run.
+        self._places: dict[int, int] = {}  # By the `id` of a comparison.
+        following = len(run.ops) - 1
+        for comparison in reversed(outcome.forward):
+            following = comparison.a.index if comparison.a else following
+            if comparison.a is None and comparison.b and following >= 0:
+                self.extras[following], self._places[id(comparison)] = comparison.b, following
 
     def extend_document(self, builder: TableBuilder, document: TraceDocument) -> None:
-        if self.first is not None:
-            builder.reveal("op", self.first)
+        document.diff = verdict = self._verdict(builder)
+        if verdict.first is not None:
+            builder.reveal("op", verdict.first)
         self.extend_tables(builder)
-        ops = self.run.ops
-        errors = [(op, c.gap.error) for op, c in self.pairs.items() if c.gap.error is not None]
-        document.diff = DiffVerdict(self.verdict, self.first)
+        ops, pairs = self.run.ops, sorted(self.pairs.items())
+        errors = [(op, c.gap.error) for op, c in pairs if c.gap.error is not None]
+        # Of each stretch the largest shows, so that no peak falls between two bars.
+        stride = len(errors) // MOST_POINTS + 1
+        stretches = (errors[at : at + stride] for at in range(0, len(errors), stride))
         document.line_shapes = []
         document.depth = [
             DepthPoint("op", op, self.run.path_of(ops[op]) or ops[op].name, to_real(error))
-            for op, error in errors[:: len(errors) // MOST_POINTS + 1]
+            for op, error in (max(each, key=lambda point: point[1]) for each in stretches)
         ]
 
     def extend_tables(self, builder: TableBuilder) -> None:
@@ -62,8 +64,8 @@ class DiffAnswers(Answers):
             errors = [c.gap.error for c in inside if c and c.gap.error is not None]
             node.error = _real(max(errors, default=None))
         for index, row in builder.tables.ops.items():
-            if pair := self.pairs.get(index):
-                gradient = self.gradients.get(index)
+            gradient, extra = self.gradients.get(index), self.extras.get(index)
+            if pair := self.pairs.get(index) or gradient:
                 row.diff = OpDiff(
                     other=pair.b and pair.b.name,
                     site=builder.sources.site(source_of(pair.b.stack)) if pair.b else None,
@@ -72,7 +74,43 @@ class DiffAnswers(Answers):
                     basis=pair.gap.basis,
                     error=_real(pair.gap.error),
                     grad_error=_real(gradient.gap.error) if gradient else None,
+                    extra=extra and _side(builder, self.other, extra),
                 )
+
+    def _verdict(self, builder: TableBuilder) -> DiffVerdict:
+        outcome, parting, last = self.outcome, self.outcome.parting, self.outcome.last_agreement
+        structure = [c for c in outcome.forward if diff_text.is_structural(c) and c is not parting]
+        outputs = diff_text.outputs_sentence(outcome)
+        verdict = DiffVerdict(outputs, None, outputs, outcome.outputs.differs, notes=outcome.notes)
+        verdict.ranking = list(map(self._entry, outcome.ranking[: diff_text.MOST_RANKED]))
+        verdict.structure = list(map(self._entry, structure[:_MOST_STRUCTURE]))
+        verdict.more_structure = len(structure) - len(verdict.structure)
+        if parting:
+            agreement = diff_text.agreement_sentence(self.run, outcome)
+            verdict.agreement = DiffEntry(agreement, last and self._place(last))
+            verdict.first, verdict.parting = (
+                self._place(parting),
+                diff_text.parting_sentence(parting),
+            )
+            verdict.verdict = f"{outputs} {verdict.parting}"
+            sides = (self.run, parting.a), (self.other, parting.b)
+            verdict.sides = [_side(builder, run, op) for run, op in sides]
+        elif not structure:
+            verdict.verdict = f"{outputs} There is {diff_text.agreement_text(outcome)}."
+        return verdict
+
+    def _place(self, comparison: Comparison) -> int | None:
+        return comparison.a.index if comparison.a else self._places.get(id(comparison))
+
+    def _entry(self, comparison: Comparison) -> DiffEntry:
+        text = diff_text.comparison_text(self.run, self.other, comparison)
+        return DiffEntry(text, self._place(comparison))
+
+
+def _side(builder: TableBuilder, run: Run, op: OpRecord | None) -> DiffSide:
+    if op is None:
+        return DiffSide("no op here", None)
+    return DiffSide(diff_text.op_title(run, op), builder.sources.site(source_of(op.stack)))
 
 
 def _real(number: float | None) -> Real | None:

@@ -8,12 +8,12 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from tracelab.analysis.diff import Comparison
+from tracelab.analysis.diff.outcome import Outcome
 from tracelab.analysis.history import History
 from tracelab.capture.backward.listener import Listener
 from tracelab.capture.observers import PassObserver
 from tracelab.checks.registry import findings_of
-from tracelab.display import text, watch_text
+from tracelab.display import diff_text, text, watch_text
 from tracelab.display.comparisons import DiffAnswers
 from tracelab.display.requests import Answers, Reply
 from tracelab.display.static import NoPictureError, static_picture
@@ -119,16 +119,9 @@ class TraceView(View):
 class DiffView(View):
     """The comparisons of two runs, laid over the graph of the first."""
 
-    def __init__(
-        self,
-        run: Run,
-        get_trace: Callable[[], object],
-        forward: list[Comparison],
-        backward: list[Comparison],
-        report: str,
-    ) -> None:
-        self._answers = DiffAnswers(run, get_trace, forward, backward, report.split("\n")[0])
-        self._report = report
+    def __init__(self, a: Run, b: Run, get_trace: Callable[[], object], outcome: Outcome) -> None:
+        self._answers = DiffAnswers(a, b, get_trace, outcome)
+        self._report = diff_text.report(a, b, outcome)
 
     def content(self) -> Content:
         return Content(self._answers.summary(), self._report, "", self._report)

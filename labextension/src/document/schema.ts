@@ -94,6 +94,13 @@ export const RuleView = v.object({
 });
 export type RuleView = v.InferOutput<typeof RuleView>;
 
+/** An op of either run. */
+export const DiffSide = v.object({
+  title: v.string(),
+  site: v.nullable(count),
+});
+export type DiffSide = v.InferOutput<typeof DiffSide>;
+
 /** How an op compares with its partner in a second run. */
 export const OpDiff = v.object({
   other: v.nullable(v.string()),
@@ -103,6 +110,7 @@ export const OpDiff = v.object({
   basis: v.string(),
   error: v.nullable(real),
   grad_error: v.nullable(real),
+  extra: v.optional(v.nullable(DiffSide), null),
 });
 export type OpDiff = v.InferOutput<typeof OpDiff>;
 
@@ -263,9 +271,24 @@ export const LineShape = v.pipe(
 );
 export type LineShape = v.InferOutput<typeof LineShape>;
 
+export const DiffEntry = v.object({
+  text: v.string(),
+  op: v.nullable(count),
+});
+export type DiffEntry = v.InferOutput<typeof DiffEntry>;
+
 export const DiffVerdict = v.object({
   verdict: v.string(),
   first: v.nullable(count),
+  outputs: v.optional(v.string(), ""),
+  outputs_differ: v.optional(v.boolean(), false),
+  agreement: v.optional(v.nullable(DiffEntry), null),
+  parting: v.optional(v.string(), ""),
+  sides: v.optional(v.array(DiffSide), []),
+  notes: v.optional(v.array(v.string()), []),
+  ranking: v.optional(v.array(DiffEntry), []),
+  structure: v.optional(v.array(DiffEntry), []),
+  more_structure: v.optional(count, 0),
 });
 export type DiffVerdict = v.InferOutput<typeof DiffVerdict>;
 

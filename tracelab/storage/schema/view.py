@@ -68,6 +68,13 @@ class AutogradNodeView(Compact):
     outgoing: list[ValueId | None]
 
 
+class DiffSide(Row):
+    """An op of either run."""
+
+    title: str
+    site: Count | None
+
+
 class OpDiff(Row):
     """How an op compares with its partner in a second run."""
 
@@ -78,6 +85,7 @@ class OpDiff(Row):
     basis: str
     error: Real | None
     grad_error: Real | None
+    extra: DiffSide | None = None  # An op that only the second run has, just before this one.
 
 
 class OpView(Row):
@@ -234,9 +242,23 @@ class LineShape(Compact):
     text: str
 
 
+class DiffEntry(Row):
+    text: str
+    op: Count | None  # In the first run.
+
+
 class DiffVerdict(Row):
     verdict: str
     first: Count | None  # The first op that differs.
+    outputs: str = ""  # A sentence on whether they agree.
+    outputs_differ: bool = False
+    agreement: DiffEntry | None = None  # The last point of it.
+    parting: str = ""
+    sides: list[DiffSide] = []  # The two ops at which the runs part.
+    notes: list[str] = []
+    ranking: list[DiffEntry] = []
+    structure: list[DiffEntry] = []
+    more_structure: Count = 0
 
 
 class TraceDocument(Tables, kw_only=True):

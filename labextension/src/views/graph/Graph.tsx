@@ -5,7 +5,7 @@ import { METRICS, figuresOf } from "../../graph/metrics";
 import { ancestry, nameOf } from "../../graph/tree";
 import { useStore } from "../../state/context";
 import type { State } from "../../state/store";
-import { Ramp } from "../plots/Plot";
+import { Key, Ramp } from "../plots/Plot";
 import { scaleOf } from "../plots/scale";
 import { rootOf } from "../root";
 import { Drawing } from "./Drawing";
@@ -24,7 +24,9 @@ export function Graph({ isCovered }: { isCovered: boolean }) {
   const last = useRef<{ scene?: Scene; attention?: State["attention"]; hadFocus?: boolean }>(
     {},
   ).current;
-  const scale = useMemo(() => metric && scaleOf(figuresOf(doc, metric)), [metric, doc]);
+  const figures = useMemo(() => (metric ? figuresOf(doc, metric) : []), [metric, doc]);
+  const scale = useMemo(() => scaleOf(figures), [figures]);
+  const hasBad = figures.some((figure) => figure !== undefined && !Number.isFinite(figure));
 
   function fit(view: Viewport, isReadable: boolean) {
     const boxes = last.scene?.layout.boxes;
@@ -193,7 +195,9 @@ export function Graph({ isCovered }: { isCovered: boolean }) {
       {metric && (
         <div class="tl-legend" data-legend={METRICS[metric].label}>
           {METRICS[metric].label}
-          {scale ? <Ramp scale={scale} format={METRICS[metric].format} /> : ": none above zero"}
+          {scale && <Ramp scale={scale} format={METRICS[metric].format} />}
+          {hasBad && <Key mark="bad">NaN or inf</Key>}
+          {!scale && !hasBad && ": none above zero"}
         </div>
       )}
     </div>

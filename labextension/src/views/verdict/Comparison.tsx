@@ -1,36 +1,120 @@
+/** A diff's answer, and how one op compares with its partner in the second run. */
 import { inSpan } from "../../document/document";
-import { framesOf, rangeOf, shortName } from "../../document/ranges";
+import { framesOf, rangeOf, shortName, type Range } from "../../document/ranges";
+import type { DiffEntry, DiffVerdict } from "../../document/schema";
 import { formatNumber } from "../../format";
 import { useStore } from "../../state/context";
 import { Excerpt } from "../source/Excerpt";
 
-/** For a diff: the two runs' sources, at the selection's first change. */
+const RUNS = ["First run", "Second run"];
+
+/** Whether the outputs agree, the last point of agreement, and the two expressions after it. */
+export function Answer({ diff }: { diff: DiffVerdict }) {
+  const { doc } = useStore().state;
+  // An older output has only the comparisons of its ops.
+  if (!diff.outputs) return <Comparison />;
+  const isSound = !diff.outputs_differ && !diff.parting && !diff.notes.length;
+  return (
+    <div data-panel="diff">
+      <h3 class={isSound ? "tl-healthy" : ""}>{diff.outputs}</h3>
+      {diff.agreement && <Entry {...diff.agreement} />}
+      {diff.parting && <p class="tl-remark tl-warning">{diff.parting}</p>}
+      <Sides sides={diff.sides.map(({ title, site }) => ({ title, range: rangeOf(doc, site) }))} />
+      {diff.notes.map((note) => (
+        <p class="tl-remark">{note}</p>
+      ))}
+    </div>
+  );
+}
+
+/** What comes after the plot. */
+export function OtherDifferences({ diff }: { diff: DiffVerdict }) {
+  const count = diff.structure.length + diff.more_structure;
+  return (
+    <>
+      {diff.ranking.length > 0 && (
+        <section data-panel="ranking">
+          <h4>Most error beyond round-off</h4>
+          {diff.ranking.map((entry) => (
+            <Entry {...entry} />
+          ))}
+        </section>
+      )}
+      {count > 0 && (
+        <details data-panel="structure">
+          <summary>Differences of structure: {count}</summary>
+          {diff.structure.map((entry) => (
+            <Entry {...entry} />
+          ))}
+          {diff.more_structure > 0 && <p class="tl-quiet">and {diff.more_structure} more</p>}
+        </details>
+      )}
+    </>
+  );
+}
+
+function Entry({ text, op }: DiffEntry) {
+  const store = useStore();
+  if (op === null) return <p>{text}</p>;
+  return (
+    <p class="tl-headline">
+      <button class="tl-link" onClick={() => store.reveal({ kind: "op", index: op })}>
+        {text}
+      </button>
+    </p>
+  );
+}
+
+/** The two runs' sources, at the selection's first change. */
 export function Comparison() {
   const { node, state } = useStore();
-  const inside = Object.entries(state.doc.ops).flatMap(([key, op]) =>
+  const ops = Object.entries(state.doc.ops).flatMap(([key, op]) =>
     inSpan(node?.ops ?? null, Number(key)) ? op : [],
   );
-  const op = inside.find(({ diff }) => diff?.reason) ?? inside.at(-1);
-  if (!op?.diff) return null;
-  const { reason, message, basis, site, other, grad_error } = op.diff;
-  const sides = [
-    { title: `First run: ${op.name}`, range: framesOf(state.doc, op.stack)[0] },
-    { title: `Second run: ${other ?? "no op here"}`, range: rangeOf(state.doc, site) },
-  ];
+  const inside = ops.filter(({ diff }) => diff);
+  const op = inside.find(({ diff }) => diff?.reason ?? diff?.extra) ?? inside.at(-1);
+  if (!op?.diff) {
+    const range = framesOf(state.doc, ops.at(-1)?.stack)[0];
+    return (
+      <div data-panel="diff">
+        {range && <Excerpt range={range} />}
+        {node && <p class="tl-remark">No op of the second run was paired with this.</p>}
+      </div>
+    );
+  }
+  const { reason, message, basis, site, other, error, grad_error, extra } = op.diff;
+  const extraRange = rangeOf(state.doc, extra?.site);
+  const same = `The same within round-off, comparing ${basis}.`;
   return (
-    <div class="tl-comparison" data-panel="diff">
-      {sides.map(({ title, range }) => (
+    <div data-panel="diff">
+      <Sides
+        sides={[
+          { title: op.name, range: framesOf(state.doc, op.stack)[0] },
+          { title: other ?? "no op here", range: rangeOf(state.doc, site) },
+        ]}
+      />
+      <p class={reason ? "tl-remark tl-warning" : "tl-remark"}>
+        {reason ? `Here ${message}.` : same}
+        {!reason && Boolean(error) && ` The relative error is ${formatNumber(error, 3)}.`}
+        {grad_error !== null && ` The gradients' relative error is ${formatNumber(grad_error, 3)}.`}
+      </p>
+      {extra && <p class="tl-remark tl-warning">Only the second runs {extra.title} before this.</p>}
+      {extraRange && <Excerpt range={extraRange} />}
+    </div>
+  );
+}
+
+function Sides({ sides }: { sides: { title: string; range?: Range }[] }) {
+  return (
+    <div class="tl-comparison">
+      {sides.map(({ title, range }, at) => (
         <div>
           <h4>
-            {title} <span class="tl-quiet">{range && shortName(range)}</span>
+            {RUNS[at]}: {title} <span class="tl-quiet">{range && shortName(range)}</span>
           </h4>
           {range && <Excerpt range={range} />}
         </div>
       ))}
-      <p class={reason ? "tl-remark tl-warning" : "tl-remark"}>
-        {reason ? `Here ${message}.` : `The same within the tolerance, comparing ${basis}.`}
-        {grad_error !== null && ` The gradients' relative error is ${formatNumber(grad_error, 3)}.`}
-      </p>
     </div>
   );
 }

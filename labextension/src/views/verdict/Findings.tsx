@@ -39,7 +39,9 @@ export function Findings() {
         <button
           class={`tl-finding tl-${first === null ? "note" : "warning"}`}
           title={doc.diff.verdict}
-          onClick={() => first !== null && store.reveal({ kind: "op", index: first })}
+          onClick={() =>
+            first !== null && store.reveal({ kind: "op", index: first }, { panel: "verdict" })
+          }
         >
           <b>diff</b> <span>{doc.diff.verdict}</span>
         </button>

@@ -4,7 +4,7 @@ import type { Doc } from "../../document/document";
 import { formatCount, formatNumber, plural } from "../../format";
 import { useStore } from "../../state/context";
 import { Facts } from "../Facts";
-import { Comparison } from "./Comparison";
+import { Answer, OtherDifferences } from "./Comparison";
 import { Depth } from "./Depth";
 import { FindingCard, Headlines, countAlarms } from "./Findings";
 
@@ -13,12 +13,13 @@ export function Verdict() {
   const { doc, finding, experiments } = store.state;
   return (
     <div data-panel="verdict">
-      {doc.diff ? <Comparison /> : <Outcome doc={doc} />}
+      {doc.diff ? <Answer diff={doc.diff} /> : <Outcome doc={doc} />}
       {experiments && <p role="status">{experiments}</p>}
       {finding && <FindingCard finding={finding} />}
-      <Headlines findings={doc.findings.filter((other) => other !== finding)} />
-      <Facts facts={figuresOf(doc)} name="figures" />
+      {!doc.diff && <Headlines findings={doc.findings.filter((other) => other !== finding)} />}
+      {!doc.diff && <Facts facts={figuresOf(doc)} name="figures" />}
       <Depth />
+      {doc.diff && <OtherDifferences diff={doc.diff} />}
       {doc.can_diagnose && store.kernel?.isLive && <Experiments />}
       <details>
         <summary>About this run</summary>

@@ -1,52 +1,67 @@
-"""Compares two aligned runs."""
+"""Compares two runs of much the same code, op by op."""
 
 from __future__ import annotations
 
-import math
-from typing import NamedTuple
+from itertools import takewhile
 
-import torch
-
-from tracelab.analysis.alignment import align
 from tracelab.analysis.describe import argument_text, dtype_text, shape_text
+from tracelab.analysis.diff.alignment import align
+from tracelab.analysis.diff.gaps import (
+    TOLERANCES,
+    UNMEASURED,
+    Gap,
+    size_text,
+    stats_gap,
+    tensor_gap,
+    widest,
+)
+from tracelab.analysis.diff.outcome import Comparison, Outcome, results_of
+from tracelab.analysis.diff.ranking import mixed_epsilon, rank
 from tracelab.ops import Tag, has_tag
-from tracelab.records import OpRecord, Run, Stats, ValueRecord
+from tracelab.records import OpRecord, Run, ValueRecord
 from tracelab.tensors.snapshots import prepare_stats
 from tracelab.tensors.stats import flat_elements
 
-# rtol and atol, as in torch.testing.assert_close. Other dtypes must be equal.
-_TOLERANCES = {
-    "float16": (1e-3, 1e-5),
-    "bfloat16": (1.6e-2, 1e-5),
-    "float32": (1.3e-6, 1e-5),
-    "float64": (1e-7, 1e-7),
-    "complex64": (1.3e-6, 1e-5),
-    "complex128": (1e-7, 1e-7),
-}
 _LEAVES = ("input", "parameter", "buffer")
-_CHUNK = 2**20
+_ONLY_STATISTICS = (
+    "Some tensors were not kept, so only their statistics were compared. Those miss a change of "
+    "order, so this answer may be wrong. For a true one, trace both runs with keep='all'."
+)
+_LITTLE_IN_COMMON = (
+    'The runs have few ops in common. To pair them by their numbers, use match="values".'
+)
 
 
-class Gap(NamedTuple):
-    """How far apart two values are."""
+def compare_structure(a: Run, b: Run, rtol: float | None, atol: float | None) -> Outcome:
+    comparer = _Comparer(a, b, rtol, atol)
+    forward, backward = comparer.compare()
+    paired = [each for each in forward if each.a and each.b and _same_op(each.a, each.b)]
+    outputs, ranking = comparer.compare_outputs(), rank(a, b, paired)
+    is_same_code = all(each.reason != "op" or each.gap is not UNMEASURED for each in forward)
+    unequal = [c for c in paired if c.reason and (c.gap.differs or c.reason == "op")]
+    unequal += [c for c in backward if c.reason]
+    if (epsilon := mixed_epsilon(a, b)) and rtol is None and atol is None:
+        # Every op differs then, and only the size of the difference says something.
+        outputs = outputs._replace(
+            differs=outputs.differs and not (outputs.error or 1) < 4 * epsilon
+        )
+        unequal = ranking or unequal if outputs.differs else []
+    elif not is_same_code and not outputs.differs and outputs.error is not None:
+        # Where the code differs, ops with one name need not be the same step.
+        unequal = [c for c in unequal if c.reason == "parameter"]
+    parting = unequal[0] if unequal else None
+    before = takewhile(lambda c: c.a is not parting.a, paired) if parting else ()
+    agreeing = [each for each in before if each.gap.error is not None and not each.gap.differs]
+    last = agreeing[-1] if agreeing else None
+    outcome = Outcome(forward, backward, outputs, parting, last, ranking)
+    if any(each.gap.basis == "statistics" for each in paired):
+        outcome.notes.append(_ONLY_STATISTICS)
+    if not is_same_code and len(paired) < 0.9 * len(forward):
+        outcome.notes.append(_LITTLE_IN_COMMON)
+    return outcome
 
-    differs: bool
-    error: float | None  # The norm of the difference, relative to the larger norm.
-    basis: str  # "tensors", "statistics" or "shapes".
 
-
-class Comparison(NamedTuple):
-    a: OpRecord | None
-    b: OpRecord | None
-    reason: str | None  # None where the two agree.
-    message: str
-    gap: Gap
-
-
-_UNMEASURED = Gap(False, None, "shapes")
-
-
-class Comparer:
+class _Comparer:
     def __init__(self, a: Run, b: Run, rtol: float | None, atol: float | None) -> None:
         self.a, self.b = a, b
         self.rtol, self.atol = rtol, atol
@@ -60,14 +75,18 @@ class Comparer:
         backward = (self._backward(a, b) for a, b in reversed(pairs) if a and b and _same_op(a, b))
         return forward, [comparison for comparison in backward if comparison]
 
+    def compare_outputs(self) -> Gap:
+        pairs = zip(results_of(self.a), results_of(self.b), strict=False)
+        return widest([self._gap(x, y) for x, y in pairs])
+
     def _forward(self, a: OpRecord | None, b: OpRecord | None) -> Comparison:
         if not (a and b and _same_op(a, b)):
             names = [op.name if op else "nothing" for op in (a, b)]
             return Comparison(
-                a, b, "op", "the first runs {}, and the second {}".format(*names), _UNMEASURED
+                a, b, "op", "the first runs {}, and the second {}".format(*names), UNMEASURED
             )
         outputs = list(zip(a.outputs, b.outputs, strict=False))
-        gap = _widest([self._gap(x, y) for x, y in outputs])
+        gap = widest([self._gap(x, y) for x, y in outputs])
         if bool(a.error) != bool(b.error):
             return Comparison(a, b, "op", f"only one of them raised {a.error or b.error}", gap)
         for x, y in outputs:
@@ -91,12 +110,14 @@ class Comparer:
             is_lost = any(v.contents and v.contents.absence() and not v.stats for v in (x, y))
             if x.role in _LEAVES and (is_lost or self._gap(x, y).differs):
                 reason = "input" if x.role == "input" else "parameter"
-                return Comparison(a, b, reason, f"the {x.role} {x.name} differs, {_size(gap)}", gap)
+                return Comparison(
+                    a, b, reason, f"the {x.role} {x.name} differs, {size_text(gap)}", gap
+                )
         return Comparison(
             a,
             b,
             "value",
-            ", ".join(filter(None, [unlike or "the results differ", _size(gap)])),
+            ", ".join(filter(None, [unlike or "the results differ", size_text(gap)])),
             gap,
         )
 
@@ -109,11 +130,15 @@ class Comparer:
         ]
         if not (self.a.gradients.kind and self.b.gradients.kind and any(x or y for x, y in pairs)):
             return None
-        gap = _widest([self._gap(x, y) for x, y in pairs if x and y])
+        gap = widest([self._gap(x, y) for x, y in pairs if x and y])
         if any(bool(x) != bool(y) for x, y in pairs):
             return Comparison(a, b, "gradient", "only one of them has a gradient", gap)
         return Comparison(
-            a, b, "gradient" if gap.differs else None, f"the gradients differ, {_size(gap)}", gap
+            a,
+            b,
+            "gradient" if gap.differs else None,
+            f"the gradients differ, {size_text(gap)}",
+            gap,
         )
 
     def _gap(self, x: ValueRecord, y: ValueRecord) -> Gap:
@@ -125,17 +150,17 @@ class Comparer:
         if tuple(x.shape) != tuple(y.shape):
             return Gap(True, None, "shapes")
         if x in self._garbage or y in self._garbage:
-            return _UNMEASURED
-        defaults = [_TOLERANCES.get(dtype_text(value.dtype), (0, 0)) for value in (x, y)]
+            return UNMEASURED
+        defaults = [TOLERANCES.get(dtype_text(value.dtype), (0, 0)) for value in (x, y)]
         rtol = max(d[0] for d in defaults) if self.rtol is None else self.rtol
         atol = max(d[1] for d in defaults) if self.atol is None else self.atol
         first, second = flat_elements(x.tensor), flat_elements(y.tensor)
         if first is not None and second is not None and len(first) == len(second):
-            return _tensor_gap(first, second, rtol, atol)
+            return tensor_gap(first, second, rtol, atol)
         prepare_stats([x, y])
         if x.stats and y.stats:
-            return _stats_gap(x.stats, y.stats, x.numel, rtol, atol)
-        return _UNMEASURED
+            return stats_gap(x.stats, y.stats, x.numel, rtol, atol)
+        return UNMEASURED
 
 
 def _uninitialised(run: Run) -> set[ValueRecord]:
@@ -160,80 +185,3 @@ def _settings(run: Run, op: OpRecord) -> str:
 
     named = [f"{key}={text(item)}" for key, item in (op.kwargs or {}).items() if key != "inplace"]
     return ", ".join([*map(text, op.args), *named])
-
-
-def _widest(gaps: list[Gap]) -> Gap:
-    return max(
-        gaps, key=lambda gap: (gap.differs, gap.error is not None, gap.error), default=_UNMEASURED
-    )
-
-
-def _size(gap: Gap) -> str:
-    if gap.error is None:
-        return f"judged by {gap.basis}"
-    # Unlike tensors can have like statistics, so those give only a lower bound.
-    size = "of" if gap.basis == "tensors" else "of at least about"
-    return f"with a relative error {size} {gap.error:.2g} (comparing {gap.basis})"
-
-
-def _tensor_gap(first: torch.Tensor, second: torch.Tensor, rtol: float, atol: float) -> Gap:
-    second = second.to(first.device)
-    if first.dtype == second.dtype and torch.equal(first, second):
-        return Gap(False, 0.0, "tensors")
-    are_integers = not (first.is_floating_point() or second.is_floating_point())
-    differs, norms = False, [0.0, 0.0, 0.0]
-    for chunks in zip(first.split(_CHUNK), second.split(_CHUNK), strict=True):
-        x, y = (chunk.cpu().double() for chunk in chunks)
-        finite = x.isfinite() & y.isfinite()
-        if are_integers:
-            apart = _integer_difference(*chunks)
-            close = apart.abs() <= atol + rtol * y.abs()
-        else:
-            apart, close = x - y, torch.isclose(x, y, rtol, atol, equal_nan=True)
-        if not (close | finite).all():
-            return Gap(True, math.inf, "tensors")
-        differs |= not close.all()
-        parts = (part.where(finite, 0) for part in (apart, x, y))
-        norms = [math.hypot(norm, _norm(part)) for norm, part in zip(norms, parts, strict=True)]
-    distance, *sizes = norms
-    error = distance / max(sizes) if 0 < distance < math.inf else distance
-    return Gap(differs, error, "tensors")
-
-
-def _integer_difference(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor:
-    """A double holds only 53 bits, so the upper and the lower halves are subtracted separately."""
-
-    def halves(integers: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        wide = integers.cpu().long()
-        upper = (wide >> 32) & 0xFFFFFFFF if integers.dtype == torch.uint64 else wide >> 32
-        return upper, wide & 0xFFFFFFFF
-
-    (upper_x, lower_x), (upper_y, lower_y) = halves(first), halves(second)
-    return (upper_x - upper_y).double() * 2.0**32 + (lower_x - lower_y).double()
-
-
-def _norm(row: torch.Tensor) -> float:
-    """The squares of doubles can overflow or vanish where their norm does not."""
-    norm = float(torch.dot(row, row).sqrt())
-    if 1e-140 < norm < math.inf or not len(row):
-        return norm
-    peak = float(row.abs().max())
-    return peak * float((row / peak).norm()) if 0 < peak < math.inf else peak
-
-
-def _stats_gap(x: Stats, y: Stats, count: int, rtol: float, atol: float) -> Gap:
-    """Elements that are within the tolerance cannot move a statistic further than this allows."""
-    if (x.nan, x.inf) != (y.nan, y.inf):
-        return Gap(True, math.inf, "statistics")
-    root = math.sqrt(max(count, 1))
-    pairs = [
-        (x.min, y.min),
-        (x.max, y.max),
-        (x.mean, y.mean),
-        (x.std, y.std),
-        (x.norm / root, y.norm / root),
-    ]
-    known = [(p, q) for p, q in pairs if p is not None and q is not None]
-    scale = max(x.norm, y.norm) / root
-    differs = any(abs(p - q) > atol + rtol * max(abs(q), scale) for p, q in known)
-    return Gap(differs, max(abs(p - q) for p, q in known) / scale if scale else 0.0, "statistics")

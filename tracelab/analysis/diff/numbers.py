@@ -1,0 +1,208 @@
+"""A tensor's elements apart from their layout, and the ways in which two such can be the same."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from functools import cached_property, lru_cache
+from itertools import permutations
+from typing import Any, NamedTuple
+
+import numpy
+import torch
+from torch import Tensor
+
+from tracelab.tensors.layouts import is_plain
+from tracelab.tensors.stats import flat_elements
+
+Array = numpy.ndarray[Any, Any]
+SAMPLE_SIZE = 64
+_CHUNK = 2**16  # Several passes over a chunk find it still in the cache.
+_MASKED = -9e3  # Masks fill in -inf, the dtype's minimum, -1e9 or -1e4, and all mean the same.
+_TAIL = 64
+_MOST_AXES = 6
+_MOST_SEARCHED = 2**22
+
+
+class Distance(NamedTuple):
+    """Both are relative to the larger tensor."""
+
+    # The mean absolute difference. Decisions rest on this: a few huge activations, as trained
+    # models have, would hide a fault from a norm.
+    typical: float
+    error: float  # The norm of the difference.
+
+
+FAR = Distance(math.inf, math.inf)
+
+
+class Numbers:
+    """The elements that `read` gives, with masked ones and NaN as 0. It keeps only a sample."""
+
+    def __init__(self, read: Callable[[], Tensor], tensor: Tensor) -> None:
+        self._read = read
+        array = _array(tensor)
+        self.shape: tuple[int, ...] = array.shape
+        self.count: int = array.size
+        flat = array.reshape(-1)
+        low, high = (float(flat.min()), float(flat.max())) if self.count else (0.0, 0.0)
+        self._needs_cleaning = not (low > _MASKED and high < math.inf)
+        self.non_finite = 0  # Not counting -inf.
+        if self._needs_cleaning:
+            self.non_finite = int(numpy.count_nonzero(~(flat < math.inf)))
+            flat = _cleaned(flat)
+            low, high = float(flat.min()), float(flat.max())
+        self.low, self.high = low, high
+        total = sum(float(numpy.abs(chunk).sum()) for chunk in _chunks(flat))
+        self.size = total / max(self.count, 1)  # The mean magnitude, which no layout changes.
+        self.sample: Array = flat[_positions(self.count)].astype(float)
+        self.is_float = tensor.is_floating_point() or tensor.is_complex()
+
+    @cached_property
+    def is_telling(self) -> bool:
+        """Whether a match is evidence. Masks, indices and constants are equal by chance."""
+        if self.count == 1:
+            return self.is_float and self.size not in (0, 1)
+        is_two_valued = bool(((self.sample == self.low) | (self.sample == self.high)).all())
+        if is_two_valued and self.count > 2:
+            flat = self.flat()
+            is_two_valued = bool(((flat == self.low) | (flat == self.high)).all())
+        return self.is_float and self.low < self.high and (self.count == 2 or not is_two_valued)
+
+    def flat(self) -> Array:
+        flat = _array(self._read()).reshape(-1)
+        return _cleaned(flat) if self._needs_cleaning else flat
+
+    def array(self) -> Array:
+        return self.flat().reshape(self.shape)
+
+
+def numbers_of(read: Callable[[], Tensor | None]) -> Numbers | None:
+    """None for a tensor that was not kept, that is empty, or whose elements cannot be read."""
+    tensor = read()
+    if (
+        tensor is None
+        or not tensor.numel()
+        or not (is_plain(tensor) or flat_elements(tensor) is not None)
+    ):
+        return None
+    return Numbers(read, tensor)  # type: ignore[arg-type]
+
+
+def in_order(x: Numbers, y: Numbers) -> Distance:
+    """Element by element, as `flatten` would give them."""
+    is_comparable = (x.count, x.non_finite) == (y.count, y.non_finite)
+    return distance(x.flat(), y.flat()) if is_comparable else FAR
+
+
+def with_axes_moved(x: Numbers, y: Numbers) -> Distance:
+    """Element by element, with the axes of one of them in whichever order fits best."""
+    if (x.count, x.non_finite) != (y.count, y.non_finite):
+        return FAR
+    best: tuple[float, Array, Numbers] | None = None
+    for moved, fixed in ((x, y), (y, x)):
+        array = moved.array().squeeze()
+        for axes in permutations(range(array.ndim)) if array.ndim <= _MOST_AXES else [None]:
+            view = array.transpose(axes)
+            apart = float(numpy.abs(view.flat[_positions(x.count)] - fixed.sample).sum())
+            if best is None or apart < best[0]:
+                best = apart, view, fixed
+    assert best is not None
+    return distance(best[1].reshape(-1), best[2].flat())
+
+
+def in_any_order(x: Numbers, y: Numbers) -> Distance:
+    """Both sorted. That evens out noise where numbers lie dense, so the tails count apart."""
+    if (x.count, x.non_finite) != (y.count, y.non_finite):
+        return FAR
+    first, second = _sorted(x), _sorted(y)
+    tails = [numpy.concatenate([each[:_TAIL], each[-_TAIL:]]) for each in (first, second)]
+    return max(distance(first, second), distance(*tails))
+
+
+def up_to_a_factor(x: Numbers, y: Numbers) -> Distance:
+    if x.count != y.count or not x.size or not y.size:
+        return FAR
+    return distance(_sorted(x) / x.size, _sorted(y) / y.size)
+
+
+def is_part_of(part: Numbers, whole: Numbers, tolerance: float) -> bool:
+    """Whether the elements of `part` are among those of `whole`, as one head's are among all."""
+    slack = tolerance * max(-part.low, part.high)
+    is_inside = whole.low - slack <= part.low and part.high <= whole.high + slack
+    if not (is_inside and part.count <= whole.count <= _MOST_SEARCHED):
+        return False
+    ordered = _sorted(part)
+    probes = numpy.unique(numpy.concatenate([part.sample, ordered[:12], ordered[-12:]]))
+    probes = probes[probes != 0]
+    if len(probes) < 4:
+        return False
+    scales = numpy.maximum(numpy.abs(probes), part.size)
+    found = _nearest(_sorted(whole), probes) / scales
+    # Among enough numbers, anything has a close neighbour. Shifted probes show how close.
+    by_chance = _nearest(_sorted(whole), probes + 20 * tolerance * scales) / scales
+    return bool(found.max() <= tolerance and found.mean() < by_chance.mean() / 5)
+
+
+def distance(first: Array, second: Array) -> Distance:
+    """Between two rows of the same length."""
+    if numpy.array_equal(first, second):
+        return Distance(0.0, 0.0)
+    sums, squares = numpy.zeros(3), numpy.zeros(3)
+    for x, y in zip(_chunks(first), _chunks(second), strict=True):
+        for place, part in enumerate((x - y, x, y)):
+            sums[place] += numpy.abs(part).sum()
+            squares[place] += numpy.square(part).sum()
+    typical, error = sums[0] / sums[1:].max(), numpy.sqrt(squares[0] / squares[1:].max())
+    if not math.isfinite(typical):
+        return FAR
+    return Distance(float(typical), float(error if 0 < error < math.inf else typical))
+
+
+def forget_sorted() -> None:
+    _sorted.cache_clear()
+
+
+@lru_cache(16)
+def _sorted(numbers: Numbers) -> Array:
+    return numpy.sort(numbers.flat())
+
+
+def _nearest(ordered: Array, probes: Array) -> Array:
+    """The distance from each probe to its nearest neighbour."""
+    after = numpy.searchsorted(ordered, probes.astype(ordered.dtype)).clip(1, len(ordered) - 1)
+    return numpy.minimum(abs(ordered[after] - probes), abs(ordered[after - 1] - probes))  # type: ignore[no-any-return]
+
+
+@lru_cache(256)
+def _positions(count: int) -> Array:
+    """The same places for every tensor of this size. A stride would fall in step with its rows."""
+    if count <= SAMPLE_SIZE:
+        return numpy.arange(count)
+    return numpy.random.default_rng(0).integers(count, size=SAMPLE_SIZE)
+
+
+def _array(tensor: Tensor) -> Array:
+    if tensor.is_complex() and is_plain(tensor):
+        tensor = torch.view_as_real(tensor.resolve_conj())
+    elif not is_plain(tensor) or tensor.is_quantized or tensor.element_size() == 1:
+        flat = flat_elements(tensor)
+        assert flat is not None
+        is_whole = len(flat) == tensor.numel() and not tensor.is_nested
+        tensor = flat.view(tensor.shape) if is_whole else flat
+    if tensor.dtype not in (torch.float32, torch.float64):
+        tensor = tensor.cpu().to(torch.float32 if tensor.is_floating_point() else torch.float64)
+    return tensor.numpy(force=True)
+
+
+def _cleaned(flat: Array) -> Array:
+    flat = numpy.nan_to_num(flat, nan=0, posinf=0, neginf=0)
+    is_masked = flat <= _MASKED
+    rest = numpy.abs(flat[~is_masked]).max(initial=0)
+    if is_masked.any() and 20 * rest < -flat[is_masked].max():
+        flat[is_masked] = 0
+    return flat  # type: ignore[no-any-return]
+
+
+def _chunks(flat: Array) -> Iterator[Array]:
+    return (flat[start : start + _CHUNK] for start in range(0, len(flat), _CHUNK))

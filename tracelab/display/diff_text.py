@@ -1,0 +1,92 @@
+"""A diff as plain text. The answer comes first, and differences of structure come last."""
+
+from __future__ import annotations
+
+import textwrap
+
+from tracelab.analysis.describe import count_text, op_text, path_text
+from tracelab.analysis.diff.outcome import Comparison, Outcome
+from tracelab.display.finding_text import excerpt
+from tracelab.records import OpRecord, Run, source_of
+
+MOST_RANKED = 5
+_MOST_LISTED = 5
+
+
+def is_structural(comparison: Comparison) -> bool:
+    return comparison.reason in ("op", "dtype", "shape")
+
+
+def outputs_sentence(outcome: Outcome) -> str:
+    differs, error, basis = outcome.outputs
+    if error is None:
+        return "The outputs differ in shape." if differs else "The outputs could not be compared."
+    if basis == "statistics":
+        return f"The statistics of the outputs {'differ' if differs else 'agree'}."
+    if not differs:
+        return f"The outputs agree, to {error:.2g}." if error else "The outputs are equal."
+    if error == float("inf"):
+        return "The outputs differ: only one holds NaN or inf."
+    return f"The outputs differ, with a relative error of {error:.2g}."
+
+
+def agreement_sentence(a: Run, outcome: Outcome) -> str:
+    if outcome.parting is None:
+        return ""
+    if outcome.parting.reason == "gradient":
+        return "The forward passes agree."
+    last = outcome.last_agreement
+    return f"They agree up to {op_text(a, last.a)}." if last and last.a else "They part at once."
+
+
+def parting_sentence(parting: Comparison) -> str:
+    what = "The gradients" if parting.reason == "gradient" else "They"
+    return f"{what} part here: {parting.message}."
+
+
+def comparison_text(a: Run, b: Run, comparison: Comparison) -> str:
+    run, op = (a, comparison.a) if comparison.a else (b, comparison.b)
+    return f"{op_text(run, op)}: {comparison.message}" if op else comparison.message
+
+
+def report(a: Run, b: Run, outcome: Outcome) -> str:
+    parting = outcome.parting
+    lines = [f"{outputs_sentence(outcome)} {agreement_sentence(a, outcome)}".strip()]
+    if parting:
+        lines.append(parting_sentence(parting))
+        lines += [_side(*each) for each in (("first", a, parting.a), ("second", b, parting.b))]
+    elif not any(each.reason for each in outcome.forward):
+        lines.append(f"There is {agreement_text(outcome)}.")
+    lines += outcome.notes
+    changes = [c for c in [*outcome.forward, *outcome.backward] if c.reason and c is not parting]
+    sections = {
+        "These add the most error beyond round-off": outcome.ranking,
+        "Other differences": [c for c in changes if not is_structural(c)],
+        "Differences of structure": [c for c in changes if is_structural(c)],
+    }
+    for title, listed in sections.items():
+        lines += ["", f"{title}:"] if listed else []
+        lines += [f"  [{c.reason}] {comparison_text(a, b, c)}" for c in listed[:_MOST_LISTED]]
+        if len(listed) > _MOST_LISTED:
+            lines.append(f"  ... and {len(listed) - _MOST_LISTED:,} more")
+    return "\n".join(lines)
+
+
+def agreement_text(outcome: Outcome) -> str:
+    measured = [c.gap.basis for c in outcome.forward if c.a and c.a.outputs]
+    bases = " and ".join(sorted(set(measured), reverse=True)) or outcome.outputs.basis
+    with_gradients = " and their gradients" if outcome.backward else ""
+    ops = count_text(len(outcome.forward), "op")
+    return f"no difference in {ops}, comparing {bases}{with_gradients}"
+
+
+def op_title(run: Run, op: OpRecord) -> str:
+    return f"{op.name} in {path_text(path)}" if (path := run.path_of(op)) else op.name
+
+
+def _side(which: str, run: Run, op: OpRecord | None) -> str:
+    if op is None:
+        return f"  {which}: no op"
+    source = source_of(op.stack)
+    place = f", {textwrap.indent(excerpt(source), '  ').lstrip()}" if source else ""
+    return f"  {which}: {op_title(run, op)}{place}"
