@@ -46,16 +46,16 @@ def test_public_surface_is_pinned():
     t = tracelab.trace(mlp(), torch.randn(3, 4))
     diff = t.diff(tracelab.trace(mlp(), torch.randn(3, 4)))
     assert public(t) == (
-        "backward calls check diff error find findings gradients inputs metadata ops output save "
-        "steps to_fx to_graphviz to_html to_pandas to_tensorboard"
+        "backward calls check diff error find findings gradients inputs metadata ops output rerun "
+        "save steps sweep to_fx to_graphviz to_html to_pandas to_tensorboard"
     )
     assert public(tracelab.Call) == (
         "definition flops grad_input grad_kwargs grad_output inputs metadata ops outputs "
         "parameters path seconds source type"
     )
     assert public(tracelab.Op) == (
-        "args flops grad_input grad_kwargs grad_output index inputs kwargs module name outputs "
-        "seconds source stack"
+        "args attention flops grad_input grad_kwargs grad_output index inputs kwargs module name "
+        "outputs seconds source stack"
     )
     assert public(tracelab.Value) == "consumers device dtype grad name producer shape stats tensor"
     assert public(tracelab.Finding) == "fix kind message module op related severity source step"
@@ -75,12 +75,15 @@ def test_public_surface_is_pinned():
     )
     assert public(tracelab.settings) == "ignore max_ops memory_budget"
     options = "backward=True keep='auto' metadata=None symbolic=False break_on=None ignore=()"
-    options += " diagnose=False"
+    options += " diagnose=False labels=None"
     assert parameters(tracelab.trace) == f"fn=None args=() kwargs=None {options}"
     assert parameters(tracelab.record) == options
     assert parameters(tracelab.watch) == "model every=50"
     assert parameters(t.save) == "path tensors=True"
     assert parameters(t.diff) == "other rtol=None atol=None match='structure' select=None"
+    assert parameters(t.rerun) == "edits"
+    assert parameters(t.sweep) == "values edit metric dim=None"
+    assert public(t.sweep(t.inputs, 0, torch.sum)) == "baseline is_complete values"
     assert parameters(t.check) == "ignore=()"
     assert parameters(t.to_graphviz) == "depth=None"
 

@@ -172,6 +172,37 @@ def test_an_output_in_another_order():
     assert (first.reason, first[1].name) == ("layout", "reshape")
 
 
+def test_an_epsilon_that_a_later_norm_hides():
+    def run(x, eps):
+        return F.layer_norm(F.layer_norm(x, [64], eps=eps), [64], eps=1e-12)
+
+    x = torch.randn(4, 64) / 30
+    diff = by_values(trace(run, (x, 1e-5)), trace(run, (x, 1e-12)))
+    assert str(diff).startswith("The outputs agree") and "eps is 1e-05" in diff.first.message
+
+
+def test_a_state_that_is_detached_in_a_loop():
+    rnn, x = nn.RNN(5, 6, bias=False), torch.randn(7, 3, 5)
+
+    def by_hand(x):
+        states = [torch.zeros(3, 6)]
+        for row in x:
+            states.append(
+                (row @ rnn.weight_ih_l0.T + states[-1].detach() @ rnn.weight_hh_l0.T).tanh()
+            )
+        return torch.stack(states[1:])
+
+    first = by_values(trace(lambda x: rnn(x)[0], x), trace(by_hand, x)).first
+    assert (first.reason, first[1].name) == ("gradient", "detach")
+
+
+def test_grouped_heads_that_are_repeated_in_another_order():
+    q, k, attend = torch.randn(1, 4, 5, 8), torch.randn(1, 2, 5, 8), F.scaled_dot_product_attention
+    a = trace(attend, (q, k, k), {"enable_gqa": True, "scale": 8**-0.5})
+    b = trace(lambda q, k: attend(q, *[k.repeat(1, 2, 1, 1)] * 2), (q, k))
+    assert "not by repeat_interleave" in by_values(a, b).first.message
+
+
 def test_a_wrong_backward_rule():
     class Square(torch.autograd.Function):
         @staticmethod

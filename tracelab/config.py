@@ -21,7 +21,7 @@ FINDING_KINDS = (
     *("input-scale", "dropped-result", "input-overwritten", "shared-layer"),
     *("unregistered", "gradient-cut", "constant-term", "dead", "exploding", "vanishing", "unused"),
     *("learning-rate", "never-changes", "dying-units", "loss-diverges", "loss-stuck"),
-    *("graph-kept", "memory-grows"),
+    *("graph-kept", "memory-grows", "rerun-differs"),
     *("probe", "experiment", "fast-path", "unseen", "truncated", "empty"),
     *("check-failed", "internal"),
 )
@@ -60,6 +60,23 @@ def parse_keep(keep: Any) -> str | tuple[str, ...]:
         f"keep must be {', '.join(map(repr, KEEP_LEVELS))} or a list of module path globs "
         f"such as ['encoder.*'], not {keep!r}."
     )
+
+
+def parse_labels(labels: Any) -> list[str]:
+    """Names for positions. A batch of one sample may give them in a list of its own."""
+    labels = labels.tolist() if hasattr(labels, "tolist") else labels
+    if (
+        isinstance(labels, list | tuple)
+        and len(labels) == 1
+        and isinstance(labels[0], list | tuple)
+    ):
+        labels = labels[0]
+    if labels is None:
+        return []
+    if isinstance(labels, list | tuple) and all(isinstance(each, str | int) for each in labels):
+        # Half a character, as a tokenizer may give, cannot be saved.
+        return [str(each).encode(errors="replace").decode() for each in labels]
+    raise TypeError(f"labels must be a list with a string for each position, not {labels!r:.60}.")
 
 
 def check_metadata(metadata: Any, owner: str = "metadata") -> dict[str, Any]:

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from tracelab.compat.torch_internals import unobserved
 from tracelab.ops import Tag, argument, has_tag, operand
 from tracelab.records import OpRecord
+
+_KEY_PADDING = 1
 
 
 class Attention(NamedTuple):
@@ -25,9 +28,11 @@ class Attention(NamedTuple):
 @unobserved
 def attention_of(op: OpRecord) -> Attention:
     """Raises ValueError for another op, or if an input was not kept."""
+    if has_tag(op, Tag.FUSED):
+        return _of_fused_layer(op)
     if not has_tag(op, Tag.ATTENTION):
         raise ValueError(
-            f"{op.name} is no fused attention. Only scaled_dot_product_attention hides its weights."
+            f"{op.name} is no fused attention op. Attention by hand has its weights in its softmax."
         )
     query, key, mask = (_kept(op, name) for name in ("query", "key", "attn_mask"))
     assert query is not None and key is not None
@@ -37,11 +42,46 @@ def attention_of(op: OpRecord) -> Attention:
     query, key = query.to(dtype), key.to(dtype)
     if argument(op, "enable_gqa") and query.dim() > 2:
         key = key.repeat_interleave(query.size(-3) // key.size(-3), -3)
-    scale = argument(op, "scale")
+    return _attend(query, key, mask, argument(op, "scale"), argument(op, "is_causal"))
+
+
+def weights_shape(op: OpRecord) -> list[Any] | None:
+    """None for an op that has no attention weights to derive."""
+    query = operand(op, "query" if has_tag(op, Tag.ATTENTION) else "input")
+    key = operand(op, "key") or query
+    if not has_tag(op, Tag.ATTENTION, Tag.FUSED) or not query or not key or not op.outputs:
+        return None
+    heads = [argument(op, "num_heads")] if has_tag(op, Tag.FUSED) else []
+    shape = [*op.outputs[0].shape[:-2], *heads, query.shape[-2], key.shape[-2]]
+    return None if None in shape else shape
+
+
+def _of_fused_layer(op: OpRecord) -> Attention:
+    """nn.MultiheadAttention and nn.TransformerEncoderLayer run as one op at inference."""
+    names = ("input", "key", "qkv_weight", "qkv_bias", "mask")
+    given, others, weight, bias, mask = (_kept(op, name) for name in names)
+    assert given is not None and weight is not None and bias is not None
+    if argument(op, "norm_first"):
+        gain, shift = _kept(op, "norm_weight_1"), _kept(op, "norm_bias_1")
+        given = F.layer_norm(given, given.shape[-1:], gain, shift, argument(op, "eps"))
+    query, key = (
+        F.linear(rows, weight.chunk(3)[part], bias.chunk(3)[part])
+        .unflatten(-1, (argument(op, "num_heads"), -1))
+        .transpose(-2, -3)
+        for part, rows in enumerate((given, given if others is None else others))
+    )
+    if mask is not None:  # Here anything but 0 hides a key.
+        mask = (mask[:, None, None] if argument(op, "mask_type") == _KEY_PADDING else mask) == 0
+    return _attend(query, key, mask, None, False)
+
+
+def _attend(
+    query: Tensor, key: Tensor, mask: Tensor | None, scale: float | None, is_causal: bool
+) -> Attention:
     with torch.autocast("cpu", enabled=False):
         products = query @ key.mT
     masked = scaled = products * (1 / math.sqrt(query.size(-1)) if scale is None else scale)
-    if argument(op, "is_causal"):
+    if is_causal:
         is_later = torch.ones(scaled.shape[-2:], dtype=torch.bool, device="cpu").triu(1)
         masked = masked.masked_fill(is_later, -math.inf)
     if mask is not None:

@@ -102,6 +102,17 @@ def value_text(run: Run, value: ValueRecord) -> str:
     return f"the output of {path_text(call.module.path) if call and is_result else op.name}"
 
 
+def short_name(run: Run, value: ValueRecord) -> str:
+    """For an axis: the outermost module that returns the value, or else the op that made it."""
+    if value.producer is None:
+        return value.name or "input"
+    op = run.ops[value.producer]
+    returning = [
+        c.module.path for c in run.enclosing(op.call) if value in c.outputs and c.module.path
+    ]
+    return returning[-1] if returning else f"{run.path_of(op) or ''} {op.name} #{op.index}".strip()
+
+
 def origin_text(run: Run, value: ValueRecord) -> str:
     """Where a value got its shape: an activation or a dropout only hands that on."""
     if value.producer is None or value.role != "result":

@@ -9,6 +9,7 @@ from typing import Any, Generic, Self, TypeVar
 
 from torch import Size, Tensor
 
+from tracelab.analysis.attention import attention_of
 from tracelab.analysis.dataflow import Dataflow, leaves
 from tracelab.analysis.describe import dtype_text, module_text, shapes_text, variable_of
 from tracelab.analysis.modules import parameters_of
@@ -241,6 +242,15 @@ class Op(Handle[OpRecord]):
     def flops(self) -> int:
         """Of the forward pass. Only products, convolutions and attention count."""
         return flops_of(self._record)
+
+    def attention(self) -> Tensor:
+        """The weights inside a fused attention op, as (..., heads, queries, keys), before dropout.
+
+        They are derived: the op keeps none, so they are computed from its queries, keys and mask.
+        Raises ValueError for any other op, or if those were not kept.
+        """
+        weights, like = attention_of(self._record).weights, self._record.outputs[:1]
+        return weights.to(like[0].dtype) if like else weights
 
     @property
     def _own_pass(self) -> PassRecord | None:

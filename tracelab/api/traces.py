@@ -4,21 +4,24 @@ from __future__ import annotations
 
 import os
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, final
 
+from tracelab.api import what_if
 from tracelab.api.findings import Finding, raise_for
 from tracelab.api.handles import Call, Metadata, Op, Owner, Value
 from tracelab.api.steps import Step
 from tracelab.api.tables import to_pandas
+from tracelab.api.what_if import Sweep
 from tracelab.capture.modules import matches
 from tracelab.checks.registry import findings_of
 from tracelab.config import suggest
 from tracelab.display import text
 from tracelab.errors import ReplayError
 from tracelab.records import Run
+from tracelab.rerun.what_if import rerun
 
 if TYPE_CHECKING:
     import graphviz
@@ -171,6 +174,43 @@ class Trace:
             )
         return Diff(self._owner, other._owner, rtol, atol, match, select)
 
+    def rerun(self, edits: Mapping[Value, Any]) -> Trace:
+        """Run the code again with some values changed, and return the new Trace.
+
+        edits: for each target a function of its tensor, a number, a tensor, or a Value of another
+            trace. A target is an op's result, an input or a parameter.
+
+        The run starts from the same inputs and random state, and leaves weights, buffers, `.grad`,
+        the random state and your variables as they were. Raises RuntimeError if the code cannot
+        safely run again or never reaches an edit, and ValueError for an edit of another shape.
+        """
+        __tracebackhide__ = True
+        session = self._live("run again")
+        done = rerun(session, what_if.edits_of(session, edits))
+        what_if.warn_of(done.difference)
+        trace = Trace(done.session.run, done.session)
+        trace.output = done.result
+        return trace
+
+    def sweep(
+        self,
+        values: Iterable[Value],
+        edit: Any,
+        metric: Callable[[Any], Any],
+        *,
+        dim: int | None = None,
+    ) -> Sweep:
+        """Make one edited run for each value, without recording, and measure each.
+
+        edit: as for `rerun`. Also a list with one for each value, or another Trace to patch from.
+        metric: a function from the run's output to one number.
+        dim: edit one slice along this axis at a time, such as a position or a head.
+
+        An interrupt keeps what is done. It raises as `rerun` does.
+        """
+        __tracebackhide__ = True
+        return what_if.sweep(self._live("run again"), self.output, values, edit, metric, dim)
+
     def save(self, path: FilePath, *, tensors: bool = True) -> Path:
         """Write a trace file. `{rank}` in the path becomes this process's rank."""
         from tracelab.storage import archive, file
@@ -234,9 +274,9 @@ class Trace:
 
     def _view(self) -> View:
         from tracelab.display.views import TraceView
+        from tracelab.display.what_if import Traces
 
-        listener = self._session.listener if self._session else None
-        return TraceView(self._run, listener, partial(trace_of, self._run))
+        return TraceView(self._run, Traces(trace_of, _session_of, partial(list, _traces)))
 
     def _ipython_display_(self) -> None:
         from tracelab.display import notebook
@@ -260,3 +300,7 @@ def trace_of(run: Run) -> Trace:
     """The Trace that the user has of a run, or a new one."""
     known = _traces.get(run)
     return (known and known()) or Trace(run)
+
+
+def _session_of(run: Run) -> Session | None:
+    return trace_of(run)._session

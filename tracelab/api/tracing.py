@@ -6,7 +6,8 @@ import inspect
 import os
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from types import FrameType, TracebackType
 from typing import Any
@@ -17,6 +18,7 @@ from tracelab.api.breaking import Breaker, BreakOn
 from tracelab.api.handles import Metadata
 from tracelab.api.traces import Trace
 from tracelab.capture import self_test
+from tracelab.capture.recipe import Recipe
 from tracelab.capture.session import Session
 from tracelab.capture.source.names import closure_of
 from tracelab.capture.source.ranges import is_decorating
@@ -24,7 +26,7 @@ from tracelab.capture.symbols import Symbols, plain
 from tracelab.capture.tracebacks import hide_own_frames
 from tracelab.capture.undo import ExitMethod, Undo
 from tracelab.compat.python import locals_of
-from tracelab.config import parse_keep, parse_kinds, settings, suggest
+from tracelab.config import parse_keep, parse_kinds, parse_labels, settings, suggest
 from tracelab.records import Run
 from tracelab.rerun import experiments
 
@@ -47,6 +49,7 @@ class Recording:
         break_on: BreakOn | None = None,
         ignore: str | Iterable[str] = (),
         diagnose: bool | None = False,
+        labels: Sequence[str] | None = None,
     ) -> None:
         if not (break_on is None or isinstance(break_on, str) or callable(break_on)):
             raise TypeError('break_on must be "nan", a module path glob, or a function of an Op.')
@@ -61,6 +64,7 @@ class Recording:
                 f"The experiments need the tensors, so with diagnose keep cannot be {keep!r}."
             )
         self._diagnose = diagnose
+        self._labels = parse_labels(labels)
         self._metadata = Metadata(metadata)
         self._ignore = settings.ignore | parse_kinds(ignore)
         self._trace: Trace | None = None
@@ -96,7 +100,7 @@ class Recording:
     ) -> Trace:
         global _newest
         doubt = self_test.doubt()
-        run = Run(title, ignore=self._ignore, metadata=self._metadata)
+        run = Run(title, ignore=self._ignore, labels=self._labels, metadata=self._metadata)
         self._session = Session(run, self._keep, stop, caller, namespaces, self._undo)
         if doubt:
             self._session.writer.add_note(doubt)
@@ -109,9 +113,17 @@ class Recording:
         return self._trace
 
     def _run(
-        self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+        self,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        recipe: Recipe | None = None,
     ) -> Any:
+        """`recipe` says how to run the code again, if that takes more than the same call."""
         __tracebackhide__ = True
+        with self._session.writer:
+            recipe = recipe or Recipe(function, args, kwargs)
+            self._session.recipe = replace(recipe, backward=self._backward, symbolic=self._symbolic)
         try:
             result = self._session.call(function, args, kwargs)
         except BaseException as error:
@@ -153,6 +165,7 @@ def trace(
     break_on: BreakOn | None = None,
     ignore: str | Iterable[str] = (),
     diagnose: bool = False,
+    labels: Sequence[str] | None = None,
     **unknown: Any,
 ) -> Trace:
     """Run `fn(*args, **kwargs)` once, and return its Trace.
@@ -165,6 +178,7 @@ def trace(
     break_on: enter the debugger at "nan", at a module path glob, or at a predicate on an Op.
     ignore: kinds of finding to leave out.
     diagnose: also test whether samples mix, a position sees its future, or padding matters.
+    labels: a name for each position of a sequence, such as its tokens, for the viewer's axes.
     """
     __tracebackhide__ = True
     caller = sys._getframe(1)
@@ -172,7 +186,9 @@ def trace(
     assert fn is not None
     arguments = (args,) if isinstance(args, Tensor) else tuple(args)
     keywords = dict(kwargs or {})
-    recording = Recording(backward, keep, metadata, symbolic, break_on, ignore, bool(diagnose))
+    recording = Recording(
+        backward, keep, metadata, symbolic, break_on, ignore, bool(diagnose), labels
+    )
     namespaces = [closure_of(fn), getattr(fn, "__globals__", caller.f_globals)]
     result = recording._begin(title, sys._getframe(), caller, namespaces)
     try:
@@ -226,11 +242,12 @@ def record(
     break_on: BreakOn | None = None,
     ignore: str | Iterable[str] = (),
     diagnose: bool = False,
+    labels: Sequence[str] | None = None,
 ) -> Recording:
     """`with tracelab.record() as t:` traces a block. The options are those of `trace`."""
     if callable(backward):
         raise TypeError("record is not a decorator. Write: with tracelab.record() as t: ...")
-    return Recording(backward, keep, metadata, symbolic, break_on, ignore, bool(diagnose))
+    return Recording(backward, keep, metadata, symbolic, break_on, ignore, bool(diagnose), labels)
 
 
 def last() -> Trace | None:

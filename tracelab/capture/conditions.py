@@ -97,7 +97,7 @@ class Conditions:
         self.drew_outside_torch = False
         self._in_reach: list[tuple[str, nn.Module]] = []
         self._held_functions: list[FunctionType] = []  # In attributes, in containers and as hooks.
-        self._global_random = GlobalRandom()
+        self.global_random = GlobalRandom()
         self._seed = torch.initial_seed()
         self._generators = [
             (generator, Painter().paint(generator))
@@ -152,7 +152,7 @@ class Conditions:
         self._add_other_globals()
         self._add_bystanders(modules.live.keys() | modules.wrappers.keys())
 
-        self.drew_outside_torch = self._global_random.has_changed() or any(
+        self.drew_outside_torch = self.global_random.has_changed() or any(
             any(changes(portrait, generator)) for generator, portrait in self._generators
         )
         self.obstacle = observations.obstacle or observations.rewritten_array()

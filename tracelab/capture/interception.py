@@ -37,7 +37,7 @@ def attach(recorder: Recorder, undo: Undo, more: Iterable[Patch] = ()) -> None:
     undo.push(internals.remove_mode, recorder)
     patches.hold(recorder, *_PATCHES, *functions.PATCHES, *switches.PATCHES, *more)
     if internals.is_compiler_loaded() and not recorder.is_background:
-        patches.hold(recorder, _FORCE_EAGER)
+        patches.hold(recorder, FORCE_EAGER)
     if (outer := recorders.get(thread)) and outer.is_background:
         undo.push(setattr, outer.suspension, "depth", outer.suspension.depth)
         outer.suspension.begin()
@@ -99,7 +99,7 @@ def _compile(original: Any, /, *args: Any, **kwargs: Any) -> Any:
     __tracebackhide__ = True
     if (recorder := running_recorder()) and not recorder.is_background:
         with recorder.suspension:
-            patches.hold(recorder, _FORCE_EAGER)
+            patches.hold(recorder, FORCE_EAGER)
     compiled = original(*args, **kwargs)
     return partial(_control_flow, compiled) if internals.needs_compiler(_caller()) else compiled
 
@@ -143,7 +143,7 @@ def _more_frames(limit: int) -> int:
 
 
 KEEP_FAST_PATHS = Wrap(torch.overrides, "has_torch_function", _has_torch_function)
-_FORCE_EAGER = Setting(
+FORCE_EAGER = Setting(
     internals.compiler_stance, internals.set_compiler_stance, internals.eager_stance
 )
 _PATCHES = (

@@ -32,6 +32,14 @@ class Isolation:
             for module in modules:
                 backup.add_module(module)
 
+    def add(self, obj: object) -> None:
+        """Also save what an object holds, such as a cache or a list of results."""
+        self._backup.add(obj)
+
+    def spared(self, tensor: Tensor) -> Tensor:
+        """The tensor, or a copy of it if it lies in memory that will be restored."""
+        return self._backup.spared(tensor)  # type: ignore[no-any-return]
+
     def before_write(self, tensor: Tensor) -> None:
         if id(tensor) not in self._written:
             self._written[id(tensor)] = tensor

@@ -6,7 +6,7 @@ An observer overrides only what it needs. It must not hold the recorder, which h
 from __future__ import annotations
 
 from types import FrameType
-from typing import Any
+from typing import Any, Protocol
 
 from torch import Tensor, nn
 
@@ -35,6 +35,16 @@ class OpObserver:
 
     def recording_ended(self) -> None:
         """Called once, however the traced code ended."""
+
+
+class Editor(Protocol):
+    """Changes what the recorded code computes. Only a rerun has one."""
+
+    def before_op(self, args: Args, kwargs: Kwargs, frame: FrameType) -> tuple[Args, Kwargs]:
+        """The arguments that the op should get."""
+
+    def after_op(self, op: OpRecord, result: Any, written: list[Tensor], frame: FrameType) -> Any:
+        """The result that the code should get."""
 
 
 class CallObserver:

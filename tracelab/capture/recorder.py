@@ -18,7 +18,7 @@ from tracelab.capture.calls import Calls
 from tracelab.capture.direct_calls import DirectCalls
 from tracelab.capture.events import Events
 from tracelab.capture.modules import Modules
-from tracelab.capture.observers import Args, Kwargs, OpObserver
+from tracelab.capture.observers import Args, Editor, Kwargs, OpObserver
 from tracelab.capture.operations import Operations
 from tracelab.capture.patches import Patch
 from tracelab.capture.results import NewestResult
@@ -64,6 +64,7 @@ class Recorder(OwnMode):
         # an optimizer's step as one op.
         self.is_background = False
         self.op_observers: list[OpObserver] = []
+        self.editor: Editor | None = None
         self.newest_result = NewestResult()
         self.stacks = Stacks(top)
         self.modules = Modules(writer)
@@ -114,6 +115,8 @@ class Recorder(OwnMode):
     ) -> Any:
         """Run one op and record it. `frame` made the call."""
         __tracebackhide__ = True
+        if self.editor:
+            args, kwargs = self.editor.before_op(args, kwargs, frame)
         begun = self.begin_op(info, func, args, kwargs, frame, is_alone)
         for observer in self.op_observers:
             args, kwargs = observer.for_torch(args), observer.for_torch(kwargs)
@@ -122,6 +125,8 @@ class Recorder(OwnMode):
         op, writes = begun
         result = self.run_op(op, func, args, kwargs)
         self.finish_op(info, op, writes, args, result, frame, is_alone)
+        if self.editor:
+            return self.editor.after_op(op, result, [write.tensor for write in writes], frame)
         return result
 
     def begin_op(
@@ -232,7 +237,7 @@ class Recorder(OwnMode):
         """Record nothing more, and let go of the frames, which refer back to the recorder."""
         self.suspension.begin()
         self.stacks.scopes[0].drop_frames()
-        self.failed = self.failed_call = self.events.open = None
+        self.failed = self.failed_call = self.events.open = self.editor = None
         for observer in self.op_observers:
             observer.recording_ended()
 

@@ -22,6 +22,7 @@ from tracelab.capture.integrations import amp, checkpoint, distributed, offloadi
 from tracelab.capture.modules import matches
 from tracelab.capture.observations import GRAD
 from tracelab.capture.observers import Args, Kwargs
+from tracelab.capture.recipe import Recipe
 from tracelab.capture.recorder import Recorder, running_recorder
 from tracelab.capture.results import Template
 from tracelab.capture.source.names import positional_names
@@ -71,6 +72,7 @@ class Session:
         self.undo = undo or Undo()
         self.conditions = Conditions(run, namespaces)
         self.probe: Probe | None = None
+        self.recipe: Recipe | None = None  # None for a `with` block, which cannot run again.
         notes, globs = GraphNotes(), self.store.globs
         is_kept = None if globs is None else partial(_is_kept, run, globs)
         self.listener = Listener(self.writer, notes, PassContext(run, self.store, is_kept, []))
@@ -83,6 +85,7 @@ class Session:
         checkpoint.install(recorder, self.listener, [*torchscript.PATCHES, *construction.PATCHES])
         with self.writer:
             top.stack = _stack_of(caller)
+        self.caller_stack = top.stack
 
     def start(self) -> None:
         training = [*loop.patches(), *construction.PATCHES, *updates.PATCHES, *amp.PATCHES]

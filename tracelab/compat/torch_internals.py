@@ -287,6 +287,7 @@ def node_number(node: Any) -> int:
     return node._sequence_nr()  # type: ignore[no-any-return]
 
 
+custom_backend_name: Callable[[], str] = _C._get_privateuse1_backend_name
 next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
 
 

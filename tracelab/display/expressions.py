@@ -16,26 +16,30 @@ Route = tuple[str, ValueRecord | None]  # Attributes and indices, and the value 
 
 
 def expression_for(trace: object, run: Run, value: ValueRecord) -> str:
+    """It gives the Value. With ".tensor" after it, it gives the tensor."""
     routes = _to_values(run) if value.index >= 0 else _to_gradients(run)
     for route, found in routes:
         if found is value:
-            return f"{_variable(trace)}{route}.tensor"
+            return f"{variable_for(trace)}{route}"
     raise ValueError("No attribute of the trace leads to this tensor.")
 
 
-def _variable(trace: object) -> str:
-    """A name for the trace in the user's namespace. If it has none, IPython gives it one."""
+def variable_holding(trace: object) -> str | None:
     shell = ipython_shell()
     namespace = shell.user_ns if shell else vars(sys.modules["__main__"])
-    held = (name for name, obj in list(namespace.items()) if obj is trace)
+    held = (str(name) for name, obj in list(namespace.items()) if obj is trace)
     # Names such as _3 are IPython's output history, and _cell_ marks a marimo cell's own.
-    names = [n for n in held if n.strip("_0123456789") and not n.startswith("_cell_")]
-    if names:
-        return str(names[0])
-    if not shell:
+    return next((n for n in held if n.strip("_0123456789") and not n.startswith("_cell_")), None)
+
+
+def variable_for(trace: object) -> str:
+    """A name for the trace in the user's namespace. If it has none, IPython gives it one."""
+    if name := variable_holding(trace):
+        return name
+    if not (shell := ipython_shell()):
         raise ValueError("No variable holds this trace. Assign it to one, and try again.")
     name = f"_trace{next(_numbers)}"
-    namespace[name] = trace
+    shell.user_ns[name] = trace
     return name
 
 

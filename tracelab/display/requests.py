@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
+from tracelab.analysis.attention import attention_of
 from tracelab.compat.collector import without_collector
 from tracelab.display import search, tensor_window
 from tracelab.display.expressions import expression_for
@@ -50,7 +51,10 @@ class Answers:
         run = self.run
         match request:
             case protocol.SliceRequest(value=index, starts=starts, counts=counts, axes=axes):
-                tensor = tensor_window.readable(run.value(index))
+                if request.attention_of is None:
+                    tensor = tensor_window.readable(run.value(index))
+                else:
+                    tensor = attention_of(run.ops[request.attention_of]).weights
                 shape, data = tensor_window.window(tensor, starts, counts, axes)
                 return Reply(protocol.SliceReply(shape), (data,))
             case protocol.FirstNanRequest(value=index):
@@ -58,7 +62,7 @@ class Answers:
                 return Reply(protocol.FirstNanReply(tensor_window.first_non_finite(tensor)))
             case protocol.ExpressionRequest(value=index):
                 text = expression_for(self._get_trace(), run, run.value(index))
-                return Reply(protocol.ExpressionReply(text))
+                return Reply(protocol.ExpressionReply(f"{text}.tensor"))
             case protocol.SearchRequest(text=text):
                 return Reply(self._search(text))
         return Reply(self._piece(request))

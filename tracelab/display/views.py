@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 from tracelab.analysis.diff.outcome import Outcome
 from tracelab.analysis.history import History
-from tracelab.capture.backward.listener import Listener
 from tracelab.capture.observers import PassObserver
 from tracelab.checks.registry import findings_of
 from tracelab.display import diff_text, text, watch_text
 from tracelab.display.comparisons import DiffAnswers
 from tracelab.display.requests import Answers, Reply
 from tracelab.display.static import NoPictureError, static_picture
+from tracelab.display.what_if import Traces, WhatIf
 from tracelab.records import Run
 from tracelab.rerun.experiments import can_diagnose, diagnose
 from tracelab.storage import codec
@@ -71,21 +71,24 @@ class _OnPass(PassObserver):
 
 
 class _TraceAnswers(Answers):
+    can_rerun = False
+
     def extend_document(self, builder: TableBuilder, document: TraceDocument) -> None:
-        document.can_diagnose = can_diagnose(self.run)
+        document.can_diagnose, document.can_rerun = can_diagnose(self.run), self.can_rerun
 
 
 class TraceView(View):
-    """One run. `listener` is None for a trace that no later backward pass can change.
+    """One run.
 
     It does not hold the Trace, so an old output keeps neither the model nor autograd's graph alive.
     """
 
-    def __init__(
-        self, run: Run, listener: Listener | None, get_trace: Callable[[], object]
-    ) -> None:
-        self._listener = listener
-        self._answers = _TraceAnswers(run, get_trace)
+    def __init__(self, run: Run, traces: Traces) -> None:
+        session = traces.session_of(run)
+        self._listener = session and session.listener  # None if no later pass can change the run.
+        self._answers = _TraceAnswers(run, partial(traces.trace_of, run))
+        self._answers.can_rerun = session is not None
+        self._what_if = WhatIf(run, traces)
         self._observers: list[Callable[[], None]] = []
         self._picture, self._why_no_picture = "", ""
         try:
@@ -101,8 +104,10 @@ class TraceView(View):
         return Content(payload, report, self._picture, text.brief(run) if self._picture else report)
 
     def answer(self, question: Question) -> Reply:
+        if question.step is not None:
+            return self._what_if.answers_for(question.step).answer(question.request)
         if not isinstance(question.request, DiagnoseRequest):
-            return self._answers.answer(question.request)
+            return self._what_if.answer(question.request) or self._answers.answer(question.request)
         run = self._answers.run
         before = set(findings_of(run))
         diagnose(run)

@@ -71,6 +71,9 @@ class TraceMagics(Magics):
             op of each call of a matching module.
         --ignore KIND[,KIND...]
             Leave out these kinds of finding, such as unused.
+        --labels EXPRESSION
+            Names for the positions of a sequence, as in --labels tokens. The
+            viewer shows them on its axes.
         --meta KEY=VALUE
             Add a note to the trace's metadata. It may be repeated.
         --symbolic
@@ -89,25 +92,38 @@ class TraceMagics(Magics):
             raise UsageError(
                 "A trace is already running, and traces cannot be nested. Remove the inner one."
             )
+        namespace = shell.user_ns if local_ns is None else local_ns
+        if "labels" in options:
+            options["labels"] = _labels(options["labels"], shell.user_ns, namespace)
         try:
             options.setdefault("diagnose", None)
             recording = Recording(**options)
         except (TypeError, ValueError) as error:
             raise UsageError(str(error)) from None
-        namespace = shell.user_ns if local_ns is None else local_ns
         program = Program(
             shell, self.running_cell, code if cell is None else cell, cell is not None
         )
         title = one_line(code if cell is None else cell.strip().split("\n")[0], 80)
+        recipe = program.recipe(shell.user_ns, namespace)
         trace = recording._begin(title, sys._getframe(), None, [namespace, shell.user_ns])
         try:
-            recording._run(program.run, (shell.user_ns, namespace), {})
+            recording._run(program.run, (shell.user_ns, namespace), {}, recipe)
         except (Exception, KeyboardInterrupt) as error:
             trace._ipython_display_()
             hide_own_frames(error)
             raise
         trace._ipython_display_()
         return trace if returns else None
+
+
+def _labels(expression: str, user_ns: dict[str, Any], local_ns: dict[str, Any]) -> Any:
+    try:
+        return eval(expression, user_ns, local_ns)
+    except Exception as error:
+        raise UsageError(
+            f"--labels takes a variable or an expression that gives a list. {expression} gave "
+            f"{type(error).__name__}: {error}"
+        ) from None
 
 
 def install(shell: Any) -> None:

@@ -17,7 +17,7 @@ FLAGS = {
     "--diagnose": {"diagnose": True},
     "--no-diagnose": {"diagnose": False},
 }
-VALUED = ("--keep", "--meta", "--break", "--ignore")
+VALUED = ("--keep", "--meta", "--break", "--ignore", "--labels")
 _WORD = re.compile(r"""\s*((?:"[^"]*"|'[^']*'|\S)+)""")
 
 
@@ -59,6 +59,8 @@ def _set_option(options: dict[str, Any], name: str, text: str) -> None:
         options["keep"] = value if is_level else [glob for glob in value.split(",") if glob]
     elif name == "--break":
         options["break_on"] = value
+    elif name == "--labels":
+        options["labels"] = value
     elif name == "--ignore":
         options.setdefault("ignore", []).extend(value.split(","))
     else:

@@ -57,6 +57,7 @@ define("contiguous clone type cpu cuda pin_memory", "input", Tag.KEEPS_NUMBERS)
 define("float double half bfloat16 long int bool", "input", Tag.KEEPS_NUMBERS, homes=[METHOD])
 define("to type_as", "input other", Tag.KEEPS_NUMBERS, Tag.IGNORES_SECOND)
 define("grad", homes=["tracelab"])  # Reading `.grad` is an op only if the gradient is used.
+define("edit", homes=["tracelab"])  # A rerun has changed this value.
 define("receive", homes=["tracelab"])  # A batch arrives from a loader's worker.
 define("alias transform", "input", Tag.KEEPS_NUMBERS, homes=["tracelab"])
 define("detach data", "input", Tag.DETACHES)
@@ -178,7 +179,19 @@ define(
     "query key value attn_mask dropout_p is_causal",
     Tag.ATTENTION,
 )
-define("_transformer_encoder_layer_fwd _native_multi_head_attention", "input", Tag.FUSED)
+define(
+    "_native_multi_head_attention",
+    "input key value embed_dim num_heads qkv_weight qkv_bias proj_weight proj_bias mask "
+    "need_weights average_attn_weights mask_type",
+    Tag.FUSED,
+)
+define(
+    "_transformer_encoder_layer_fwd",
+    "input embed_dim num_heads qkv_weight qkv_bias proj_weight proj_bias use_gelu norm_first eps "
+    "norm_weight_1 norm_bias_1 norm_weight_2 norm_bias_2 ffn_weight_1 ffn_bias_1 ffn_weight_2 "
+    "ffn_bias_2 mask mask_type",
+    Tag.FUSED,
+)
 define(
     "lstm gru rnn_tanh rnn_relu",
     "input hx params has_biases num_layers dropout training bidirectional batch_first",

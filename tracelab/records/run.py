@@ -44,6 +44,7 @@ class Run:
     experiments: Experiments = field(default_factory=Experiments)
     truncated: bool = False
     ignore: frozenset[str] = frozenset()
+    labels: list[str] = field(default_factory=list)  # Names for the positions of a sequence.
     metadata: dict[str, Any] = field(default_factory=dict)
     findings: list[FindingRecord] | None = None  # Filled on first use.
 

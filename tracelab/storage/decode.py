@@ -99,6 +99,7 @@ class _Decoder:
         if experiments := trace.experiments:
             found = [self._finding(row) for row in experiments.findings]
             run.experiments = Experiments(True, experiments.tested, found)
+        run.labels = trace.labels
         run.ignore, run.metadata = frozenset(trace.ignore), check_metadata(trace.metadata)
         return run
 

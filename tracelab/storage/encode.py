@@ -70,6 +70,7 @@ class _Encoder:
             findings=[sources.finding(finding) for finding in findings],
             notes=[sources.finding(note) for note in run.notes],
             ignore=sorted(run.ignore),
+            labels=run.labels,
             metadata=check_metadata(run.metadata),
         )
         if signature:

@@ -1,7 +1,10 @@
 /** The document that the explorer draws: its rows by their short names, and how it grows. */
 import type * as schema from "./schema";
 
-export type Doc = schema.TraceDocument;
+export type Doc = schema.TraceDocument & {
+  /** Gradient × activation by value, once the user has picked an element. */
+  attribution?: { of: string; scores: Record<string, number> };
+};
 export type WatchDoc = schema.WatchDocument;
 export type Course = schema.CourseRow;
 export type Node = schema.NodeView;

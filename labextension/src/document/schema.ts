@@ -133,6 +133,8 @@ export const OpView = v.object({
   opaque: v.optional(v.nullable(v.string()), null),
   error: v.optional(v.nullable(v.string()), null),
   rule: v.optional(v.nullable(RuleView), null),
+  is_edit: v.optional(v.boolean(), false),
+  attention: v.optional(v.nullable(v.array(count)), null),
   diff: v.optional(v.nullable(OpDiff), null),
 });
 export type OpView = v.InferOutput<typeof OpView>;
@@ -277,6 +279,14 @@ export const DiffEntry = v.object({
 });
 export type DiffEntry = v.InferOutput<typeof DiffEntry>;
 
+/** One number of an output, without and with an edit. */
+export const OutputChange = v.object({
+  label: v.string(),
+  before: real,
+  after: real,
+});
+export type OutputChange = v.InferOutput<typeof OutputChange>;
+
 export const DiffVerdict = v.object({
   verdict: v.string(),
   first: v.nullable(count),
@@ -289,6 +299,7 @@ export const DiffVerdict = v.object({
   ranking: v.optional(v.array(DiffEntry), []),
   structure: v.optional(v.array(DiffEntry), []),
   more_structure: v.optional(count, 0),
+  output_changes: v.optional(v.nullable(v.array(OutputChange)), null),
 });
 export type DiffVerdict = v.InferOutput<typeof DiffVerdict>;
 
@@ -317,6 +328,8 @@ export const TraceDocument = v.object({
   open: v.optional(v.array(v.string()), []),
   depth: v.optional(v.array(DepthPoint), []),
   line_shapes: v.optional(v.array(LineShape), []),
+  labels: v.optional(v.array(v.string()), []),
+  can_rerun: v.optional(v.boolean(), false),
   metadata: v.optional(v.record(v.string(), v.unknown()), {}),
   diff: v.optional(v.nullable(DiffVerdict), null),
 });
@@ -420,6 +433,7 @@ export const SliceRequest = v.object({
   starts: v.array(count),
   counts: v.array(count),
   axes: v.array(count),
+  attention_of: v.optional(v.nullable(count), null),
 });
 export type SliceRequest = v.InferOutput<typeof SliceRequest>;
 
@@ -448,10 +462,50 @@ export const DiagnoseRequest = v.object({
 });
 export type DiagnoseRequest = v.InferOutput<typeof DiagnoseRequest>;
 
+/** A change to a box of a tensor's elements. With no `counts` it is the whole tensor. */
+export const EditRow = v.object({
+  value: whole,
+  kind: v.picklist(["mean", "noise", "patch", "scale", "zero"]),
+  amount: v.optional(v.number(), 1.0),
+  source: v.optional(count, 0),
+  starts: v.optional(v.array(count), []),
+  counts: v.optional(v.array(count), []),
+});
+export type EditRow = v.InferOutput<typeof EditRow>;
+
+/** Asks for a rerun with one edit. */
+export const EditRequest = v.object({
+  type: v.literal("edit"),
+  edit: EditRow,
+});
+export type EditRequest = v.InferOutput<typeof EditRequest>;
+
+/** Asks for Python code that makes the same rerun. */
+export const EditCodeRequest = v.object({
+  type: v.literal("edit-code"),
+  edit: EditRow,
+});
+export type EditCodeRequest = v.InferOutput<typeof EditCodeRequest>;
+
+/** Asks which other traces have a tensor in the place of this value. */
+export const PatchSourcesRequest = v.object({
+  type: v.literal("patch-sources"),
+  value: whole,
+});
+export type PatchSourcesRequest = v.InferOutput<typeof PatchSourcesRequest>;
+
+/** Asks for each value's gradient × activation, for one element of a value. */
+export const AttributionRequest = v.object({
+  type: v.literal("attribution"),
+  value: whole,
+  index: v.array(count),
+});
+export type AttributionRequest = v.InferOutput<typeof AttributionRequest>;
+
 /** A request as it travels. */
 export const Question = v.object({
   id: v.string(),
-  request: v.union([OpenRequest, RevealRequest, CallsRequest, StatsRequest, SearchRequest, SliceRequest, FirstNanRequest, ExpressionRequest, GraphRequest, DiagnoseRequest]),
+  request: v.union([OpenRequest, RevealRequest, CallsRequest, StatsRequest, SearchRequest, SliceRequest, FirstNanRequest, ExpressionRequest, GraphRequest, DiagnoseRequest, EditRequest, EditCodeRequest, PatchSourcesRequest, AttributionRequest]),
   step: v.optional(v.nullable(count), null),
 });
 export type Question = v.InferOutput<typeof Question>;
@@ -510,7 +564,30 @@ export const DiagnoseReply = v.object({
 });
 export type DiagnoseReply = v.InferOutput<typeof DiagnoseReply>;
 
-export type Request = OpenRequest | RevealRequest | CallsRequest | StatsRequest | SearchRequest | SliceRequest | FirstNanRequest | ExpressionRequest | GraphRequest | DiagnoseRequest;
+export const EditReply = v.object({
+  payload: v.string(),
+  number: count,
+  description: v.string(),
+});
+export type EditReply = v.InferOutput<typeof EditReply>;
+
+export const PatchSource = v.object({
+  number: count,
+  title: v.string(),
+});
+export type PatchSource = v.InferOutput<typeof PatchSource>;
+
+export const PatchSourcesReply = v.object({
+  sources: v.array(PatchSource),
+});
+export type PatchSourcesReply = v.InferOutput<typeof PatchSourcesReply>;
+
+export const AttributionReply = v.object({
+  scores: v.record(v.string(), real),
+});
+export type AttributionReply = v.InferOutput<typeof AttributionReply>;
+
+export type Request = OpenRequest | RevealRequest | CallsRequest | StatsRequest | SearchRequest | SliceRequest | FirstNanRequest | ExpressionRequest | GraphRequest | DiagnoseRequest | EditRequest | EditCodeRequest | PatchSourcesRequest | AttributionRequest;
 
 export const REPLIES = {
   "open": Tables,
@@ -523,4 +600,8 @@ export const REPLIES = {
   "expression": ExpressionReply,
   "graph": GraphReply,
   "diagnose": DiagnoseReply,
+  "edit": EditReply,
+  "edit-code": ExpressionReply,
+  "patch-sources": PatchSourcesReply,
+  "attribution": AttributionReply,
 };

@@ -56,13 +56,20 @@ export const METRICS = {
     format: formatCount,
   },
   flops: { label: "FLOPs", of: (_, node) => node.cost?.flops || undefined, format: formatFlops },
+  attribution: {
+    label: "gradient × activation",
+    of: (doc, node) => doc.attribution?.scores[node.outputs[0] ?? ""],
+    format: short,
+  },
   error: { label: "relative error", of: (_, node) => node.error ?? undefined, format: short },
 } satisfies Record<string, Metric>;
 
 export type MetricName = keyof typeof METRICS;
 
 export function metricsFor(doc: Doc): MetricName[] {
-  return (Object.keys(METRICS) as MetricName[]).filter((name) => name !== "error" || doc.diff);
+  const needs = { error: doc.diff, attribution: doc.attribution ?? (doc.can_rerun || null) };
+  const names = Object.keys(METRICS) as MetricName[];
+  return names.filter((name) => !(name in needs) || needs[name as keyof typeof needs]);
 }
 
 /**
@@ -73,7 +80,7 @@ export function figuresOf(doc: Doc, metric: MetricName): (number | undefined)[] 
   const nodes = Object.values(doc.nodes).filter(
     ({ kind }) => !["root", "iteration"].includes(kind),
   );
-  const figures = nodes.map((node) => METRICS[metric].of(doc, node));
+  const figures = nodes.map((node) => METRICS[metric].of(doc, node)).map((n) => n && Math.abs(n));
   // The gradient flow reaches into iterations that a summary leaves out.
   const isByDepth = metric === (doc.diff ? "error" : "gradient");
   return isByDepth ? [...figures, ...doc.depth.map(({ number }) => number)] : figures;

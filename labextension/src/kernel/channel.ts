@@ -9,6 +9,6 @@ export interface RawReply {
 export interface Channel {
   /** A file answers only the requests for a tensor's elements. A kernel answers all. */
   source: "kernel" | "file";
-  /** For a watch, `step` is the step that the request is about. */
+  /** `step` is the step of a watch, or the rerun of a trace, that the request is about. */
   send(request: Request, step?: number): Promise<RawReply>;
 }

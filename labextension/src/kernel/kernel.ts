@@ -20,6 +20,11 @@ export class Kernel {
     return this.channel.source === "kernel";
   }
 
+  /** The same line, for questions about one rerun. */
+  about(rerun: number): Kernel {
+    return new Kernel(this.channel, rerun);
+  }
+
   async request<Asked extends Request>(request: Asked): Promise<Reply<Asked>> {
     const { json, buffers } = await this.channel.send(request, this.step);
     const schema: (typeof REPLIES)[Asked["type"]] = REPLIES[request.type as Asked["type"]];

@@ -1,6 +1,8 @@
 /** The explorer's state, and everything that the user can do to it. */
 import { merge, type Doc, type Finding, type Node, type Tables } from "../document/document";
-import type { Request } from "../document/schema";
+import { unpack } from "../document/packing";
+import { parseTrace } from "../document/parse";
+import type { EditRow, Request } from "../document/schema";
 import type { MetricName } from "../graph/metrics";
 import { landing, momentAt, nextPlace, placeOf } from "../graph/stepping";
 import type { Direction, Move } from "../graph/stepping";
@@ -16,6 +18,16 @@ export interface TensorPane {
   title: string;
   /** Whether an attribute of the Trace leads to it. */
   hasExpression: boolean;
+  /** The weights of this fused op show in place of the value. */
+  attention?: { op: number; shape: number[] };
+}
+
+/** A rerun with one edit. It shows in place of the trace. */
+export interface Scenario {
+  edit: EditRow;
+  description: string;
+  doc: Doc;
+  kernel: Kernel;
 }
 
 export interface State extends View {
@@ -35,6 +47,7 @@ export interface State extends View {
   /** The node to hold still while the layout changes, or to bring into sight. */
   attention?: { id: string; action: "hold" | "show" };
   notice?: string;
+  scenario?: Scenario;
 }
 
 type PieceRequest = Extract<Request, { type: "open" | "reveal" | "calls" | "stats" }>;
@@ -83,7 +96,8 @@ export class Store {
   /** A new document for the same run, as after a backward pass. What was open stays open. */
   async replace(doc: Doc): Promise<void> {
     const { open, iterations } = this.state;
-    this.set({ doc, turn: undefined, finding: undefined, pane: "graph" });
+    const metric = this.state.metric === "attribution" ? undefined : this.state.metric;
+    this.set({ doc, metric, turn: undefined, finding: undefined, pane: "graph" });
     for (const id of open) {
       if (this.kernel?.isLive && this.state.doc.nodes[id]) await this.load(id, iterations.get(id));
     }
@@ -103,6 +117,22 @@ export class Store {
     } finally {
       clearTimeout(waiting);
     }
+  }
+
+  async rerun(edit: EditRow): Promise<void> {
+    const reply = await this.ask({ type: "edit", edit });
+    if (!reply || !this.kernel) return;
+    const doc = parseTrace(await unpack(reply.payload));
+    const kernel = this.kernel.about(reply.number);
+    this.set({ scenario: { edit, description: reply.description, doc, kernel } });
+  }
+
+  /** Colours the graph by gradient × activation, for one element of a value. */
+  async attribute(value: number, index: number[], name: string): Promise<void> {
+    const reply = await this.ask({ type: "attribution", value, index });
+    if (!reply) return;
+    const attribution = { of: `${name}[${index.join(", ")}]`, scores: reply.scores };
+    this.set({ doc: { ...this.state.doc, attribution }, metric: "attribution", pane: "graph" });
   }
 
   add(tables: Tables): void {

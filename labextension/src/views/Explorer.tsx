@@ -1,4 +1,5 @@
 /** The explorer as a whole: lays out the views, and ties them to the notebook. */
+import type { ComponentChildren } from "preact";
 import { useEffect, useLayoutEffect, useMemo, useRef, useState } from "preact/hooks";
 import type { Doc } from "../document/document";
 import { annotationsOf, targetAt } from "../graph/sources";
@@ -15,6 +16,7 @@ import { Tensor } from "./tensor/Tensor";
 import { Timeline } from "./timeline/Timeline";
 import { Toolbar } from "./toolbar/Toolbar";
 import { Findings } from "./verdict/Findings";
+import { Banner } from "./whatif/Banner";
 
 // As in pdb: step, next and return. With Shift they go back.
 const MOVES: Record<string, Move> = { s: "into", n: "over", r: "out" };
@@ -24,11 +26,12 @@ interface Props {
   source: Doc;
   kernel?: Kernel;
   host?: Host;
+  banner?: ComponentChildren;
 }
 
-export function Explorer({ source, kernel, host }: Props) {
+export function Explorer({ source, kernel, host, banner }: Props) {
   const store = useNewStore(source, kernel, host);
-  const { pane, notice } = store.state;
+  const { pane, notice, scenario } = store.state;
   const element = useRef<HTMLDivElement>(null);
   const [isFullSize, setFullSize] = useState(false);
   useLinkToCells(store, source);
@@ -71,6 +74,10 @@ export function Explorer({ source, kernel, host }: Props) {
     node?.dispatchEvent(new KeyboardEvent("keydown", { key, bubbles: true, cancelable: true }));
   }
 
+  if (scenario) {
+    const banner = <Banner store={store} scenario={scenario} />;
+    return <Explorer source={scenario.doc} kernel={scenario.kernel} host={host} banner={banner} />;
+  }
   return (
     <StoreContext.Provider value={{ store }}>
       <div
@@ -81,12 +88,15 @@ export function Explorer({ source, kernel, host }: Props) {
         onKeyDown={onKeyDown}
       >
         <Toolbar isFullSize={isFullSize} onFullSize={setFullSize} />
+        {banner}
         <Findings />
         <div class="tl-main">
           <div class="tl-stage">
             <Graph isCovered={pane !== "graph"} />
             {pane === "table" && <Table />}
-            {typeof pane === "object" && <Tensor key={pane.value} {...pane} />}
+            {typeof pane === "object" && (
+              <Tensor key={`${pane.value} ${pane.attention?.op}`} {...pane} />
+            )}
             <div class="tl-notice" role="status">
               {notice}
             </div>

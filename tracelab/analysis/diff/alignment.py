@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from itertools import zip_longest
 
+from tracelab.analysis.describe import value_text
 from tracelab.records import OpRecord, Run, ValueRecord
 
 Pair = tuple[OpRecord | None, OpRecord | None]
@@ -56,6 +57,22 @@ def align(a: Run, b: Run) -> list[Pair]:
         if op:
             pairs.append((op, b.ops[partner[op.index]]))
     return pairs
+
+
+def partners(a: Run, b: Run, values: Sequence[ValueRecord]) -> list[ValueRecord]:
+    """What `b` has in the places of some values of `a`. Raises ValueError if it lacks one."""
+    found = dict(zip(a.inputs, b.inputs, strict=False))
+    for p, q in align(a, b):
+        if p and q and p.name == q.name:
+            found |= zip(p.outputs, q.outputs, strict=False)
+            found |= {x: y for x, y in zip(p.inputs, q.inputs, strict=False) if x.role != "result"}
+    for value in values:
+        if value not in found or found[value].shape != value.shape:
+            name = value_text(a, value)
+            raise ValueError(
+                f"The other trace has nothing of the same shape in the place of {name}."
+            )
+    return [found[value] for value in values]
 
 
 def _is_idle(op: OpRecord) -> bool:

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+
 from tracelab.analysis.describe import value_text
 from tracelab.analysis.diff.gaps import Gap, size_text
 from tracelab.analysis.diff.numbers import Distance, in_any_order, in_order
 from tracelab.analysis.diff.outcome import Comparison
 from tracelab.analysis.diff.pairing import Tolerance
 from tracelab.analysis.diff.side import Side
-from tracelab.ops import Tag, data_inputs, has_tag
+from tracelab.ops import Tag, has_tag
 from tracelab.records import OpRecord, ValueRecord
+from tracelab.tensors.snapshots import quick_norms
 
 # Round-off can put an input on the other side of a ReLU's kink, so gradients are noisier.
 _LEAST = 5e-3
 _GROWTH = 10
-_REACH = 16
+_REACH = 48
 
 
 class Gradients:
@@ -58,11 +61,11 @@ class Gradients:
                 drift = apart.typical
             if comparison := self._of_value(x, y, apart, limit):
                 found.append((x, comparison))
-            for comparison in self._of_weights(x, y, limit):
-                if comparison.gap.differs:
-                    found.append((None, comparison))
-                elif (comparison.gap.error or 0) < self._least / 100:
-                    agreeing.append(x)
+        for weight, comparison in () if self._is_coarse else self._of_weights():
+            if comparison.gap.differs:
+                found.append((None, comparison))
+            elif (comparison.gap.error or 0) < self._least / 100:
+                agreeing.append(weight)
         sound = a.flow.downstream(agreeing)
         return [c._replace(reason=None) if x in sound else c for x, c in found]
 
@@ -85,23 +88,30 @@ class Gradients:
             message = f"only in the {'first' if has[0] else 'second'} does a gradient reach {name}"
         return Comparison(p, q, "gradient", message, gap) if p and q else None
 
-    def _of_weights(self, x: ValueRecord, y: ValueRecord, limit: float) -> list[Comparison]:
-        """By their norms, which even large gradients keep. A tied weight has a share in each."""
+    def _of_weights(self) -> list[tuple[ValueRecord, Comparison]]:
+        """By their norms, which even large gradients keep. Those of the last layers come first."""
         a, b = self.a, self.b
-        p, q, arriving = a.flow.producer(x), b.flow.producer(y), a.run.grad(x)
-        if not (p and q and arriving and arriving.stats) or self._is_coarse:
-            return []
+        own, other = _weights_by_numbers(a), _weights_by_numbers(b)
+        pairs = [(weight, other[key]) for key, weight in reversed(own.items()) if key in other]
+        norms = [(_gradient_norm(a, x), _gradient_norm(b, y)) for x, y in pairs]
+        # Some are zero but for round-off, as that of a bias before a norm is.
+        floor = 1e-4 * max((max(each) for each in norms), default=0)
         found = []
-        for first, second in _weight_pairs(a, p, b, q):
-            shares = a.run.grad_input(p, first), b.run.grad_input(q, second)
-            norms = [stats.norm for share in shares if share and (stats := share.stats)]
-            # Some are zero but for round-off, as that of a bias before a norm is.
-            if len(norms) == 2 and max(norms) > 1e-3 * arriving.stats.norm:
-                error = abs(norms[0] - norms[1]) / max(norms)
-                gap = Gap(error > limit, error, "statistics")
-                message = f"the gradients of {a.origin(first).name} differ, {size_text(gap)}"
-                found.append(Comparison(p, q, "gradient", message, gap))
+        for (x, y), sizes in zip(pairs, norms, strict=True):
+            if min(sizes) and max(sizes) > floor:
+                error = abs(sizes[0] - sizes[1]) / max(sizes)
+                if error > self._least and not self._have_same_numbers(x, y):
+                    continue
+                gap = Gap(error > self._least, error, "statistics")
+                message = f"the gradients of {x.name} differ, {size_text(gap)}"
+                found.append(
+                    (x, Comparison(_sender(a, x), _sender(b, y), "gradient", message, gap))
+                )
         return found
+
+    def _have_same_numbers(self, x: ValueRecord, y: ValueRecord) -> bool:
+        first, second = self.a.whole(x), self.b.whole(y)
+        return bool(first and second and in_any_order(first, second).typical < 1e-6)
 
     def _distance(self, x: ValueRecord, y: ValueRecord, is_in_order: bool) -> Distance | None:
         grads = self.a.run.grad(x), self.b.run.grad(y)
@@ -114,22 +124,18 @@ class Gradients:
         return apart if is_in_order or apart.typical <= self._least else in_any_order(first, second)
 
 
-def _weight_pairs(
-    a: Side, p: OpRecord, b: Side, q: OpRecord
-) -> list[tuple[ValueRecord, ValueRecord]]:
-    """The parameters that both ops take, if the ops also take the same activations."""
-    for side, op in ((a, p), (b, q)):
-        if not all(side.agrees(each) for each in side.operands(op) if each in side.activations):
-            return []
-    firsts, seconds = (
-        [each for each in data_inputs(op) if side.origin(each).role == "parameter"]
-        for side, op in ((a, p), (b, q))
-    )
-    pairs = [(x, y) for x in firsts for y in seconds if x.numel == y.numel]
-    if len(pairs) > len(firsts):  # A norm's weight and bias have one size.
-        is_alike = p.qualified == q.qualified and len(firsts) == len(seconds)
-        return list(zip(firsts, seconds, strict=True)) if is_alike else []
-    return pairs
+def _weights_by_numbers(side: Side) -> dict[tuple[int, str], ValueRecord]:
+    """Those that their size and norm tell from all others. Untied copies are no such weights."""
+    weights = [v for v in side.flow.parameter_uses if v.requires_grad and v.producer is None]
+    groups = defaultdict(list)
+    for weight, norm in zip(weights, quick_norms(weights), strict=True):
+        groups[weight.numel, f"{norm or 0:.4g}"].append(weight)
+    return {key: group[0] for key, group in groups.items() if len(group) == 1 and key[1] != "0"}
+
+
+def _gradient_norm(side: Side, weight: ValueRecord) -> float:
+    grad = side.run.grad(weight)
+    return (quick_norms([grad])[0] or 0.0) if grad else 0.0
 
 
 def _sender(side: Side, value: ValueRecord) -> OpRecord | None:

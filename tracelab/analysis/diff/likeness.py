@@ -12,7 +12,15 @@ from tracelab.ops.catalogue import entry_of
 from tracelab.records import OpRecord, ValueRecord
 
 ABOUT_AXES = ("dim", "keepdim", "normalized_shape", "size", "shape")
-_WITHOUT_EFFECT = ("inplace", "_stacklevel", "dtype", "device", "cudnn_enabled", "momentum")
+_WITHOUT_EFFECT = (
+    "inplace",
+    "_stacklevel",
+    "dtype",
+    "device",
+    "cudnn_enabled",
+    "momentum",
+    "enable_gqa",
+)
 _KINDS = (Tag.MATRIX_PRODUCT, Tag.CONVOLUTION, Tag.NORMALISES, Tag.ACTIVATION, Tag.POOLING)
 
 
@@ -58,10 +66,10 @@ def is_random(op: OpRecord) -> bool:
 
 
 def only_copies(op: OpRecord) -> bool:
-    """Whether each number in its result is one of its inputs', or a constant."""
+    """Whether each number in its result is one of its inputs', up to its sign, or a constant."""
     is_copy = has_tag(op, Tag.KEEPS_NUMBERS, Tag.SELECTS, Tag.JOINS, Tag.DETACHES)
     return is_copy or is_op(
-        op, "repeat", "repeat_interleave", "pad", "view_as_real", "view_as_complex"
+        op, "repeat", "repeat_interleave", "pad", "view_as_real", "view_as_complex", "neg"
     )
 
 

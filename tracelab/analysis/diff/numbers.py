@@ -137,7 +137,9 @@ def is_part_of(part: Numbers, whole: Numbers, tolerance: float) -> bool:
     probes = probes[probes != 0]
     if len(probes) < 4:
         return False
-    scales = numpy.maximum(numpy.abs(probes), part.size)
+    # Among nearly equal numbers, only a distance that is small against their spread says much.
+    spread = numpy.abs(part.sample - part.sample.mean()).mean()
+    scales = numpy.maximum(numpy.abs(probes), part.size) * max(min(spread / part.size, 1), 0.02)
     found = _nearest(_sorted(whole), probes) / scales
     # Among enough numbers, anything has a close neighbour. Shifted probes show how close.
     by_chance = _nearest(_sorted(whole), probes + 20 * tolerance * scales) / scales

@@ -43,26 +43,24 @@ class _Start(NamedTuple):
 class Suspects:
     """The unsound activations of one run that lead to some targets."""
 
-    def __init__(self, side: Side, other: Side, targets: Iterable[ValueRecord]) -> None:
-        self.side, self.other = side, other
+    def __init__(self, side: Side, targets: Iterable[ValueRecord], tolerance: Tolerance) -> None:
+        self.side = side
         self.sound: set[ValueRecord] = set()
         self.parts: dict[ValueRecord, ValueRecord] = {}  # One of the two holds the other.
         self._targets = targets = {side.origin(each) for each in targets}
         for value in side.matches:
-            if value not in targets and _is_evidence(side, value):
+            if _is_evidence(side, value, tolerance):
                 self.clear(value)
-        self.sound -= targets
         reach = side.upstream(targets) & side.activations
         self._values = [v for v in side.candidates if v in reach and v.producer is not None]
 
     def clear(self, value: ValueRecord) -> None:
         waiting = [self.side.origin(value)]
         while waiting:
-            if (value := waiting.pop()) not in self.sound:
+            if (value := waiting.pop()) not in self.sound and value not in self._targets:
                 self.sound.add(value)
                 if op := self.side.flow.producer(value):
-                    drowned = drowned_terms(self.side, self.other, value)
-                    waiting += [each for each in self.side.operands(op) if each not in drowned]
+                    waiting += self.side.operands(op)
 
     def values(self) -> list[ValueRecord]:
         origins = dict.fromkeys(map(self.side.origin, self._values))
@@ -184,9 +182,14 @@ def _has_idle_op(a: Suspects, b: Suspects, parting: Parting) -> bool:
     return False
 
 
-def _is_evidence(side: Side, value: ValueRecord) -> bool:
+def _is_evidence(side: Side, value: ValueRecord, tolerance: Tolerance) -> bool:
     numbers, op = side.numbers(value) or side.whole(value), side.flow.producer(value)
     if not (side.agrees(value) and numbers and numbers.is_telling):
+        return False
+    # Nearly equal numbers, as a softmax gives of small scores, hide how far off their inputs are.
+    spread = float(abs(numbers.sample - numbers.sample.mean()).mean()) / numbers.size
+    is_faint = spread < 0.2 and side.matches[value].distance.typical > tolerance.least * spread
+    if numbers.count > 2 and is_faint:
         return False
     # Among many single numbers, some are equal by chance.
     return numbers.count > 2 or op is None or any(map(side.agrees, side.operands(op)))
@@ -207,7 +210,7 @@ def _reader(own: Suspects, start: _Start) -> OpRecord | None:
     side, source = own.side, _newest(own.side, start.sources)
     if source is None:
         return None
-    readers = side.flow.readers(source, Tag.SELECTS)
+    readers = side.flow.readers(source, Tag.SELECTS, Tag.DROPOUT)
     best = max(readers, key=lambda op: likeness(side, op, start.op), default=None)
     return best or side.flow.producer(source)
 
@@ -231,6 +234,9 @@ def _match_parts(own: Suspects, other: Suspects, tolerance: float) -> None:
             whole = other.side.whole(candidate)
             if not whole or whole.count < part.count + (side.select is None):
                 continue
+            # A maximum is a part of its input too. That shows nothing about the other run.
+            if candidate is anchor and other.side.agrees(anchor) and not only_copies(op):
+                continue
             if is_part_of(part, whole, tolerance):
                 own.parts.setdefault(value, candidate)
                 other.parts.setdefault(candidate, value)
@@ -244,7 +250,7 @@ def _match_steps_inside(own: Suspects, other: Suspects, tolerance: float) -> Non
         for value in other.values()[:_WINDOW] if steps else ():
             numbers = other.side.whole(value)
             # A product without its bias is right only if the bias follows.
-            if not hides_steps(start.op) and not _gets_a_bias(other.side, value):
+            if not hides_steps(start.op) and not other.side.gets_a_bias(value):
                 continue
             if numbers and any(step and _holds(step, numbers, tolerance) for step in steps):
                 other.clear(value)
@@ -261,11 +267,6 @@ def _match_before_scaling(own: Suspects, other: Suspects, tolerance: float) -> N
         others = filter(None, map(other.side.whole, other.values()[:_REACH]))
         if any(up_to_a_factor(numbers, each).typical <= tolerance for each in others):
             own.clear(value)
-
-
-def _gets_a_bias(side: Side, value: ValueRecord) -> bool:
-    sums = (op for op in side.flow.readers(value) if is_op(op, "add"))
-    return any(each not in side.activations for op in sums for each in op.inputs)
 
 
 def _holds(step: Numbers, numbers: Numbers, tolerance: float) -> bool:

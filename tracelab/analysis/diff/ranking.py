@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable
 
 from tracelab.analysis.describe import dtype_text
+from tracelab.analysis.diff.likeness import only_copies
 from tracelab.analysis.diff.outcome import Comparison
 from tracelab.ops import data_inputs
 from tracelab.records import Run, ValueRecord
@@ -25,7 +26,9 @@ def coarsest(values: Iterable[ValueRecord]) -> float:
 
 def mixed_epsilon(a: Run, b: Run) -> float | None:
     """That of the coarser run. None if both have the same precision."""
-    epsilons = coarsest(a.values), coarsest(b.values)
+    epsilons = [
+        coarsest(v for op in run.ops if not only_copies(op) for v in op.outputs) for run in (a, b)
+    ]
     return None if epsilons[0] == epsilons[1] else max(epsilons)
 
 

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
+
+import numpy
 
 from tracelab.analysis.dataflow import is_op
 from tracelab.analysis.describe import argument_text, origin_text, value_text
@@ -17,6 +20,7 @@ from tracelab.analysis.diff.likeness import (
     only_copies,
     settings_of,
 )
+from tracelab.analysis.diff.numbers import distance
 from tracelab.analysis.diff.order import Orders, Reordered
 from tracelab.analysis.diff.side import Side
 from tracelab.analysis.diff.weights import REORDERED, compare_weights, matrix_of
@@ -48,11 +52,12 @@ class Reasons:
         return (
             self._inputs(p, q)
             or self._chance(p, q)
-            or self._epsilon(p, q)
+            or self.epsilon(p, q)
             or self._arguments(p, q, with_defaults=False)
             or self._weights(p, q)
             or self._order(p, q)
             or self._operands(p, q)
+            or self._groups(p, q)
             or self._arguments(p, q, with_defaults=True)
             or _padding(p, q)
             or _functions(p, q)
@@ -85,7 +90,7 @@ class Reasons:
                 return Reason(p, q, "value", message)
         return None
 
-    def _epsilon(self, p: OpRecord, q: OpRecord) -> Reason | None:
+    def epsilon(self, p: OpRecord, q: OpRecord) -> Reason | None:
         (p, first), (q, second) = _epsilon_at(self.a, p), _epsilon_at(self.b, q)
         if first is None or second is None or first == second:
             return None
@@ -99,7 +104,8 @@ class Reasons:
         is_same_layout = [v.shape for v in p.inputs[:1]] == [v.shape for v in q.inputs[:1]]
         parts = []
         for name in own | other:
-            is_known = with_defaults or (name in own and name in other)
+            is_known = name in own and name in other
+            is_known |= with_defaults and _is_no_default(name, (own | other)[name], p)
             is_tensor = any(holds_tensor(arguments_by_name(op).get(name)) for op in (p, q))
             is_comparable = not is_tensor and (is_same_layout or name not in ABOUT_AXES)
             if is_known and is_comparable and own.get(name) != other.get(name):
@@ -143,7 +149,9 @@ class Reasons:
             which, bias = (
                 ("first", firsts["bias"]) if "bias" in firsts else ("second", seconds["bias"])
             )
-            if (numbers := (a if which == "first" else b).whole(bias)) and numbers.size:
+            having, lacking, op = (a, b, q) if which == "first" else (b, a, p)
+            numbers = having.whole(bias)
+            if numbers and numbers.size and not any(map(lacking.gets_a_bias, op.outputs)):
                 message = f"only the {which} has a bias, {bias.name or 'here'}"
                 return Reason(p, q, "parameter", message)
         return None
@@ -175,6 +183,29 @@ class Reasons:
         found = (self.explain_order(pair, may_be_meant) for pair in pairs)
         return next(filter(None, found), None)
 
+    def _groups(self, p: OpRecord, q: OpRecord) -> Reason | None:
+        """One attention op shares its key heads by itself, and the other gets them repeated."""
+        keys = [operand(op, "key") if has_tag(op, Tag.ATTENTION) else None for op in (p, q)]
+        arrays = [
+            n.array()
+            for s, k in zip((self.a, self.b), keys, strict=True)
+            if k and (n := s.whole(k))
+        ]
+        if len(arrays) < 2 or min(each.ndim for each in arrays) < 3:
+            return None
+        few, many = sorted(arrays, key=lambda each: each.shape[-3])
+        tiled = numpy.concatenate([few] * (many.shape[-3] // few.shape[-3]), -3)
+        if not few.shape[-3] > 1 < many.size // few.size or tiled.shape != many.shape:
+            return None
+        if distance(tiled.reshape(-1), many.reshape(-1)).typical > self.limit:
+            return None
+        return Reason(
+            p,
+            q,
+            "layout",
+            "another layout: the key heads are repeated as by repeat, not by repeat_interleave",
+        )
+
     def _operands(self, p: OpRecord, q: OpRecord) -> Reason | None:
         """Each activation that they take agrees with some value, but maybe with the wrong one."""
         a, b, is_same = self.a, self.b, self.orders.have_same_numbers
@@ -204,6 +235,13 @@ def _multiplies_activations(side: Side, op: OpRecord) -> bool:
     return is_product and sum(each in side.activations for each in op.inputs) > 1
 
 
+def _is_no_default(name: str, given: object, op: OpRecord) -> bool:
+    """Whether it says something that only one of two calls gives this argument."""
+    if name == "scale" and (query := operand(op, "query")) and isinstance(given, float):
+        return not math.isclose(given, (query.shape[-1] or 1) ** -0.5)
+    return bool(given) and name not in ("size", "scale_factor")
+
+
 def _padding(p: OpRecord, q: OpRecord) -> Reason | None:
     keys = [operand(op, "key") if has_tag(op, Tag.ATTENTION) else None for op in (p, q)]
     if not keys[0] or not keys[1] or keys[0].shape[-2] == keys[1].shape[-2]:
@@ -221,7 +259,10 @@ def _functions(p: OpRecord, q: OpRecord) -> Reason:
         return Reason(p, q, "value", "their results differ, and their operands do not show why")
     message = f"another function: the first runs {p.name}, and the second {q.name}"
     for fused, step in ((p, q), (q, p)):
-        if hides_steps(fused) and not is_same_kind(p, q):
+        if has_tag(fused, Tag.FUSED, Tag.RECURRENT):
+            message = f"{fused.name} is one op, and cannot be opened. "
+            message += f"The other run differs from it somewhere from this {step.name} on"
+        elif hides_steps(fused) and not is_same_kind(p, q) and not only_copies(step):
             message = (
                 f"{step.name} is the first step whose numbers do not occur inside {fused.name}"
             )

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from tracelab.analysis.dataflow import Dataflow
+from tracelab.analysis.dataflow import Dataflow, is_op
 from tracelab.analysis.describe import is_float
 from tracelab.analysis.diff.numbers import Distance, Numbers, numbers_of
 from tracelab.ops import Tag, data_inputs, has_tag
@@ -66,6 +66,10 @@ class Side:
 
     def whole(self, value: ValueRecord) -> Numbers | None:
         return self._read(value, False)
+
+    def gets_a_bias(self, value: ValueRecord) -> bool:
+        sums = (op for op in self.flow.readers(value) if is_op(op, "add"))
+        return any(each not in self.activations for op in sums for each in op.inputs)
 
     def upstream(self, values: Iterable[ValueRecord]) -> set[ValueRecord]:
         return self.flow.upstream(values)

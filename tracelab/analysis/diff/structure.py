@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from itertools import takewhile
+from itertools import starmap, takewhile, zip_longest
 
 from tracelab.analysis.describe import argument_text, dtype_text, shape_text
 from tracelab.analysis.diff.alignment import align
@@ -61,6 +61,13 @@ def compare_structure(a: Run, b: Run, rtol: float | None, atol: float | None) ->
     return outcome
 
 
+def first_difference(a: Run, b: Run, end: int | None) -> Comparison | None:
+    """Between two runs that should be the same op for op, up to the index `end`."""
+    comparer = _Comparer(a, b, None, None)
+    pairs = zip_longest(a.ops[:end], b.ops[:end])
+    return next((c for c in starmap(comparer.compare_ops, pairs) if c.reason), None)
+
+
 class _Comparer:
     def __init__(self, a: Run, b: Run, rtol: float | None, atol: float | None) -> None:
         self.a, self.b = a, b
@@ -71,7 +78,7 @@ class _Comparer:
     def compare(self) -> tuple[list[Comparison], list[Comparison]]:
         """Each pair of ops in the forward pass, and each pair with gradients, in backward order."""
         pairs = align(self.a, self.b)
-        forward = [self._forward(a, b) for a, b in pairs]
+        forward = [self.compare_ops(a, b) for a, b in pairs]
         backward = (self._backward(a, b) for a, b in reversed(pairs) if a and b and _same_op(a, b))
         return forward, [comparison for comparison in backward if comparison]
 
@@ -79,7 +86,7 @@ class _Comparer:
         pairs = zip(results_of(self.a), results_of(self.b), strict=False)
         return widest([self._gap(x, y) for x, y in pairs])
 
-    def _forward(self, a: OpRecord | None, b: OpRecord | None) -> Comparison:
+    def compare_ops(self, a: OpRecord | None, b: OpRecord | None) -> Comparison:
         if not (a and b and _same_op(a, b)):
             names = [op.name if op else "nothing" for op in (a, b)]
             return Comparison(

@@ -21,6 +21,7 @@ from tracelab.analysis.diff.ranking import mixed_epsilon, rank
 from tracelab.analysis.diff.reasons import Reason, Reasons
 from tracelab.analysis.diff.side import Match, Select, Side
 from tracelab.compat.torch_internals import unobserved
+from tracelab.ops import Tag, has_tag
 from tracelab.records import OpRecord, Run, ValueRecord
 
 _NO_SAME_START = (
@@ -136,21 +137,17 @@ class _Comparer:
 
     def _add_parting(self, outcome: Outcome, unequal: list[_Outputs]) -> None:
         a, b = self.a, self.b
-        drowned = [term for value in a.matches for term in drowned_terms(a, b, value)]
-        drowned = [] if self.tolerance.is_coarse else drowned
-        if not unequal and not drowned:
-            outcome.forward = [
-                each for each in outcome.forward if not each.gap.differs or outcome.ranking
-            ]
+        hidden = [] if self.tolerance.is_coarse or unequal else self._with_other_epsilon()
+        if not self.tolerance.is_coarse:
+            hidden += [term for value in a.matches for term in drowned_terms(a, b, value)]
+        if not unequal and not hidden:
+            outcome.forward = [c for c in outcome.forward if not c.gap.differs or outcome.ranking]
             return
         # An output that has the other's numbers in another order is no suspect.
-        apart = [each for each in unequal if not (a.agrees(each.a) and b.agrees(each.b))]
-        first = Suspects(a, b, [*(e.a for e in apart if not a.agrees(e.a)), *drowned])
-        second = Suspects(
-            b,
-            a,
-            [*(e.b for e in apart if not b.agrees(e.b)), *(a.matches[t].other for t in drowned)],
-        )
+        firsts = [*(each.a for each in unequal if not a.agrees(each.a)), *hidden]
+        seconds = [each.b for each in unequal if not b.agrees(each.b)]
+        first = Suspects(a, firsts, self.tolerance)
+        second = Suspects(b, [*seconds, *(a.matches[v].other for v in hidden)], self.tolerance)
         unsound = set(first.values())
         found = outcome.parting = self._parting(first, second, unequal, outcome)
         agreeing = (c for c in reversed(outcome.forward) if not c.gap.differs)
@@ -170,6 +167,25 @@ class _Comparer:
         ]
         sound = [c for c in outcome.forward if not c.gap.differs and c.a is not found.a]
         outcome.forward = [*sound, found, *later]
+
+    def _with_other_epsilon(self) -> list[ValueRecord]:
+        """A later norm undoes a change of scale, so the outputs can agree in spite of this."""
+        a, b, tolerance = self.a, self.b, self.tolerance
+        near = [
+            (x, m.other) for x, m in a.matches.items() if not m.agrees and m.distance.typical < 0.1
+        ]
+        for x, y in sorted(near, key=lambda pair: pair[0].index):
+            if has_tag(a.flow.producer(x), Tag.NORMALISES) or has_tag(
+                b.flow.producer(y), Tag.NORMALISES
+            ):
+                parting = find_parting(
+                    Suspects(a, [x], tolerance), Suspects(b, [y], tolerance), tolerance
+                )
+                is_epsilon = parting and Reasons(a, b, tolerance.least).epsilon(
+                    parting.a, parting.b
+                )
+                return [x] if is_epsilon else []
+        return []
 
     def _parting(
         self, first: Suspects, second: Suspects, unequal: list[_Outputs], outcome: Outcome

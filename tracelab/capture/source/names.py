@@ -46,6 +46,8 @@ def _members(obj: Any) -> Iterable[tuple[str, Any]]:
     kind = type(obj)
     if issubclass(kind, Tensor | type | ModuleType | FunctionType | str | int | float):
         return ()
+    if str(kind.__module__).startswith("tracelab."):  # An earlier trace holds tensors too.
+        return ()
     if issubclass(kind, list | tuple | dict):
         items = islice(children(obj) or (), _MOST_OBJECTS // 4)
         return [(accessor(obj, key), item) for key, item in items]

@@ -243,6 +243,7 @@ class TraceFile(Row):
     notes: list[FindingRow] = []
     experiments: ExperimentsRow | None = None  # None if they have not run.
     ignore: list[str] = []
+    labels: list[str] = []
     metadata: Metadata = {}
 
 

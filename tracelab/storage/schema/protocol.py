@@ -1,10 +1,12 @@
 """What the explorer can ask of a live kernel, and what it gets back."""
 
+# ruff: noqa: RUF012  (msgspec gives each row its own copy of an empty default.)
+
 from __future__ import annotations
 
 from typing import Literal, TypeAlias
 
-from tracelab.storage.schema.common import Count, Row, ValueId
+from tracelab.storage.schema.common import Count, Real, Row, ValueId
 from tracelab.storage.schema.view import Tables
 
 
@@ -50,6 +52,7 @@ class SliceRequest(Row, tag="slice"):
     starts: list[Count]
     counts: list[Count]
     axes: list[Count]
+    attention_of: Count | None = None  # An op. Its derived weights then stand in for the value.
 
 
 class SliceReply(Row):
@@ -92,6 +95,61 @@ class DiagnoseReply(Row):
     added: Count  # How many findings are new.
 
 
+class EditRow(Row):
+    """A change to a box of a tensor's elements. With no `counts` it is the whole tensor."""
+
+    value: ValueId
+    kind: Literal["zero", "mean", "scale", "noise", "patch"]
+    amount: float = 1.0  # The factor, or the noise in standard deviations of the tensor.
+    source: Count = 0  # For a patch: the number of a `PatchSource`.
+    starts: list[Count] = []
+    counts: list[Count] = []
+
+
+class EditRequest(Row, tag="edit"):
+    """Asks for a rerun with one edit."""
+
+    edit: EditRow
+
+
+class EditReply(Row):
+    payload: str  # The edited run, with its differences from the original.
+    number: Count  # Questions about the edited run give this as their `step`.
+    description: str
+
+
+class EditCodeRequest(Row, tag="edit-code"):
+    """Asks for Python code that makes the same rerun."""
+
+    edit: EditRow
+
+
+class PatchSourcesRequest(Row, tag="patch-sources"):
+    """Asks which other traces have a tensor in the place of this value."""
+
+    value: ValueId
+
+
+class PatchSource(Row):
+    number: Count
+    title: str
+
+
+class PatchSourcesReply(Row):
+    sources: list[PatchSource]
+
+
+class AttributionRequest(Row, tag="attribution"):
+    """Asks for each value's gradient × activation, for one element of a value."""
+
+    value: ValueId
+    index: list[Count]
+
+
+class AttributionReply(Row):
+    scores: dict[int, Real]
+
+
 Request: TypeAlias = (
     OpenRequest
     | RevealRequest
@@ -103,6 +161,10 @@ Request: TypeAlias = (
     | ExpressionRequest
     | GraphRequest
     | DiagnoseRequest
+    | EditRequest
+    | EditCodeRequest
+    | PatchSourcesRequest
+    | AttributionRequest
 )
 REPLIES: dict[type[Row], type[Row]] = {
     OpenRequest: Tables,
@@ -115,6 +177,10 @@ REPLIES: dict[type[Row], type[Row]] = {
     ExpressionRequest: ExpressionReply,
     GraphRequest: GraphReply,
     DiagnoseRequest: DiagnoseReply,
+    EditRequest: EditReply,
+    EditCodeRequest: ExpressionReply,
+    PatchSourcesRequest: PatchSourcesReply,
+    AttributionRequest: AttributionReply,
 }
 
 
@@ -123,7 +189,7 @@ class Question(Row):
 
     id: str
     request: Request
-    step: Count | None = None  # For a watch: the step that the request is about.
+    step: Count | None = None  # The step of a watch, or the rerun of a trace, that it is about.
 
 
 class Answer(Row):

@@ -108,6 +108,8 @@ class OpView(Row):
     opaque: str | None = None
     error: str | None = None
     rule: RuleView | None = None
+    is_edit: bool = False
+    attention: list[Count] | None = None  # The shape of the weights that can be derived.
     diff: OpDiff | None = None
 
 
@@ -247,6 +249,14 @@ class DiffEntry(Row):
     op: Count | None  # In the first run.
 
 
+class OutputChange(Row):
+    """One number of an output, without and with an edit."""
+
+    label: str
+    before: Real
+    after: Real
+
+
 class DiffVerdict(Row):
     verdict: str
     first: Count | None  # The first op that differs.
@@ -259,6 +269,7 @@ class DiffVerdict(Row):
     ranking: list[DiffEntry] = []
     structure: list[DiffEntry] = []
     more_structure: Count = 0
+    output_changes: list[OutputChange] | None = None  # Only for an edit.
 
 
 class TraceDocument(Tables, kw_only=True):
@@ -276,6 +287,8 @@ class TraceDocument(Tables, kw_only=True):
     open: list[str] = []  # The nodes that are open in the first picture.
     depth: list[DepthPoint] = []
     line_shapes: list[LineShape] = []
+    labels: list[str] = []  # Names for the positions of a sequence.
+    can_rerun: bool = False
     metadata: Metadata = {}
     diff: DiffVerdict | None = None
 

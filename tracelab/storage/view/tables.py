@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
+from tracelab.analysis.attention import weights_shape
+from tracelab.analysis.dataflow import is_op
 from tracelab.analysis.describe import argument_text
 from tracelab.analysis.modules import parameters_of
 from tracelab.analysis.nodes import Node, RecordKind
@@ -145,6 +147,8 @@ class TableBuilder:
             grad_enabled=op.grad_enabled,
             opaque=op.opaque,
             error=op.error,
+            is_edit=is_op(op, "edit"),
+            attention=weights_shape(op),
         )
         if run.gradients.passes:
             self._add_backward(op, row)

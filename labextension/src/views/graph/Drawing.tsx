@@ -4,7 +4,7 @@ import { lookup } from "../../document/document";
 import { formatShape } from "../../format";
 import type { Box, Point } from "../../graph/dot";
 import { METRICS } from "../../graph/metrics";
-import { ancestry, covers, moduleOf, nameOf } from "../../graph/tree";
+import { ancestry, covers, moduleOf, nameOf, opOf } from "../../graph/tree";
 import { reach, type Edge, type Item } from "../../graph/visible";
 import { useStore } from "../../state/context";
 import { heat } from "../plots/Plot";
@@ -146,9 +146,10 @@ function NodeBox({ item, box, label, scale, title, isSelected, isTabStop, state 
   const { id, node, isFrame, ghost } = item;
   const figure = metric && !isFrame ? METRICS[metric].of(doc, node) : undefined;
   const isBad = figure !== undefined && !Number.isFinite(figure);
-  const fill = scale && figure && !isBad ? heat(scale.position(figure)) : undefined;
+  const fill = scale && figure && !isBad ? heat(scale.position(Math.abs(figure))) : undefined;
   const severity = isBad ? "error" : label.finding?.severity;
-  const kind = isFrame ? "title" : ghost ? "ghost" : node.kind;
+  const isEdit = opOf(doc, node)?.is_edit;
+  const kind = isFrame ? "title" : ghost ? "ghost" : isEdit ? "op tl-edit" : node.kind;
   const activate = () =>
     ghost ? store.chooseIteration(ghost.repeat, ghost.iteration) : store.select(id);
   return (

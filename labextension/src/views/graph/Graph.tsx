@@ -195,6 +195,7 @@ export function Graph({ isCovered }: { isCovered: boolean }) {
       {metric && (
         <div class="tl-legend" data-legend={METRICS[metric].label}>
           {METRICS[metric].label}
+          {metric === "attribution" && ` for ${doc.attribution?.of}, by size`}
           {scale && <Ramp scale={scale} format={METRICS[metric].format} />}
           {hasBad && <Key mark="bad">NaN or inf</Key>}
           {!scale && !hasBad && ": none above zero"}

@@ -65,6 +65,7 @@ function typeOf(doc: Doc, node: Node): string {
   const [event, type] = [eventOf(doc, node), moduleOf(doc, node)?.type];
   if (event) return node.outputs.length ? "" : event.summary;
   if (node.kind === "group") return plural(lengthOf(node.ops), "op");
+  if (opOf(doc, node)?.is_edit) return "✎";
   const opaque = opOf(doc, node)?.opaque?.replace(/inlined|script/, "");
   if (opaque) return `(${opaque === "function" ? "autograd.Function" : opaque})`;
   return type === node.label ? "" : (type ?? "");

@@ -1,4 +1,5 @@
 /** One node. Its expression, output, grad_output and grad_input come first, and need no scrolling. */
+import { useState } from "preact/hooks";
 import { lengthOf, lookup, type Doc, type Node, type Op } from "../../document/document";
 import { plural } from "../../format";
 import { METRICS } from "../../graph/metrics";
@@ -9,6 +10,7 @@ import { Facts } from "../Facts";
 import { Source } from "../source/Source";
 import { Comparison } from "../verdict/Comparison";
 import { FindingCard, Headlines } from "../verdict/Findings";
+import { WhatIf, WhatIfButton } from "../whatif/WhatIf";
 import { EventFacts } from "./EventFacts";
 import { AutogradNodes, Gradients } from "./Gradients";
 import { LocalRule } from "./LocalRule";
@@ -32,6 +34,8 @@ export function Details({ node }: { node: Node }) {
   const [op, call, event] = [opOf(doc, node), callOf(doc, node), eventOf(doc, node)];
   const rows = rowsOf(doc, node);
   const places = placesOf(doc, node);
+  const [isAsking, setAsking] = useState(false);
+  const edited = event ? undefined : (rows.outputs[0]?.id ?? undefined);
   const inside = doc.findings.filter((each) => {
     const target = targetOf(each);
     return target && covers(node, target);
@@ -49,6 +53,8 @@ export function Details({ node }: { node: Node }) {
       ) : (
         (op || call || event || places.length > 0) && <Source places={places} />
       )}
+      {op?.is_edit && <p class="tl-remark">A rerun has edited this value.</p>}
+      {op?.attention && store.kernel?.isLive && <Attention op={op} node={node} />}
       {event && <EventFacts event={event} />}
       <section data-panel="forward">
         <Values
@@ -65,7 +71,11 @@ export function Details({ node }: { node: Node }) {
         onClick={() => store.set({ showStatistics: !showStatistics })}
       >
         Statistics
-      </button>
+      </button>{" "}
+      {edited !== undefined && (
+        <WhatIfButton isOpen={isAsking} onClick={() => setAsking(!isAsking)} />
+      )}
+      {isAsking && edited !== undefined && <WhatIf value={edited} />}
       {op?.rule && <LocalRule rule={op.rule} mayBroadcast={mayBroadcast(doc, op)} />}
       {op?.opaque && <p class="tl-remark">{OPAQUE[op.opaque]}</p>}
       <section data-panel="inputs">
@@ -76,6 +86,24 @@ export function Details({ node }: { node: Node }) {
       {op && <AutogradNodes op={op} />}
       {call && <Facts facts={call.metadata} name="metadata" />}
     </>
+  );
+}
+
+function Attention({ op, node }: { op: Op; node: Node }) {
+  const store = useStore();
+  const pane = {
+    value: op.outputs[0] ?? 0,
+    title: "attention weights",
+    hasExpression: false,
+    attention: { op: node.ops.start, shape: op.attention ?? [] },
+  };
+  return (
+    <p>
+      <button class="tl-link" onClick={() => store.set({ pane })}>
+        View attention weights
+      </button>{" "}
+      <span class="tl-quiet">derived</span>
+    </p>
   );
 }
 

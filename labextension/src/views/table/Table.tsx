@@ -11,7 +11,7 @@ type Column = MetricName | "module" | "class";
 export function Table() {
   const store = useStore();
   const { doc, selected } = store.state;
-  const metrics = metricsFor(doc);
+  const metrics = metricsFor(doc).filter((name) => name !== "attribution" || doc.attribution);
   const [sort, setSort] = useState<{ by: Column; sign: number }>({ by: "module", sign: 1 });
   const rows = useMemo(() => {
     const calls = Object.entries(doc.nodes).filter(([, node]) => node.kind === "call");

@@ -5,6 +5,8 @@ import { diverging } from "./colours";
 
 const MOST_ROWS = 16;
 const MOST_COLUMNS = 10;
+const MOST_LABELS = 48;
+const LABEL_PIXELS = 12;
 
 interface Props {
   data: Float64Array;
@@ -14,24 +16,29 @@ interface Props {
   /** The magnitude that gets the strongest colour. */
   limit: number;
   cursor?: [number, number];
+  rowLabels?: string[];
+  columnLabels?: string[];
   onCursor(row: number, column: number): void;
+  /** A click, or Enter. */
+  onPick(row: number, column: number): void;
 }
 
 export function Heatmap(props: Props) {
-  const { data, columns, limit, cursor, onCursor } = props;
+  const { data, columns, limit, cursor, rowLabels, columnLabels, onCursor, onPick } = props;
   const rows = data.length / columns;
 
   function onKeyDown(event: KeyboardEvent) {
     const by = { ArrowUp: [-1, 0], ArrowDown: [1, 0], ArrowLeft: [0, -1], ArrowRight: [0, 1] }[
       event.key
     ];
+    if (event.key === "Enter" && cursor) onPick(...cursor);
     if (!by) return;
     const [row = 0, column = 0] = cursor?.map((at, axis) => at + (by[axis] ?? 0)) ?? [];
     onCursor(Math.min(Math.max(row, 0), rows - 1), Math.min(Math.max(column, 0), columns - 1));
     event.preventDefault();
   }
 
-  return (
+  const heatmap = (
     <div
       class="tl-heatmap"
       tabIndex={0}
@@ -42,7 +49,7 @@ export function Heatmap(props: Props) {
       {rows > MOST_ROWS || columns > MOST_COLUMNS ? (
         <Painted {...props} />
       ) : (
-        <div class="tl-cells" style={{ gridTemplateColumns: `repeat(${columns}, auto)` }}>
+        <div class="tl-cells" style={{ gridTemplateColumns: `repeat(${columns}, 1fr)` }}>
           {Array.from(data, (number, at) => {
             const [row, column] = [Math.floor(at / columns), at % columns];
             return (
@@ -53,6 +60,7 @@ export function Heatmap(props: Props) {
                   color: Number.isNaN(number) ? "white" : "black",
                 }}
                 onPointerEnter={() => onCursor(row, column)}
+                onClick={() => onPick(row, column)}
               >
                 {formatNumber(number, 3)}
               </span>
@@ -62,15 +70,39 @@ export function Heatmap(props: Props) {
       )}
     </div>
   );
+  if (!rowLabels && !columnLabels) return heatmap;
+  return (
+    <div class="tl-labelled">
+      <span />
+      <Labels labels={columnLabels} direction="columns" />
+      <Labels labels={rowLabels} direction="rows" />
+      {heatmap}
+    </div>
+  );
 }
 
-function Painted({ data, columns, room, limit, cursor, onCursor }: Props) {
+/** The names along one side. Where there are too many, only the cursor's readout has them. */
+function Labels({ labels = [], direction }: { labels?: string[]; direction: string }) {
+  return (
+    <div class={`tl-labels tl-labels-${direction}`} data-labels={direction}>
+      {labels.length <= MOST_LABELS && labels.map((label) => <span title={label}>{label}</span>)}
+    </div>
+  );
+}
+
+const roomFor = (labels?: string[]) => (labels && labels.length <= MOST_LABELS ? LABEL_PIXELS : 0);
+
+function Painted({ data, columns, room, limit, cursor, onCursor, onPick, ...labels }: Props) {
   const canvas = useRef<HTMLCanvasElement>(null);
   const rows = data.length / columns;
   const side = Math.max(Math.min(Math.floor(room / Math.max(rows, columns)), 28), 1);
   const [width, height] = [
-    Math.max(side, Math.floor(24 / columns), 2 * Number(rows < 64)),
-    Math.max(side, Math.min(Math.floor(128 / rows), 16)),
+    Math.max(side, Math.floor(24 / columns), 2 * Number(rows < 64), roomFor(labels.columnLabels)),
+    Math.max(side, Math.min(Math.floor(128 / rows), 16), roomFor(labels.rowLabels)),
+  ];
+  const cellAt = ({ offsetX, offsetY }: MouseEvent): [number, number] => [
+    Math.min(Math.floor(offsetY / height), rows - 1),
+    Math.min(Math.floor(offsetX / width), columns - 1),
   ];
   useLayoutEffect(() => {
     const paint = canvas.current?.getContext("2d");
@@ -100,12 +132,8 @@ function Painted({ data, columns, room, limit, cursor, onCursor }: Props) {
         ref={canvas}
         width={columns * width}
         height={rows * height}
-        onPointerMove={({ offsetX, offsetY }) =>
-          onCursor(
-            Math.min(Math.floor(offsetY / height), rows - 1),
-            Math.min(Math.floor(offsetX / width), columns - 1),
-          )
-        }
+        onPointerMove={(event) => onCursor(...cellAt(event))}
+        onClick={(event) => onPick(...cellAt(event))}
       />
       {cursor && (
         <span

@@ -4,20 +4,20 @@ import type { Request } from "../../document/schema";
 import { formatNumber, formatShape, numel } from "../../format";
 import { useStore } from "../../state/context";
 import { PATIENCE_MS, WAITING, type TensorPane } from "../../state/store";
+import { copy } from "../clipboard";
+import { WhatIf, WhatIfButton } from "../whatif/WhatIf";
 import { diverging, fullLimit, robustLimit } from "./colours";
-import { Heatmap } from "./Heatmap";
-import { assign, defaultAxes, windowAround, windowCounts, type Axes } from "./slices";
+import { Panels, type Window } from "./Panels";
+import { assign, defaultAxes, labelsOf, regionsOf, windowAround, windowCounts } from "./slices";
 
-interface Window {
-  data: Float64Array;
-  starts: number[];
-  counts: number[];
-  axes: Axes;
-}
-
-export function Tensor({ value: id, title, hasExpression }: TensorPane) {
+export function Tensor({ value: id, title, hasExpression, attention }: TensorPane) {
   const store = useStore();
-  const value = store.state.doc.values[id];
+  const { doc } = store.state;
+  const own = doc.values[id];
+  const value = own && attention ? { ...own, shape: attention.shape, stats: null } : own;
+  const isForward = id >= 0 && !attention;
+  const [picked, setPicked] = useState<number[]>();
+  const [isAsking, setAsking] = useState(false);
   const shape = value?.shape.map((size) => size ?? 0) ?? [];
   const [axes, setAxes] = useState(defaultAxes(shape));
   const [wanted, setWanted] = useState(shape.map(() => 0));
@@ -55,7 +55,8 @@ export function Tensor({ value: id, title, hasExpression }: TensorPane) {
       return setMessage("The tensor is empty.");
     let isCurrent = true;
     const order = [axes.panels, axes.rows, axes.columns].filter((dim) => dim !== undefined);
-    void ask({ type: "slice", value: stored, starts, counts, axes: order }).then((reply) => {
+    const box = { starts, counts, axes: order, attention_of: attention?.op ?? null };
+    void ask({ type: "slice", value: stored, ...box }).then((reply) => {
       const bytes = reply?.buffers[0];
       if (!bytes || !isCurrent) return;
       const data = new Float64Array(
@@ -76,12 +77,7 @@ export function Tensor({ value: id, title, hasExpression }: TensorPane) {
   async function copyExpression() {
     const text = (await ask({ type: "expression", value: id }))?.row.text;
     if (!text) return;
-    // A page that is not served over HTTPS or from localhost has no clipboard.
-    const copied = await navigator.clipboard?.writeText(text).then(
-      () => true,
-      () => false,
-    );
-    setMessage(`${copied ? "Copied" : "Copy this"}: ${text}`);
+    setMessage(`${await copy(text)}: ${text}`);
   }
 
   const limitOf = isRobust ? robustLimit : fullLimit;
@@ -108,10 +104,27 @@ export function Tensor({ value: id, title, hasExpression }: TensorPane) {
         {hasExpression && store.kernel?.isLive && (
           <button onClick={copyExpression}>Copy expression</button>
         )}
+        {isForward && <WhatIfButton isOpen={isAsking} onClick={() => setAsking(!isAsking)} />}
         <button ref={close} onClick={() => store.set({ pane: "graph" })}>
           Close
         </button>
       </div>
+      {attention && (
+        <p class="tl-remark">
+          Derived: the fused op keeps no weights, so these are computed from its queries, keys and
+          mask. Each row is a query.
+        </p>
+      )}
+      {isAsking && (
+        <WhatIf value={id} regions={regionsOf(shape, { starts, counts, axes }, picked)} />
+      )}
+      {isForward && doc.can_rerun && store.kernel?.isLive && (picked ?? !shape.length) && (
+        <p>
+          <button onClick={() => store.attribute(id, picked ?? [], title)}>
+            Colour by gradient × activation for [{picked?.join(", ")}]
+          </button>
+        </p>
+      )}
       <div class="tl-controls tl-wrap">
         {shape.length > 1 &&
           (["rows", "columns", "panels"] as const).slice(0, shape.length).map((role) => (
@@ -163,7 +176,9 @@ export function Tensor({ value: id, title, hasExpression }: TensorPane) {
           limit={limit}
           ownLimit={ownLimit}
           cursor={cursor}
+          labels={labelsOf(shape, doc.labels)}
           onCursor={setCursor}
+          onPick={setPicked}
           isSingle={value.dtype !== "float64"}
         />
       )}
@@ -193,82 +208,5 @@ export function Tensor({ value: id, title, hasExpression }: TensorPane) {
       </span>
       <code role="status">{message}</code>
     </div>
-  );
-}
-
-/** The shortest text that reads back as the very same number. */
-function exactly(number: number, isSingle: boolean): string {
-  if (!Number.isFinite(number)) return formatNumber(number);
-  for (let digits = 1; isSingle && !Number.isInteger(number) && digits < 10; digits++) {
-    if (Math.fround(Number(number.toPrecision(digits))) === number)
-      return number.toPrecision(digits);
-  }
-  return String(number);
-}
-
-interface PanelProps {
-  window: Window;
-  limit: number;
-  /** Gives each panel a limit of its own. */
-  ownLimit?: (data: Float64Array) => number;
-  isSingle: boolean;
-  cursor?: number[];
-  onCursor(index: number[]): void;
-}
-
-function Panels({
-  window: { data, starts, counts, axes },
-  limit,
-  ownLimit,
-  isSingle,
-  cursor,
-  onCursor,
-}: PanelProps) {
-  const dims = [axes.panels, axes.rows, axes.columns];
-  const [panels = 1, rows = 1, columns = 1] = dims.map((dim) => counts[dim ?? -1]);
-  const isInside = cursor?.every(
-    (at, dim) => at >= (starts[dim] ?? 0) && at < (starts[dim] ?? 0) + (counts[dim] ?? 1),
-  );
-  const [panel = 0, row = 0, column = 0] = dims.map(
-    (dim = -1) => (cursor?.[dim] ?? 0) - (starts[dim] ?? 0),
-  );
-  const under = isInside ? data[(panel * rows + row) * columns + column] : undefined;
-  const parts = useMemo(
-    () =>
-      Array.from({ length: panels }, (_, at) => {
-        const part = data.subarray(at * rows * columns, (at + 1) * rows * columns);
-        return { data: part, limit: ownLimit?.(part) ?? limit };
-      }),
-    [data, limit, ownLimit],
-  );
-  const point = (offsets: number[]) =>
-    onCursor(starts.map((start, dim) => start + (offsets[dims.indexOf(dim)] ?? 0)));
-  return (
-    <>
-      <code class="tl-readout" aria-live="polite" data-readout>
-        {under === undefined
-          ? "Point at a cell, or use the arrow keys, for its exact value."
-          : `[${cursor?.join(", ")}] = ${exactly(under, isSingle)}`}
-      </code>
-      <div class="tl-panels">
-        {parts.map((part, at) => (
-          <figure>
-            <Heatmap
-              {...part}
-              columns={columns}
-              room={panels > 4 ? 128 : panels > 1 ? 250 : 440}
-              cursor={isInside && panel === at ? [row, column] : undefined}
-              onCursor={(...cell) => point([at, ...cell])}
-            />
-            {axes.panels !== undefined && (
-              <figcaption>
-                {`dim ${axes.panels} = ${(starts[axes.panels] ?? 0) + at}`}
-                {ownLimit && `, ±${formatNumber(part.limit, 3)}`}
-              </figcaption>
-            )}
-          </figure>
-        ))}
-      </div>
-    </>
   );
 }

@@ -48,3 +48,36 @@ export function windowAround(index: number[], shape: number[], counts: number[])
     return Math.max(Math.min(at - (count >> 1), (shape[dim] ?? 0) - count), 0);
   });
 }
+
+/**
+ * For each dimension, the labels if it runs over the positions. Only its size tells, and a batch or
+ * the heads may have that size too. So of several, those count where positions usually are.
+ */
+export function labelsOf(shape: number[], labels: string[]): (string[] | undefined)[] {
+  const fitting = shape.flatMap((size, dim) => (size === labels.length ? dim : []));
+  const usual = fitting.filter((dim) => dim >= shape.length - 2);
+  const dims = usual.length ? usual : fitting.slice(-1);
+  return shape.map((_, dim) => (dims.includes(dim) ? labels : undefined));
+}
+
+/** The parts that an edit can be limited to: the window, and those around a clicked element. */
+export function regionsOf(
+  shape: number[],
+  { starts, counts, axes }: { starts: number[]; counts: number[]; axes: Axes },
+  picked?: number[],
+) {
+  const around = (name: string, ...whole: (number | undefined)[]) => ({
+    name: `the clicked ${name}`,
+    starts: shape.map((_, dim) => (whole.includes(dim) ? 0 : (picked?.[dim] ?? 0))),
+    counts: shape.map((size, dim) => (whole.includes(dim) ? size : 1)),
+  });
+  const isPart = counts.some((count, dim) => count !== shape[dim]);
+  return [
+    ...(isPart ? [{ name: "the slice in view", starts, counts }] : []),
+    ...(picked && axes.panels !== undefined ? [around("panel", axes.rows, axes.columns)] : []),
+    ...(picked && axes.rows !== undefined
+      ? [around("row", axes.columns), around("column", axes.rows)]
+      : []),
+    ...(picked ? [around("element")] : []),
+  ];
+}

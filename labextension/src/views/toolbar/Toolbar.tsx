@@ -18,6 +18,18 @@ export function Toolbar({ isFullSize, onFullSize }: Props) {
     const count = doc.findings.filter((finding) => finding.severity === severity).length;
     if (count) facts.push(plural(count, severity));
   }
+
+  /** Gradient × activation needs an element, which the user picks in the output's viewer. */
+  function colourBy(name: MetricName | undefined) {
+    if (name !== "attribution" || doc.attribution) return store.set({ metric: name });
+    const value = Object.values(doc.nodes).find(({ kind }) => kind === "output")?.outputs[0];
+    const notice = "Click an element of a tensor, and then “Colour by gradient × activation”.";
+    store.set({
+      notice,
+      ...(value !== undefined && { pane: { value, title: "output", hasExpression: true } }),
+    });
+  }
+
   return (
     <div class="tl-toolbar">
       <div class="tl-heading">
@@ -36,9 +48,7 @@ export function Toolbar({ isFullSize, onFullSize }: Props) {
       <select
         aria-label="Colour by"
         value={metric ?? ""}
-        onChange={({ currentTarget }) =>
-          store.set({ metric: (currentTarget.value || undefined) as MetricName })
-        }
+        onChange={({ currentTarget }) => colourBy((currentTarget.value || undefined) as MetricName)}
       >
         <option value="">Colour by…</option>
         {metricsFor(doc).map((name) => (

@@ -1,7 +1,7 @@
 /** A diff's answer, and how one op compares with its partner in the second run. */
 import { inSpan } from "../../document/document";
 import { framesOf, rangeOf, shortName, type Range } from "../../document/ranges";
-import type { DiffEntry, DiffVerdict } from "../../document/schema";
+import type { DiffEntry, DiffVerdict, OutputChange } from "../../document/schema";
 import { formatNumber } from "../../format";
 import { useStore } from "../../state/context";
 import { Excerpt } from "../source/Excerpt";
@@ -17,6 +17,7 @@ export function Answer({ diff }: { diff: DiffVerdict }) {
   return (
     <div data-panel="diff">
       <h3 class={isSound ? "tl-healthy" : ""}>{diff.outputs}</h3>
+      {diff.output_changes && <OutputChanges changes={diff.output_changes} />}
       {diff.agreement && <Entry {...diff.agreement} />}
       {diff.parting && <p class="tl-remark tl-warning">{diff.parting}</p>}
       <Sides sides={diff.sides.map(({ title, site }) => ({ title, range: rangeOf(doc, site) }))} />
@@ -53,6 +54,27 @@ export function OtherDifferences({ diff }: { diff: DiffVerdict }) {
   );
 }
 
+function OutputChanges({ changes }: { changes: OutputChange[] }) {
+  return (
+    <table class="tl-table tl-changes" data-panel="outputs">
+      <tr>
+        <th>output</th>
+        <th>before</th>
+        <th>after</th>
+      </tr>
+      {changes.map(({ label, before, after }) => (
+        <tr>
+          <td>
+            <code>{label}</code>
+          </td>
+          <td>{formatNumber(before)}</td>
+          <td>{formatNumber(after)}</td>
+        </tr>
+      ))}
+    </table>
+  );
+}
+
 function Entry({ text, op }: DiffEntry) {
   const store = useStore();
   if (op === null) return <p>{text}</p>;
@@ -73,12 +95,19 @@ export function Comparison() {
   );
   const inside = ops.filter(({ diff }) => diff);
   const op = inside.find(({ diff }) => diff?.reason ?? diff?.extra) ?? inside.at(-1);
-  if (!op?.diff) {
+  if (!op?.diff || state.doc.diff?.output_changes) {
+    const isEdited = Boolean(state.doc.diff?.output_changes);
+    const change = node?.error
+      ? `changes this by a relative ${formatNumber(node.error, 3)}`
+      : "leaves this as it was";
+    const remark = isEdited
+      ? `The edit ${change}.`
+      : "No op of the second run was paired with this.";
     const range = framesOf(state.doc, ops.at(-1)?.stack)[0];
     return (
       <div data-panel="diff">
         {range && <Excerpt range={range} />}
-        {node && <p class="tl-remark">No op of the second run was paired with this.</p>}
+        {node && !ops.at(-1)?.is_edit && <p class="tl-remark">{remark}</p>}
       </div>
     );
   }

@@ -1,0 +1,189 @@
+"""Answers the explorer's requests that run a trace's code again."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import NamedTuple
+
+import torch
+
+from tracelab.analysis.describe import count_text, short_name
+from tracelab.analysis.diff.alignment import partners
+from tracelab.analysis.diff.outcome import Outcome, results_of
+from tracelab.analysis.diff.structure import compare_structure
+from tracelab.capture.session import Session
+from tracelab.display import diff_text, offered_edits
+from tracelab.display.comparisons import DiffAnswers
+from tracelab.display.expressions import expression_for, variable_for, variable_holding
+from tracelab.display.requests import Answers, Reply
+from tracelab.records import Run, ValueRecord
+from tracelab.rerun.attribution import attribute
+from tracelab.rerun.edits import Addresses
+from tracelab.rerun.what_if import Rerun, rerun
+from tracelab.storage.schema import protocol
+from tracelab.storage.schema.common import to_real
+from tracelab.storage.schema.view import DiffVerdict, OutputChange, TraceDocument
+from tracelab.storage.view.tables import TableBuilder
+from tracelab.tensors.layouts import is_plain
+
+_MOST_SOURCES = 12
+_MOST_OUTPUTS, _MOST_NUMBERS = 3, 4
+
+
+class Traces(NamedTuple):
+    """How a view reaches the traces of this process, without holding any."""
+
+    trace_of: Callable[[Run], object]
+    session_of: Callable[[Run], Session | None]
+    live_runs: Callable[[], list[Run]]  # Oldest first.
+
+
+class WhatIf:
+    """Serves one run. Of its reruns, only the newest stays."""
+
+    def __init__(self, run: Run, traces: Traces) -> None:
+        self.run, self.traces = run, traces
+        self._count = 0
+        self._newest: Answers | None = None
+
+    def answers_for(self, number: int) -> Answers:
+        if self._newest is None or number != self._count:
+            raise ValueError("A newer rerun has replaced this one.")
+        return self._newest
+
+    def answer(self, request: protocol.Request) -> Reply | None:
+        """None for a request of another kind."""
+        match request:
+            case protocol.EditRequest(edit=edit):
+                return Reply(self._rerun(edit))
+            case protocol.EditCodeRequest(edit=edit):
+                return Reply(protocol.ExpressionReply(self._code(edit)))
+            case protocol.PatchSourcesRequest(value=index):
+                return Reply(protocol.PatchSourcesReply(self._sources(self.run.value(index))))
+            case protocol.AttributionRequest(value=index, index=element):
+                scores = attribute(self._session(), self.run.value(index), element)
+                return Reply(protocol.AttributionReply({k: to_real(n) for k, n in scores.items()}))
+        return None
+
+    def _rerun(self, row: protocol.EditRow) -> protocol.EditReply:
+        session, value = self._session(), self.run.value(row.value)
+        source = self._source(row)
+        patch = source and partners(self.run, source, [value])[0].tensor
+        edit = Addresses(session.conditions).edit(value, offered_edits.function_of(row, patch))
+        self._newest = None
+        done = rerun(session, [edit])
+        self._newest = _EditAnswers(done, self.run, partial(self.traces.trace_of, done.session.run))
+        self._count += 1
+        title = self._title(source) if source else ""
+        description = offered_edits.description_of(row, short_name(self.run, value), title)
+        return protocol.EditReply(self._newest.summary(), self._count, description)
+
+    def _code(self, row: protocol.EditRow) -> str:
+        trace, value, patch = self.traces.trace_of(self.run), self.run.value(row.value), None
+        if source := self._source(row):
+            (partner,) = partners(self.run, source, [value])
+            patch = expression_for(self.traces.trace_of(source), source, partner)
+        target = expression_for(trace, self.run, value)
+        return offered_edits.code_of(row, variable_for(trace), target, patch)
+
+    def _sources(self, value: ValueRecord) -> list[protocol.PatchSource]:
+        found = []
+        for run in [each for each in self.traces.live_runs() if each is not self.run][::-1][
+            :_MOST_SOURCES
+        ]:
+            with suppress(ValueError):
+                if partners(self.run, run, [value])[0].tensor is not None:
+                    found.append(protocol.PatchSource(id(run), self._title(run)))
+        return found
+
+    def _source(self, row: protocol.EditRow) -> Run | None:
+        found = next((run for run in self.traces.live_runs() if id(run) == row.source), None)
+        if row.kind == "patch" and found is None:
+            raise ValueError("The trace to patch from is gone.")
+        return found if row.kind == "patch" else None
+
+    def _title(self, run: Run) -> str:
+        name = variable_holding(self.traces.trace_of(run))
+        return f"{name} ({run.title})" if name else run.title
+
+    def _session(self) -> Session:
+        if (session := self.traces.session_of(self.run)) is None:
+            raise ValueError(
+                "This older trace has let go of its model. Run the cell again, "
+                "or keep the trace in a variable: t = %trace -o …"
+            )
+        return session
+
+
+class _EditAnswers(DiffAnswers):
+    """The edited run, laid against the original."""
+
+    def __init__(self, done: Rerun, original: Run, get_trace: Callable[[], object]) -> None:
+        run = done.session.run
+        outcome = compare_structure(run, original, 0, 0)
+        outcome.backward, outcome.notes = [], [done.difference.message] if done.difference else []
+        super().__init__(run, original, get_trace, outcome)
+        self._edit_op = done.first_edit
+
+    def _verdict(self, builder: TableBuilder) -> DiffVerdict:
+        changed = count_text(sum(each.gap.differs for each in self.outcome.forward), "op")
+        outputs = _outputs_sentence(self.outcome)
+        verdict = DiffVerdict(f"{outputs} The edit changes {changed}.", self._edit_op, outputs)
+        verdict.outputs_differ, verdict.notes = True, self.outcome.notes
+        structure = (c for c in self.outcome.forward if diff_text.is_structural(c))
+        verdict.structure = [
+            self._entry(c) for c in structure if not c.a or c.a.index != self._edit_op
+        ][:20]
+        pairs = zip(results_of(self.other), results_of(self.run), strict=False)
+        names = [*self.other.output_names, *["loss"] * _MOST_OUTPUTS]
+        verdict.output_changes = [
+            change
+            for (old, new), name in list(zip(pairs, names, strict=False))[:_MOST_OUTPUTS]
+            for change in _changes(name, old, new)
+        ]
+        return verdict
+
+    def extend_document(self, builder: TableBuilder, document: TraceDocument) -> None:
+        super().extend_document(builder, document)
+        document.findings = [each for each in document.findings if each.severity == "error"]
+
+
+def _outputs_sentence(outcome: Outcome) -> str:
+    differs, error, _ = outcome.outputs
+    if error is None:
+        return diff_text.outputs_sentence(outcome)
+    return (
+        f"The outputs change by a relative {error:.2g}."
+        if differs
+        else "The outputs do not change."
+    )
+
+
+def _changes(name: str, old: ValueRecord, new: ValueRecord) -> list[OutputChange]:
+    """The elements that change most. For scores, also the winner of the last row."""
+    before, after = old.tensor, new.tensor
+    if before is None or after is None or old.shape != new.shape or not old.numel:
+        return []
+    if not is_plain(before) or before.is_complex():
+        return []
+    before, after = before.cpu().double(), after.cpu().double()
+    moved = (after - before).abs().nan_to_num(torch.inf).flatten()
+    places = range(old.numel) if old.numel <= _MOST_NUMBERS else moved.topk(_MOST_NUMBERS).indices
+    changes = []
+    if old.numel > _MOST_NUMBERS and before.dim() > 1 and before.shape[-1] > 1:
+        row = ", ".join(["-1"] * (before.dim() - 1))
+        winners = (int(each.flatten(0, -2)[-1].argmax()) for each in (before, after))
+        changes.append(OutputChange(f"{name}[{row}].argmax()", *winners))
+    for place in places:
+        index = (
+            tuple(int(at) for at in torch.unravel_index(torch.as_tensor(place), before.shape))
+            if before.dim()
+            else ()
+        )
+        label = f"{name}{list(index)}" if index else name
+        changes.append(
+            OutputChange(label, to_real(float(before[index])), to_real(float(after[index])))
+        )
+    return changes

@@ -1,0 +1,143 @@
+"""An edit, the place where it is made, and how it changes a tensor."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from numbers import Number
+from types import CodeType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tracelab.analysis.dataflow import is_op
+from tracelab.analysis.describe import dtype_text, op_text, shape_text, value_text
+from tracelab.capture.conditions import Conditions
+from tracelab.capture.source.ranges import CallerCode
+from tracelab.records import EventKind, OpRecord, Stack, ValueRecord
+
+Replacement = Callable[[Tensor], Any] | Tensor | Number
+
+
+class Site(NamedTuple):
+    """What an op has in common with its twin in another run, even if branches went another way."""
+
+    qualified: str
+    expression: object  # The user's code object, and a range in it.
+    module: int | None  # The `id` of the innermost module that outlives the run.
+
+
+class Address(NamedTuple):
+    site: Site
+    nth: int  # Among the ops at that site.
+    output: int
+
+
+@dataclass(frozen=True, eq=False)
+class Edit:
+    """A tensor as the target is an input or a parameter."""
+
+    target: Address | Tensor
+    replacement: Replacement
+    name: str  # Of the target, for messages.
+
+    @property
+    def summary(self) -> str:
+        given = self.replacement
+        if callable(given):
+            return str(getattr(given, "__name__", type(given).__name__))
+        return "a tensor" if isinstance(given, Tensor) else repr(given)
+
+    def apply(self, tensor: Tensor) -> Tensor:
+        """The result has the strides and the dtype of `tensor`, and stays in its graph."""
+        given: Any = self.replacement
+        if callable(given):
+            given = given(copy := tensor.clone())
+            given = copy if given is None else given  # It has written to its argument.
+        if isinstance(given, Number):
+            given = torch.tensor(given, dtype=_dtype_for(given, tensor), device="cpu")
+        if not isinstance(given, Tensor):
+            raise TypeError(f"The edit of {self.name} gave a {type(given).__name__}, not a tensor.")
+        if given.dim() and given.shape != tensor.shape:
+            raise ValueError(
+                f"The edit of {self.name} has the shape {shape_text(given.shape)}, and the value "
+                f"has {shape_text(tensor.shape)}. To repeat a smaller tensor, use expand_as."
+            )
+        if not torch.can_cast(given.dtype, tensor.dtype):
+            raise TypeError(
+                f"The edit of {self.name} is {dtype_text(given.dtype)}, which its "
+                f"{dtype_text(tensor.dtype)} cannot hold."
+            )
+        return tensor.clone().copy_(given) if tensor.layout == torch.strided else given
+
+
+class Addresses:
+    """Turns the values of a finished run into targets for another."""
+
+    def __init__(self, conditions: Conditions) -> None:
+        self.conditions = conditions
+        self.run = run = conditions.run
+        is_remade = any(event.kind == EventKind.CONSTRUCT for event in run.events)
+        lasting = {each.path for each in run.modules if each.registered and not is_remade}
+        self._ids = {p: id(s.module) for p, s in conditions.modules.items() if p in lasting}
+        self.modules = frozenset(self._ids.values())
+
+    def edit(self, value: ValueRecord, replacement: Replacement) -> Edit:
+        """Raises ValueError for a value that no second run makes in the same way."""
+        run = self.run
+        while value.producer is not None and is_op(run.ops[value.producer], "edit"):
+            value = run.ops[value.producer].inputs[0]
+        if value.role == "gradient":
+            raise ValueError("A gradient cannot be edited. Edit the value that it belongs to.")
+        if value.producer is None and value.index in self.conditions.externals:
+            return Edit(self.conditions.live_tensor(value), replacement, value_text(run, value))
+        op = None if value.producer is None else run.ops[value.producer]
+        if op is None or op not in self._counts or value.role == "number":
+            raise ValueError(
+                f"{value_text(run, value)} cannot be edited: tracelab did not see it being made."
+            )
+        address = Address(self.site_of(op), self._counts[op], op.outputs.index(value))
+        return Edit(address, replacement, op_text(run, op))
+
+    def site_of(self, op: OpRecord) -> Site:
+        around = (self._ids.get(call.module.path) for call in self.run.enclosing(op.call))
+        return Site(op.qualified, expression_of(op.stack), next(filter(None, around), None))
+
+    def innermost(self, modules: Iterable[object]) -> int | None:
+        """`modules` are running, innermost first."""
+        return next((id(module) for module in modules if id(module) in self.modules), None)
+
+    @cached_property
+    def _counts(self) -> dict[OpRecord, int]:
+        seen, counts = Counter[Site](), {}
+        for op in self.run.ops:
+            if op.outputs and op.func is not None and not is_op(op, "edit"):
+                counts[op] = seen[site := self.site_of(op)]
+                seen[site] += 1
+        return counts
+
+
+def expression_of(stack: Stack) -> object:
+    """None for an op that the traced module ran with no code of the user's around it."""
+    if stack is None or isinstance(stack[0], CallerCode) or not hasattr(stack[0], "code"):
+        return None
+    return expression_at(stack[0].code, stack[1])
+
+
+def expression_at(code: CodeType, offset: int) -> object:
+    """An offset would not do: it moves when Python specialises the instruction."""
+    return id(code), _positions(code)[offset // 2]
+
+
+@lru_cache(256)
+def _positions(code: CodeType) -> list[Any]:
+    return list(code.co_positions())
+
+
+def _dtype_for(number: Any, tensor: Tensor) -> torch.dtype:
+    """0 fits any dtype, and 0.5 only one that can hold it."""
+    is_whole = not isinstance(number, complex) and float(number).is_integer()
+    return tensor.dtype if is_whole else torch.result_type(tensor, number)
