@@ -11,6 +11,7 @@ import torch
 from oracle import assert_bit_equal
 from torch import nn
 from torch.nn import functional as F
+from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.utils.checkpoint import checkpoint
 
 import tracelab
@@ -120,6 +121,96 @@ def test_writes_whose_result_the_code_does_not_use():
     whole, row = (op.outputs[0] for op in t.ops if op.name in ("add_", "mul_"))
     assert t.rerun({whole: 1}).output.tolist() == [[3] * 4] + [[1] * 4] * 5
     assert torch.equal(t.rerun({row: 0}).output, run(X).index_fill(0, torch.tensor(0), 0))
+
+
+def test_a_view_that_the_code_writes_through_stays_a_view():
+    def run(x):
+        h = x * 2
+        h[:, :2][0].add_(1)
+        return h
+
+    t = trace(run, X)
+    assert torch.equal(t.rerun({t.ops[1]: lambda view: view}).output, t.output)
+    expected = run(X.index_fill(1, torch.arange(2), 0))
+    assert torch.equal(t.rerun({t.ops[1]: 0}).output, expected)
+    assert t.sweep([t.ops[1]], 0, torch.sum).values[0] == expected.sum()
+
+
+def test_a_module_that_passes_its_input_on_is_edited_for_its_own_users():
+    model = nn.ModuleDict({"layer": nn.Linear(4, 4), "skip": nn.Identity()})
+
+    def run(x):
+        h = model.skip(x).exp()
+        return model.layer(h) + model.skip(h)
+
+    t = trace(run, X)
+    second, expected = t.calls[-1], model.layer(X.exp())
+    edited = t.rerun({second: 0})
+    assert torch.equal(edited.output, expected)
+    assert [op.name for op in edited.ops] == ["exp", "linear", "edit", "add"]
+    assert t.sweep([second], 0, torch.sum).values[0] == expected.sum()
+
+
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_an_edit_that_leads_to_an_update_is_refused_and_leaves_no_mark(by_hand):
+    model = build()
+    optimizer = torch.optim.Adam(model.parameters())
+    model(X).sum().backward()
+
+    def run(x):
+        if (loss := model(x).sum()) > 500:
+            loss.backward()
+            model[0].weight.data.sub_(1) if by_hand else optimizer.step()
+        return loss
+
+    t, before = trace(run, X), state_of(model)
+    with pytest.raises(RuntimeError, match=r"branch.*updates the weights"):
+        t.rerun({t["6"]: 100})
+    with pytest.raises(RuntimeError, match=r"branch.*updates the weights"):
+        t.sweep([t["6"]], 100, float)
+    assert_bit_equal(state_of(model), before)
+    assert not optimizer.state
+
+
+def test_flags_and_the_gradient_of_an_edit_s_own_tensor_stay_as_they_were():
+    model, gain = build(), torch.ones((), requires_grad=True)
+    t = trace(lambda x: (model(x).sum().backward(), model.requires_grad_(False)), X)
+    model.requires_grad_(True)
+    t.rerun({t["0"]: lambda h: h * gain})
+    t.sweep([t["0"]], lambda h: h * gain, lambda _: 0)
+    assert gain.grad is None and model[0].weight.requires_grad
+
+
+def test_state_that_the_code_makes_or_rebinds():
+    class Centre(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("mean", torch.zeros(4))
+            self.count = 0
+
+        def forward(self, x):
+            self.count += 1
+            self.mean = self.mean + x.mean(0)
+            return nn.Linear(4, 2)(x - self.mean / self.count)
+
+    t = trace(model := Centre(), X)
+    assert torch.equal(t.rerun({}).output, t.output)
+    assert model.count == 1 and torch.equal(model.mean, X.mean(0))
+
+
+def test_the_baseline_has_the_weights_as_they_are_now():
+    t = trace(model := build().eval(), X)
+    model[6].bias.data += 1
+    swept = t.sweep([t["0"]], lambda h: h, torch.sum)
+    assert swept.baseline == swept.values[0] == model(X).sum()
+
+
+def test_the_error_of_an_edit_gets_past_an_operator():
+    t = trace(lambda x: x @ x.T, X)
+    with pytest.raises(TypeError, match="gave a str"):
+        t.rerun({t.ops[-1]: str})
+    with pytest.raises(TypeError, match="gave a str"):
+        t.sweep([t.ops[-1]], str, torch.sum)
 
 
 def test_branches_follow_the_new_values():
@@ -285,6 +376,14 @@ def test_attention_with_a_scale_grouped_heads_and_a_blind_query():
         F.scaled_dot_product_attention, (q, k, identity, mask), {"scale": 2.0, "enable_gqa": True}
     )
     torch.testing.assert_close(t.ops[0].attention(), t.output)
+
+
+@pytest.mark.parametrize("make_mask", [causal_lower_right, causal_upper_left])
+def test_attention_with_a_mask_that_holds_no_data(make_mask):
+    q, k, identity = torch.randn(1, 1, 2, 8), torch.randn(1, 1, 4, 8), torch.eye(4)[None, None]
+    t = trace(F.scaled_dot_product_attention, (q, k, identity, make_mask(2, 4)))
+    with pytest.raises(ValueError, match="do not give this op's result"):
+        t.ops[-1].attention()
 
 
 @pytest.mark.parametrize("norm_first", [False, True])

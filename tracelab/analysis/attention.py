@@ -40,9 +40,34 @@ def attention_of(op: OpRecord) -> Attention:
         query, key = query.to(op.autocast[1]), key.to(op.autocast[1])
     dtype = torch.promote_types(query.dtype, torch.float32)
     query, key = query.to(dtype), key.to(dtype)
-    if argument(op, "enable_gqa") and query.dim() > 2:
-        key = key.repeat_interleave(query.size(-3) // key.size(-3), -3)
-    return _attend(query, key, mask, argument(op, "scale"), argument(op, "is_causal"))
+    key = _for_each_head(op, key, query)
+    attention = _attend(query, key, mask, argument(op, "scale"), argument(op, "is_causal"))
+    if mask is not None and not argument(op, "dropout_p"):
+        _check_result(op, attention.weights)
+    return attention
+
+
+def _for_each_head(op: OpRecord, shared: Tensor, like: Tensor) -> Tensor:
+    if argument(op, "enable_gqa") and like.dim() > 2:
+        return shared.repeat_interleave(like.size(-3) // shared.size(-3), -3)
+    return shared
+
+
+def _check_result(op: OpRecord, weights: Tensor) -> None:
+    """A mask's meaning need not be in its data: `causal_lower_right` makes one that has none."""
+    value = operand(op, "value")
+    values, result = value and value.tensor, op.outputs[0].tensor if op.outputs else None
+    if values is None or result is None or not result.isfinite().all() or not result.numel():
+        return
+    values = _for_each_head(op, values.to(weights), weights)
+    with torch.autocast("cpu", enabled=False):
+        derived = weights @ values
+    margin = max(16 * torch.finfo(result.dtype).eps, 1e-2) * values.abs().max().item()
+    if derived.shape != result.shape or not torch.allclose(derived, result.to(derived), 0, margin):
+        raise ValueError(
+            "Weights derived from the kept mask do not give this op's result, so they would be "
+            "wrong. The masks of torch.nn.attention.bias, for one, hold no data to derive from."
+        )
 
 
 def weights_shape(op: OpRecord) -> list[Any] | None:

@@ -85,12 +85,15 @@ class Trace:
 
     @property
     def gradients(self) -> str | None:
-        """Where the gradients come from: "probe", "backward", or None if there are none."""
+        """ "backward" for your own pass, "probe" for tracelab's trial pass, or else None."""
         return self._run.gradients.kind
 
     @property
     def metadata(self) -> dict[str, Any]:
-        """Your own notes, with the torch version, device, time and training mode."""
+        """Your own notes, with the torch version, device, time and training mode.
+
+        Raises TypeError for an item that JSON cannot hold.
+        """
         return self._run.metadata
 
     @metadata.setter
@@ -98,7 +101,10 @@ class Trace:
         self._run.metadata = Metadata(items)
 
     def __getitem__(self, key: str | tuple[str, int]) -> Call:
-        """`t["encoder.0"]` is that module's first call, and `t["cell", 2]` is its third."""
+        """`t["encoder.0"]` is that module's first call, and `t["cell", 2]` is its third.
+
+        Raises KeyError if no such module ran, and IndexError if it ran less often.
+        """
         path, nth = key if isinstance(key, tuple) and len(key) == 2 else (key, 0)
         if not isinstance(path, str) or not isinstance(nth, int):
             raise TypeError(f'Index a trace as t["path"] or t["path", n], not with {key!r}.')
@@ -128,12 +134,16 @@ class Trace:
         return [call for call in self.calls if call.path in paths]
 
     def __contains__(self, path: object) -> bool:
+        """Whether a module with this path ran."""
         return any(call.module.path == path for call in self._run.calls)
 
     __iter__ = None
 
     def backward(self) -> None:
-        """Run the probe now. It leaves `.grad`, buffers and the random state as they are."""
+        """Run a trial backward pass now. It leaves `.grad`, buffers and the random state alone.
+
+        Raises RuntimeError if no output needs gradients, or if the trace was loaded.
+        """
         probe = self._live("run a backward pass").probe
         if probe is None:
             raise RuntimeError("There is no output to start from: the run did not reach its end.")
@@ -209,45 +219,62 @@ class Trace:
         An interrupt keeps what is done. It raises as `rerun` does.
         """
         __tracebackhide__ = True
-        return what_if.sweep(self._live("run again"), self.output, values, edit, metric, dim)
+        return what_if.sweep(self._live("run again"), values, edit, metric, dim)
 
     def save(self, path: FilePath, *, tensors: bool = True) -> Path:
-        """Write a trace file. `{rank}` in the path becomes this process's rank."""
+        """Write a trace file. `{rank}` in the path becomes this process's rank.
+
+        tensors: False leaves the tensors out, and keeps their statistics.
+
+        Raises OSError if it cannot be written. A file that was there then stays whole.
+        """
         from tracelab.storage import archive, file
 
         file.write(target := archive.expand(path), *file.prepare(self._run, tensors))
         return target
 
     def to_html(self, path: FilePath) -> Path:
-        """Write the explorer as one file that works offline."""
+        """Write the explorer as one file that works offline. Raises OSError if it cannot."""
         from tracelab.display.page import write_page
 
         return write_page(self._run, path)
 
     def to_graphviz(self, depth: int | None = None) -> graphviz.Digraph:
-        """The graph, with modules open to `depth`. The default is the explorer's first picture."""
+        """The graph, with modules open to `depth`. The default is the explorer's first picture.
+
+        Raises ValueError for a negative depth.
+        """
         from tracelab.export.dot import to_graphviz
 
         return to_graphviz(self._run, depth)
 
     def to_tensorboard(self, logdir: FilePath) -> None:
-        """Write the graph for TensorBoard's Graphs page. Needs the `tensorboard` extra."""
+        """Write the graph for TensorBoard's Graphs page.
+
+        Raises ImportError without the `tensorboard` extra.
+        """
         from tracelab.export.tensorboard import write_graph
 
         write_graph(self._run, logdir)
 
     def to_pandas(self, rows: str = "calls") -> Any:
-        """A DataFrame with a row for each module call, or with "ops" for each op. Needs pandas."""
+        """A DataFrame with a row for each module call, or with "ops" for each op.
+
+        Raises ImportError without pandas, and ValueError for other `rows`.
+        """
         return to_pandas(self._owner, rows)
 
     def to_fx(self) -> GraphModule:
-        """The ops as a GraphModule that shares the model's parameters."""
+        """The ops as a GraphModule that shares the model's parameters.
+
+        Raises ReplayError if they could not give what the code gives.
+        """
         from tracelab.rerun.fx import to_fx
 
         return to_fx(self._live("be replayed", ReplayError).conditions)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """Run the recorded ops on new inputs. Raises ReplayError if a guard finds a change."""
+        """Run the recorded ops on new inputs. Raises ReplayError if the code might now differ."""
         return self._replay(*args, **kwargs)
 
     @cached_property

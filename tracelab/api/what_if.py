@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import warnings
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from numbers import Number
 from typing import Any
 
@@ -49,14 +50,11 @@ def edits_of(session: Session, given: Any) -> list[Edit]:
             "rerun needs a dict from values to edits, as in {op.outputs[0]: torch.zeros_like}."
         )
     addresses = Addresses(session.conditions)
-    return [
-        addresses.edit(_target(session.run, key), _replacement(edit)) for key, edit in given.items()
-    ]
+    return [_edit(addresses, key, _replacement(edit)) for key, edit in given.items()]
 
 
 def sweep(
     session: Session,
-    output: Any,
     targets: Iterable[Any],
     edit: Any,
     metric: Callable[[Any], Any],
@@ -68,15 +66,13 @@ def sweep(
     if not callable(metric):
         raise TypeError("metric must be a function from the run's output to one number.")
     run, sweeper = session.run, Sweeper(session, metric)
-    values = [
-        _target(run, each)
-        for each in ([targets] if isinstance(targets, Value | Op | Call) else targets)
-    ]
+    targets = [targets] if isinstance(targets, Value | Op | Call) else list(targets)
+    values = [_target(run, each) for each in targets]
     if not values:
         raise ValueError("sweep needs at least one value to edit.")
-    edits = list(map(sweeper.addresses.edit, values, _replacements(run, values, edit)))
+    edits = list(map(partial(_edit, sweeper.addresses), targets, _replacements(run, values, edit)))
     sizes = [1] * len(values) if dim is None else sizes_along(values, dim)
-    baseline = None if run.failures else sweeper.number(output)
+    baseline = None if run.failures else sweeper.baseline()
     dtype = (
         baseline.dtype if baseline is not None and baseline.is_floating_point() else torch.float32
     )
@@ -101,6 +97,13 @@ def sweep(
 def warn_of(difference: FindingRecord | None) -> None:
     if difference:
         warnings.warn(difference.message, stacklevel=3)
+
+
+def _edit(addresses: Addresses, target: Any, replacement: Replacement) -> Edit:
+    value = _target(addresses.run, target)
+    if isinstance(target, Call):
+        return addresses.edit_of_call(target._record, replacement)
+    return addresses.edit(value, replacement)
 
 
 def _target(run: Run, given: Any) -> ValueRecord:

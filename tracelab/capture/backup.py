@@ -62,7 +62,7 @@ class Backup:
         if isinstance(obj, Tensor):
             if not nn.parameter.is_lazy(obj) and obj.numel() <= self._largest_copy:
                 self.add_tensor(obj)
-                self._add_grad(obj)
+                self.add_grad(obj)
         elif isinstance(obj, numpy.ndarray):
             if obj.flags.writeable and (
                 obj.nbytes <= _LARGEST_ARRAY or self._largest_copy == math.inf
@@ -97,7 +97,7 @@ class Backup:
         self._undo.run()
 
     @unobserved
-    def _add_grad(self, tensor: Tensor) -> None:
+    def add_grad(self, tensor: Tensor) -> None:
         if tensor.is_leaf and tensor.requires_grad:
             grad = tensor.grad
             self._undo.push(setattr, tensor, "grad", grad)

@@ -21,6 +21,7 @@ class Isolation:
     def __init__(self, models: Iterable[nn.Module], undo: Undo) -> None:
         self._backup = backup = Backup(largest_copy=BORROW_ABOVE)
         self._written: dict[int, Tensor] = {}
+        self._with_gradients: dict[int, Tensor] = {}
         modules = list({id(m): m for model in models for m in model.modules()}.values())
         parameters = [p for module in modules for p in module.parameters(recurse=False)]
         with internals.no_torch_function():
@@ -28,6 +29,7 @@ class Isolation:
             save_random_state({parameter.device for parameter in parameters}, undo)
             for parameter in parameters:
                 undo.push(setattr, parameter, "grad", parameter.grad)
+                undo.push(_require_grad, parameter, parameter.requires_grad)
             undo.push(backup.restore)
             for module in modules:
                 backup.add_module(module)
@@ -44,3 +46,14 @@ class Isolation:
         if id(tensor) not in self._written:
             self._written[id(tensor)] = tensor
             self._backup.add_tensor(tensor)
+
+    def before_gradient(self, tensor: Tensor) -> None:
+        """A backward pass is about to add to its `.grad`, or `zero_grad` to clear it."""
+        if id(tensor) not in self._with_gradients:
+            self._with_gradients[id(tensor)] = tensor
+            self._backup.add_grad(tensor)
+
+
+def _require_grad(parameter: Tensor, is_required: bool) -> None:
+    if parameter.requires_grad != is_required:
+        parameter.requires_grad = is_required

@@ -75,7 +75,8 @@ class SweepPlot:
 
     def _cells(self, root: ElementTree.Element, left: float) -> float:
         middle, reach, count = self._middle, self._reach, len(self.rows[0])
-        key = f"Blue is lower, to {middle - reach:.4g}. Red is higher, to {middle + reach:.4g}."
+        numbers = [n for row in self.rows for n in row if math.isfinite(n)] or [middle]
+        key = f"From {min(numbers):.4g} to {max(numbers):.4g}. Blue is lower, and red higher."
         _add(root, "text", f"{key} Grey has no number.", x=8, y=32)
         width = min(_MOST_WIDTH / count, 44)
         labels = [_clipped(each, 16) for each in self.columns or map(str, range(count))]

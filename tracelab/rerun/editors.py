@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from types import FrameType
 from typing import Any
@@ -41,6 +42,17 @@ class Progress:
         self._seen = Counter[Site]()
         # By `id`: a tensor that the code still holds, and the edited one that ops get for it.
         self._substitutes: dict[int, tuple[Tensor, Tensor]] = {}
+        self._error: Exception | None = None
+
+    @contextmanager
+    def raising_errors(self) -> Iterator[None]:
+        """An edit's error may not get out: in `a @ b`, torch takes a TypeError as a refusal."""
+        __tracebackhide__ = True
+        try:
+            yield
+        finally:
+            if self._error:
+                raise self._error from None
 
     def due_at(self, site: Site) -> list[tuple[Edit, int]]:
         """Call it once for each op that made a tensor. Each edit comes with its output."""
@@ -54,7 +66,11 @@ class Progress:
     def make(self, edits: Sequence[Edit], tensor: Tensor, apply: Apply) -> Tensor:
         for edit in edits:
             self.waiting.remove(edit)
-            tensor = apply(edit, tensor)
+            try:
+                tensor = apply(edit, tensor)
+            except Exception as error:
+                self._error = self._error or error
+                raise
         return tensor
 
     def substitute(self, old: Tensor, new: Tensor) -> None:
@@ -106,13 +122,21 @@ class RecordedEditor:
             if not (edits := [edit for edit in edits if edit in progress.waiting]):
                 continue
             is_written = any(tensor is each for each in written)
-            if is_written and internals.is_view(tensor):  # Later code may read it through its base.
+            # Later code may read a view through its base.
+            if (is_written and internals.is_view(tensor)) or edits[0].is_in_place:
                 tensor = progress.make(edits, tensor, partial(self._apply_in_place, frame))
                 continue
             new = progress.make(edits, tensor, partial(self.apply, frame))
             if is_written:  # After `x.add_(1)` the code goes on with `x`, and not with the result.
                 progress.substitute(tensor, new)
             result = replaced(result, tensor, new)
+        return result
+
+    def after_call(self, module: nn.Module, result: Any, frame: FrameType) -> Any:
+        for edit, at in self.progress.due_at(Site.of_return(module)):
+            old = tensors_in(result)[at]
+            new = self.progress.make([edit], old, partial(self.apply, frame))
+            result = replaced(result, old, new)
         return result
 
     def apply(self, frame: FrameType, edit: Edit, tensor: Tensor) -> Tensor:
@@ -142,9 +166,11 @@ class RecordedEditor:
 class QuickEditor(OwnMode):
     """Records nothing, and sees only the ops that a mode sees."""
 
-    def __init__(self, addresses: Addresses, edits: Sequence[Edit]) -> None:
+    def __init__(
+        self, addresses: Addresses, edits: Sequence[Edit], before_write: Callable[[Tensor], None]
+    ) -> None:
         self.progress = Progress(edits)
-        self._addresses = addresses
+        self._addresses, self._before_write = addresses, before_write
         self._running: list[nn.Module] = []
         self._stop: FrameType | None = None
 
@@ -157,7 +183,8 @@ class QuickEditor(OwnMode):
         undo.push(internals.remove_mode, self)
         self._stop = sys._getframe()
         internals.push_mode(self)
-        return self.progress.with_substitutes(function(*args, **kwargs), self._apply)
+        with self.progress.raising_errors():
+            return self.progress.with_substitutes(function(*args, **kwargs), self._apply)
 
     def __torch_function__(
         self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
@@ -169,6 +196,8 @@ class QuickEditor(OwnMode):
                 return internals.call_past_modes(func, types, args, kwargs)
         if info.kind < Kind.IGNORE:
             args, kwargs = progress.with_substitutes((args, kwargs), self._apply)
+        for tensor in tensors_in(info.written(args, kwargs)) if info.written else ():
+            self._before_write(tensor)
         result = func(*args, **kwargs)
         if (
             progress.waiting

@@ -17,7 +17,7 @@ from tracelab.analysis.dataflow import is_op
 from tracelab.analysis.describe import dtype_text, op_text, shape_text, value_text
 from tracelab.capture.conditions import Conditions
 from tracelab.capture.source.ranges import CallerCode
-from tracelab.records import EventKind, OpRecord, Stack, ValueRecord
+from tracelab.records import CallRecord, EventKind, OpRecord, Stack, ValueRecord
 
 Replacement = Callable[[Tensor], Any] | Tensor | Number
 
@@ -29,11 +29,16 @@ class Site(NamedTuple):
     expression: object  # The user's code object, and a range in it.
     module: int | None  # The `id` of the innermost module that outlives the run.
 
+    @staticmethod
+    def of_return(module: object) -> Site:
+        return Site("return", None, id(module))
+
 
 class Address(NamedTuple):
     site: Site
     nth: int  # Among the ops at that site.
     output: int
+    is_in_place: bool = False  # The code writes through this view, which a copy would undo.
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +48,10 @@ class Edit:
     target: Address | Tensor
     replacement: Replacement
     name: str  # Of the target, for messages.
+
+    @property
+    def is_in_place(self) -> bool:
+        return isinstance(self.target, Address) and self.target.is_in_place
 
     @property
     def summary(self) -> str:
@@ -99,8 +108,19 @@ class Addresses:
             raise ValueError(
                 f"{value_text(run, value)} cannot be edited: tracelab did not see it being made."
             )
-        address = Address(self.site_of(op), self._counts[op], op.outputs.index(value))
-        return Edit(address, replacement, op_text(run, op))
+        place = self.site_of(op), self._counts[op], op.outputs.index(value)
+        return Edit(Address(*place, self._is_written_through(value)), replacement, op_text(run, op))
+
+    def edit_of_call(self, call: CallRecord, replacement: Replacement) -> Edit:
+        """Its first output. One that it only passes on is edited for the call's users alone."""
+        value, path = call.outputs[0], call.module.path
+        if value.producer is not None and call.start <= value.producer < call.end:
+            return self.edit(value, replacement)
+        if path not in self._ids:
+            raise ValueError(f"{path} only passes its input on. Edit that value instead.")
+        nth = sum(each.module.path == path for each in self.run.calls[: call.index])
+        site = Site.of_return(self.conditions.modules[path].module)
+        return Edit(Address(site, nth, 0), replacement, f"the output of {path}")
 
     def site_of(self, op: OpRecord) -> Site:
         around = (self._ids.get(call.module.path) for call in self.run.enclosing(op.call))
@@ -109,6 +129,20 @@ class Addresses:
     def innermost(self, modules: Iterable[object]) -> int | None:
         """`modules` are running, innermost first."""
         return next((id(module) for module in modules if id(module) in self.modules), None)
+
+    def _is_written_through(self, value: ValueRecord) -> bool:
+        """Whether it is a view, and a later op writes to it or to a view of it."""
+        assert value.producer is not None
+        maker, *later = self.run.ops[value.producer :]
+        if maker.writes or all(each.storage != value.storage for each in maker.inputs):
+            return False
+        views = {value}
+        for op in later:
+            if not views.isdisjoint(op.inputs):
+                if value.storage in op.writes:
+                    return True
+                views.update(each for each in op.outputs if each.storage == value.storage)
+        return False
 
     @cached_property
     def _counts(self) -> dict[OpRecord, int]:

@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, NoReturn
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from tracelab.analysis.describe import op_text
+from tracelab.capture import patches
 from tracelab.capture.backup import save_random_state
-from tracelab.capture.conditions import ambient_modes
+from tracelab.capture.backward.graph import walk
+from tracelab.capture.conditions import Holder, ambient_modes
 from tracelab.capture.isolation import Isolation
 from tracelab.capture.observations import GRAD
+from tracelab.capture.portraits import HeldTensor
 from tracelab.capture.recipe import Recipe
 from tracelab.capture.recorder import running_recorder
 from tracelab.capture.results import Template
@@ -22,7 +28,8 @@ from tracelab.capture.undo import Undo
 from tracelab.capture.variables import Variable
 from tracelab.compat import torch_internals as internals
 from tracelab.records import EventKind, Run
-from tracelab.tensors.layouts import is_plain
+from tracelab.tensors.layouts import address_of, is_plain
+from tracelab.tensors.nesting import ATOMS
 
 _LASTING = {
     EventKind.UPDATE: "it updates the weights",
@@ -42,7 +49,7 @@ def why_not_again(session: Session) -> str | None:
         )
     if run.truncated:
         return "The recording stopped early, so there is no telling what the code changes."
-    if reason := _lasting_change(run):
+    if reason := lasting_change(run):
         return f"The code cannot safely run again: {reason}. Trace it without the update."
     return None
 
@@ -85,6 +92,18 @@ class Start:
         finally:
             undo.after(lambda: None)
 
+    def refuse_weight(self, written: Tensor) -> None:
+        """For a run that is not recorded. Call it before each write."""
+        with internals.no_torch_function():
+            if address_of(written) in self._weights:
+                refuse_branch("it updates the weights")
+
+    @cached_property
+    def _weights(self) -> set[int | None]:
+        """Where they lie, since `weight.data` is another tensor."""
+        weights = (each for module in self._modules for each in module.parameters(recurse=False))
+        return {address_of(each) for each in weights if not nn.parameter.is_lazy(each)} - {None, 0}
+
     def _protect(self, isolation: Isolation, undo: Undo) -> None:
         recipe = self.recipe
         save_random_state(set(recipe.random_states), undo)
@@ -98,12 +117,18 @@ class Start:
         for namespace in {id(each): each for each in self.conditions.codes.values()}.values():
             undo.push(_restore_variables, namespace, dict(namespace))
         for tensor in self.conditions.externals.values() if self._has_passes else ():
-            if tensor.is_leaf and tensor.requires_grad:
-                undo.push(setattr, tensor, "grad", grad := tensor.grad)
-                tensor.grad = None if grad is None else grad.clone()
+            isolation.before_gradient(tensor)
+        undo.push(patches.release, isolation)
+        spare = patches.Wrap(torch.autograd, internals.RUN_ENGINE, partial(_spare_grads, isolation))
+        patches.hold(isolation, spare)
+        refuse = partial(_refuse_step, threading.get_ident())
+        undo.push(register_optimizer_step_pre_hook(refuse).remove)
 
     def _rewind(self, isolation: Isolation) -> None:
         conditions = self.conditions
+        for holder in conditions.holders:
+            if isinstance(holder.source, nn.Module):
+                _rewind_attributes(holder)
         for value, tensor in self._inputs:
             old = value.tensor
             fits = (
@@ -146,15 +171,54 @@ def spared(result: Any, isolation: Isolation) -> Any:
     return Template(result, note).build(tensors)
 
 
-def _lasting_change(run: Run) -> str | None:
+def lasting_change(run: Run) -> str | None:
     for event in run.events:
         if event.kind in _LASTING:
             return f"{_LASTING[event.kind]} ({event.name})"
     weights = {v.storage: v for v in run.values if v.role == "parameter" and v.producer is None}
+    for event in run.events:
+        if event.kind == EventKind.CONSTRUCT:  # A module that the code builds is new each time.
+            for op in run.ops[event.start : event.end]:
+                for storage in op.writes:
+                    weights.pop(storage, None)
     for op in run.ops:
         for storage in weights.keys() & op.writes:
             return f"it updates the weights: {op_text(run, op)} writes to {weights[storage].name}"
     return "it updates the weights in its backward pass" if run.has_unseen_updates else None
+
+
+def refuse_branch(reason: str) -> NoReturn:
+    raise RuntimeError(
+        f"An edit has sent the code down a branch that is not safe to run: {reason}."
+    )
+
+
+def _refuse_step(thread: int, optimizer: Optimizer, *_: Any) -> None:
+    if threading.get_ident() == thread:
+        refuse_branch(f"it updates the weights ({type(optimizer).__name__}.step)")
+
+
+def _spare_grads(isolation: Isolation, original: Any, ends: Any, *args: Any, **kwargs: Any) -> Any:
+    """An edit can bring leaves of its own, or lead to a backward pass that the trace had not."""
+    __tracebackhide__ = True
+    if kwargs.get("accumulate_grad"):
+        with internals.no_torch_function():
+            nodes = [end.grad_fn for end in ends if isinstance(end, Tensor)]
+            for node, _ in walk(nodes, lambda node: hasattr(node, "variable")):
+                isolation.before_gradient(node.variable)
+    return original(ends, *args, **kwargs)
+
+
+def _rewind_attributes(holder: Holder) -> None:
+    """Undo `self.mean = ...` in a module's forward, but only if all that it set can be undone."""
+    before = {}
+    for path, old, _ in holder.own_changes.values():
+        item = old.ref() if isinstance(old, HeldTensor) else old
+        if len(path) > 1 or not (isinstance(item, Tensor) or type(old) in ATOMS):
+            return
+        before[path[0].key] = item
+    for name, item in before.items():
+        setattr(holder.source, name, item)
 
 
 def _restore_variables(namespace: Any, before: dict[str, Any]) -> None:

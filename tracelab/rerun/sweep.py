@@ -34,7 +34,8 @@ class Sweeper:
     def measure(self, value: ValueRecord, edit: Edit) -> Tensor:
         __tracebackhide__ = True
         op = None if value.producer is None else self.session.run.ops[value.producer]
-        is_plain = not self.start.recipe.edits and not (op and (op.writes or op.opaque))
+        is_special = edit.is_in_place or (op and (op.writes or op.opaque))
+        is_plain = not self.start.recipe.edits and not is_special
         if is_plain and value not in self._need_recording:
             if (found := self._quickly(value, edit)) is not None:
                 return found
@@ -44,9 +45,23 @@ class Sweeper:
             self.session, [edit], keep="shapes" if self.difference or not is_plain else "stats"
         )
         self.difference = self.difference or done.difference
-        return self.number(done.result)
+        return self._number(done.result)
 
-    def number(self, output: Any) -> Tensor:
+    def baseline(self) -> Tensor:
+        """From a new run, since the weights may have changed since the trace."""
+        __tracebackhide__ = True
+        if self.start.recipe.edits:
+            return self._number(rerun(self.session, [], keep="shapes").result)
+        with self.start.prepared():
+            return self._number(self._call([]))
+
+    def _call(self, edits: list[Edit]) -> Any:
+        __tracebackhide__ = True
+        recipe, undo = self.start.recipe, Undo()
+        editor = QuickEditor(self.addresses, edits, self.start.refuse_weight)
+        return undo.after(partial(editor.call, recipe.function, recipe.args, recipe.kwargs, undo))
+
+    def _number(self, output: Any) -> Tensor:
         found = self.metric(output)
         if not isinstance(found, Tensor | int | float) or torch.as_tensor(found).numel() != 1:
             what = (
@@ -60,7 +75,6 @@ class Sweeper:
     def _quickly(self, value: ValueRecord, edit: Edit) -> Tensor | None:
         """None if the edit met another tensor than the trace has, or none."""
         __tracebackhide__ = True
-        recipe, undo = self.start.recipe, Undo()
         is_right = False
 
         def checked(tensor: Tensor) -> Tensor:
@@ -68,12 +82,9 @@ class Sweeper:
             is_right = _is_like(tensor, value)
             return edit.apply(tensor) if is_right else tensor
 
-        editor = QuickEditor(self.addresses, [replace(edit, replacement=checked)])
         with self.start.prepared():
-            result = undo.after(
-                partial(editor.call, recipe.function, recipe.args, recipe.kwargs, undo)
-            )
-            return self.number(result) if is_right else None
+            result = self._call([replace(edit, replacement=checked)])
+            return self._number(result) if is_right else None
 
 
 def along(edit: Edit, dim: int, index: int) -> Edit:

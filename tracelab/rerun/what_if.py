@@ -18,7 +18,7 @@ from tracelab.capture.symbols import Symbols, plain
 from tracelab.records import FindingRecord, Run, source_of
 from tracelab.rerun.editors import RecordedEditor
 from tracelab.rerun.edits import Addresses, Edit
-from tracelab.rerun.start import Start, spared
+from tracelab.rerun.start import Start, lasting_change, refuse_branch, spared
 
 _IN_CHECKPOINT = (
     "An edit lies in a checkpointed block, which the backward pass would run again without it."
@@ -68,6 +68,8 @@ def rerun(
         del recorder
         call = partial(_call, recipe.function, editor, differentiate)
         result = session.record(call, recipe.args, recipe.kwargs, probe=False)
+        if reason := lasting_change(run):
+            refuse_branch(reason)
         for edit in editor.progress.waiting:
             raise NotReachedError(
                 f"The edit of {edit.name} was never reached. An earlier edit may have sent the "
@@ -85,7 +87,8 @@ def _call(
     function: Any, editor: RecordedEditor, differentiate: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
     __tracebackhide__ = True
-    result = function(*args, **kwargs)
+    with editor.progress.raising_errors():
+        result = function(*args, **kwargs)
     result = editor.progress.with_substitutes(result, partial(editor.apply, sys._getframe()))
     return differentiate() if differentiate and not editor.progress.waiting else result
 
