@@ -125,11 +125,12 @@ def test_keep_levels():
     assert "Did you mean" in tracelab.trace(model, x, keep=["1x"]).findings[0].message
 
 
-def test_the_budget_spans_all_live_traces_and_the_oldest_go_first():
+def test_the_budget_spans_all_live_traces_and_the_oldest_go_first(monkeypatch):
     def chain(x):
         for _ in range(6):
             x = x + 1
 
+    monkeypatch.setattr("tracelab.tensors.store._stores", [])  # Other tests' traces may be alive.
     tracelab.settings.memory_budget = 10 * 4096
     old, new = (tracelab.trace(chain, torch.zeros(1024)) for _ in range(2))
     values = [op.outputs[0] for t in (old, new) for op in t.ops]

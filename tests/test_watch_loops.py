@@ -450,3 +450,17 @@ def test_a_compiled_run_stays_compiled(what):
     assert [f.kind for f in w.findings] == ["non-finite", "unseen"]
     assert "Compiled code stays compiled" in w.findings[1].message
     assert w.failure["head"].outputs[0].stats.nan
+
+
+def test_a_weight_whose_memory_is_freed_within_a_step_is_not_read():
+    """So do ZeRO and FSDP with their gathered copies."""
+    model = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 1))
+    optimizer, memory = (
+        torch.optim.SGD(model[1].parameters(), 0.1),
+        model[0].weight.untyped_storage(),
+    )
+    with tracelab.watch(model, every=1) as w:
+        model(torch.ones(64)).sum().backward()
+        memory.resize_(0)
+        optimizer.step()
+    assert w.history["1"]["update_ratio"][0] > 0

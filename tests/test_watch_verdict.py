@@ -67,7 +67,8 @@ def lower_a_bias(model, loss, step):
 @torch.no_grad()
 def spoil_the_head(model, loss, step):
     if step >= 45:
-        model[4].weight.normal_(0, 1)
+        model[4].weight.zero_()
+        model[4].bias[0] = 6
 
 
 def keeping(what):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from types import FrameType
@@ -68,6 +69,12 @@ class Modules:
             self._paths.add(path)
             self.writer.add_module(by_caller[around])
         return by_caller[around]
+
+    def with_records(self) -> Iterator[tuple[nn.Module, ModuleRecord]]:
+        """A helper comes once for each of its paths."""
+        for key, module in self.live.items():
+            for record in self._helpers.get(key, {}).values() or [self.records[key]]:
+                yield module, record
 
     def meet(
         self, module: nn.Module, parent: nn.Module | None, frame: FrameType, stop: FrameType | None

@@ -343,10 +343,15 @@ def call_past_modes(func: Any, types: Any, args: tuple[Any, ...], kwargs: dict[s
     return body(*args, **kwargs)
 
 
+def is_sharded(tensor: Tensor) -> bool:
+    """Whether it is a DTensor. To import that class would take a second."""
+    return hasattr(tensor, "_local_tensor")
+
+
 def stored_elements(tensor: Tensor) -> Tensor:
     """The elements of a sparse, nested, quantised or distributed tensor, as a plain one."""
-    if hasattr(tensor, "_local_tensor"):  # A DTensor: gathering it would start a collective.
-        return tensor._local_tensor  # type: ignore[no-any-return]
+    if is_sharded(tensor):  # To gather it would start a collective.
+        return tensor._local_tensor  # type: ignore[attr-defined,no-any-return]
     if tensor.is_nested and tensor.layout == torch.jagged:
         return vars(tensor)["_values"]  # type: ignore[no-any-return]
     if tensor.is_nested:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from tracelab.compat.torch_internals import stored_elements, unobserved
+from tracelab.tensors.snapshots import is_freed
 from tracelab.tensors.stats import has_nonzero, rough_norms
 
 _SAMPLE_SIZE = 4096
@@ -34,6 +35,8 @@ class Baseline:
 
     def read(self) -> Tensor:
         elements = stored_elements(self.parameter.detach())
+        if is_freed(elements):  # No change can be measured, and none can be ruled out.
+            return elements.new_full((), math.nan)
         return elements if self.positions is None else elements.take(self.positions)
 
 

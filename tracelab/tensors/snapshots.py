@@ -45,7 +45,7 @@ class Snapshot:
             return None
         with internals.no_torch_function():
             changed = self.version != NO_VERSION and version_of(data) != self.version
-            changed = changed or _is_freed(data)
+            changed = changed or is_freed(data)
             if not changed and self.sample is not None:
                 changed = not torch.equal(sample_of(data), self.sample)
         if changed:
@@ -142,7 +142,7 @@ def _sparse_bytes(tensor: Tensor) -> int:
     return 1 + internals.stored_elements(tensor).nbytes * (1 + 2 * tensor.dim())
 
 
-def _is_freed(tensor: Tensor) -> bool:
+def is_freed(tensor: Tensor) -> bool:
     """FSDP shrinks storages under their tensors. To read one would crash the process."""
     is_plain = type(tensor) is Tensor and not tensor.is_nested
     return is_plain and storage_bytes(tensor) == 0 < tensor.numel()

@@ -80,9 +80,8 @@ def outline(recorder: Recorder, first_op: int, first_call: int, results: list[Te
     run, modules = recorder.writer.run, recorder.modules
     # A module with no parameters may be made anew in each run, so only its class counts.
     keys = {
-        record: key if next(module.parameters(), None) is not None else type(module)
-        for key, record in modules.records.items()
-        if (module := modules.live[key]) is not None
+        record: id(module) if next(module.parameters(), None) is not None else type(module)
+        for module, record in modules.with_records()
     }
     calls: dict[object, list[int]] = defaultdict(list)
     for call in run.calls[first_call:]:

@@ -104,7 +104,7 @@ class Follower:
 
     def before_update(self, optimizer: torch.optim.Optimizer) -> None:
         weights = self.weights.held_by(optimizer)
-        if not weights and not self._has_optimizer:
+        if not self._has_optimizer and (not weights or self.counter.number == 0):
             self.weights.read()  # A trainer may have made or replaced the parameters.
             weights = self.weights.held_by(optimizer)
         if weights:

@@ -42,6 +42,7 @@ class WatchedWeights:
         # Now, or at an earlier read. A GAN's loop toggles `requires_grad`.
         self.trainable: Weights = frozenset()
         self._before_step: list[tuple[Weight, Baseline]] = []
+        self._shards: dict[tuple[str, str], Tensor] = {}  # By path and name.
         self._sentinels: list[Baseline] = []
         self._moved: set[str] = set()
         self._still: dict[int, tuple[Weight, Baseline]] = {}  # Since it first had a gradient.
@@ -54,7 +55,11 @@ class WatchedWeights:
         for place, (name, model) in enumerate(self.models.items()):
             for inner, module in model.named_modules():
                 path = self.paths.setdefault(id(module), join(name if place else "", inner))
-                for parameter in module.parameters(recurse=False):
+                for key, held in module.named_parameters(recurse=False):
+                    if internals.is_sharded(held):
+                        self._shards[path, key] = held
+                    # During a pass FSDP puts a gathered copy in its place, and frees it later.
+                    parameter = self._shards.get((path, key), held)
                     self.weights.setdefault(id(parameter), Weight(path, module, parameter))
         now = {key for key, weight in self.weights.items() if weight.tensor.requires_grad}
         self.trainable = frozenset((self.trainable | now) & self.weights.keys())
