@@ -281,3 +281,15 @@ def test_bad_arguments():
         by_values(a, a, select=last_token)
     with pytest.raises(ValueError, match="needs tensors"):
         by_values(a, trace(torch.exp, x, keep="stats"))
+
+
+def test_a_causal_mask_over_a_cache_is_blamed_although_its_result_occurs_in_the_other_run():
+    x, head = torch.randn(2, 5, 8), nn.Linear(16, 4)
+
+    def attend(q):
+        heads = F.scaled_dot_product_attention(q, x, x * 2, is_causal=True)
+        return head(heads.transpose(0, 1).flatten(1))
+
+    whole, cached = tracelab.trace(attend, x.clone()), tracelab.trace(attend, x[:, -1:].clone())
+    first = whole.diff(cached, match="values", select=lambda rows: rows[-1]).first
+    assert [op.name for op in first] == ["scaled_dot_product_attention"] * 2

@@ -42,4 +42,4 @@ def test_a_rank_diffs_against_a_single_process(folder, wrapper, capsys):
     assert rank0.diff(single).changes == []
     assert rank1.metadata["rank"] == 1
     assert main(["diff", *paths]) == 1
-    assert "first [input]" in capsys.readouterr().out
+    assert "They part here: the input differs" in capsys.readouterr().out

@@ -83,6 +83,12 @@ def routed(m, x):
     return m.experts[int(h.sum().sign().clamp(0, 1).item())](h)
 
 
+def test_freezing_inside_a_trace_is_no_cut():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 2))
+    t = tracelab.trace(lambda x: model[1](model[0].requires_grad_(False)(x)), torch.ones(4))
+    assert t.findings == []
+
+
 def experts():
     return nn.ModuleList(nn.Linear(4, 4) for _ in range(3))
 

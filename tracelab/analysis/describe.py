@@ -89,6 +89,11 @@ def _own_name(run: Run, value: ValueRecord) -> str | None:
     return None
 
 
+def role_and_name(value: ValueRecord) -> str:
+    """torch's own modules call their input `input`."""
+    return value.role if value.name == value.role else f"{value.role} {value.name}"
+
+
 def value_text(run: Run, value: ValueRecord) -> str:
     if name := variable_of(run, value):
         return name

@@ -43,7 +43,7 @@ def _in_torchs_words(flow: Dataflow, op: OpRecord | None, failure: Failure) -> F
             "An earlier backward() has freed this graph. Run the forward pass again, and detach() "
             "any state that is carried over from it."
         )
-    headline = f"The {'probe' if is_probe else 'backward pass'} failed with {said(failure)}"
+    headline = f"The {'trial ' * is_probe}backward pass failed with {said(failure)}"
     kind = "probe" if is_probe else "exception"
     return report(flow.run, kind, op, headline, fix=fix, severity=severity)
 

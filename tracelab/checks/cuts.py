@@ -78,6 +78,8 @@ def find_cuts(flow: Dataflow) -> dict[OpRecord, object]:
         keeps_graph = op.grad_enabled and op.outputs and all(v.requires_grad for v in op.outputs)
         if (keeps_graph and not has_tag(op, Tag.DETACHES)) or op.error or op.index in checkpointed:
             continue
+        if is_op(op, "requires_grad_") and op.inputs[0].role == "parameter":
+            continue  # It freezes a weight.
         if any(value.requires_grad for value in data_inputs(op)):
             cuts[op] = source_of(op.stack) if op.grad_enabled else block
     return cuts

@@ -9,7 +9,7 @@ import math
 from typing import NamedTuple
 
 from tracelab.analysis.dataflow import Dataflow, leaves
-from tracelab.analysis.describe import shape_text, value_text
+from tracelab.analysis.describe import role_and_name, shape_text, value_text
 from tracelab.analysis.usage import is_scaled
 from tracelab.checks.domains import backward_cause, forward_cause
 from tracelab.checks.report import Findings, range_text, report
@@ -151,7 +151,7 @@ def _blame(flow: Dataflow, value: ValueRecord, reached: str) -> FindingRecord:
         name = (
             "The batch"
             if blamed and blamed.kind == EventKind.FETCH
-            else f"The {value.role} {value.name}"
+            else f"The {role_and_name(value)}"
         )
         headline = f"{name} {shape} already holds {_counts(value)}, and they reach {reached}."
         is_data = value.role in ("input", "result")

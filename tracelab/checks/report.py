@@ -66,7 +66,7 @@ def report(
 
 def sized(run: Run, value: ValueRecord) -> str:
     """A value's name with its shape."""
-    return f"{value_text(run, value)} {shape_text(value.shape)}"
+    return value_text(run, value) + (f" {shape_text(value.shape)}" if value.shape else "")
 
 
 def range_text(value: ValueRecord) -> str:

@@ -217,7 +217,7 @@ def _reader(own: Suspects, start: _Start) -> OpRecord | None:
 
 def _match_parts(own: Suspects, other: Suspects, tolerance: float) -> None:
     """One run may take the heads, the tokens or the samples one by one, and the other at once."""
-    side, depths = own.side, dict[ValueRecord, int]()
+    side, depths, picked = own.side, dict[ValueRecord, int](), set[ValueRecord]()
     wholes = [v for v in other.side.candidates if v in other.side.activations]
     wholes = sorted({other.side.origin(v) for v in wholes}, key=lambda value: value.index)
     for value in own.values():
@@ -227,6 +227,10 @@ def _match_parts(own: Suspects, other: Suspects, tolerance: float) -> None:
         )
         depths[value] = depth + 1
         if depth >= _REACH or not (part := side.whole(value)) or not part.is_telling:
+            continue
+        # Attention that wrongly sees only the first key gives what the first position got.
+        if side.select and _only_picks(side, op, part, picked, tolerance):
+            picked.add(value)
             continue
         anchor = _newest(other.side, own.sources(op))
         start = bisect_left(wholes, anchor.index if anchor else 0, key=lambda each: each.index)
@@ -242,6 +246,16 @@ def _match_parts(own: Suspects, other: Suspects, tolerance: float) -> None:
                 other.parts.setdefault(candidate, value)
                 own.clear(value)
                 other.clear(candidate)
+
+
+def _only_picks(
+    side: Side, op: OpRecord, result: Numbers, picked: set[ValueRecord], tolerance: float
+) -> bool:
+    """Whether an op that should compute has only picked from an operand, or copies such a pick."""
+    if only_copies(op):
+        return not picked.isdisjoint(side.operands(op))
+    operands = filter(None, map(side.whole, side.operands(op)))
+    return any(x.count > result.count and is_part_of(result, x, tolerance) for x in operands)
 
 
 def _match_steps_inside(own: Suspects, other: Suspects, tolerance: float) -> None:

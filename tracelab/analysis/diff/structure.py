@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from itertools import starmap, takewhile, zip_longest
 
-from tracelab.analysis.describe import argument_text, dtype_text, shape_text
+from tracelab.analysis.describe import argument_text, dtype_text, role_and_name, shape_text
 from tracelab.analysis.diff.alignment import align
 from tracelab.analysis.diff.gaps import (
     TOLERANCES,
@@ -118,7 +118,7 @@ class _Comparer:
             if x.role in _LEAVES and (is_lost or self._gap(x, y).differs):
                 reason = "input" if x.role == "input" else "parameter"
                 return Comparison(
-                    a, b, reason, f"the {x.role} {x.name} differs, {size_text(gap)}", gap
+                    a, b, reason, f"the {role_and_name(x)} differs, {size_text(gap)}", gap
                 )
         return Comparison(
             a,
