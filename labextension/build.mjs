@@ -29,7 +29,7 @@ const workerAsText = {
 const browser = {
   ...common,
   plugins: [workerAsText],
-  loader: { ".css": "text" },
+  loader: { ".css": "text", ".md": "text" },
   define: { VERSION: JSON.stringify(version) },
 };
 

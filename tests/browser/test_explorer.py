@@ -41,7 +41,7 @@ def test_from_graph_to_source_to_gradients(open_notebook, page):
     assert root.bounding_box()["y"] == top
 
     gradients = root.locator('[data-panel="gradients"]')
-    expect(gradients).to_contain_text("From a probe")
+    expect(gradients).to_contain_text("From a trial backward pass")
     assert shown_norm(root, 1) == pytest.approx(nb.ask("t['head'].grad_input[0].stats.norm"), 1e-3)
     nb.run(3)
     expect(gradients).to_contain_text("From your own backward pass")
@@ -241,6 +241,9 @@ def test_a_finding_opens_at_its_op_and_the_viewer_finds_the_nan(open_notebook, p
     expect(page.locator(".tracelab-tooltip")).to_contain_text("log makes 1 NaN")
 
     root.locator("[data-finding]").click()
+    expect(root.locator(".tl-example del")).to_be_hidden()
+    root.get_by_text("An example of this mistake").click()
+    expect(root.locator(".tl-example del")).to_be_visible()
     root.get_by_role("button", name="View output").click()
     viewer = root.locator('[data-panel="tensor"]')
     expect(viewer.locator("canvas")).to_have_count(2)

@@ -46,7 +46,7 @@ def test_a_trace_is_live_in_the_editor(page, tmp_path):
             settle(root)
 
         gradients = root.locator('[data-panel="gradients"]')
-        expect(gradients).to_contain_text("From a probe")
+        expect(gradients).to_contain_text("From a trial backward pass")
         page.get_by_role("button", name="Run backward").click()
         expect(gradients).to_contain_text("From your own backward pass")
 

@@ -17,7 +17,7 @@ def headline(run: Run) -> str:
     if parameters := parameter_count(run):
         facts += [count_text(parameters, "parameter")]
     if kind := run.gradients.kind:
-        facts += ["gradients from " + ("a probe" if kind == "probe" else "backward()")]
+        facts += ["gradients from " + ("a trial pass" if kind == "probe" else "backward()")]
     elif run.ops:
         facts += ["no gradients"]
     return f"{one_line(run.title, 50)}: {', '.join(facts)}"

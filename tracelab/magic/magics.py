@@ -57,7 +57,7 @@ class TraceMagics(Magics):
         -o
             Return the Trace. Without it nothing is returned; tracelab.last() has it.
         --no-backward
-            Run no probe. A probe is a backward pass that leaves .grad alone. It
+            Run no trial backward pass. Such a pass leaves .grad alone, and
             runs when the code has no backward pass of its own.
         --diagnose, --no-diagnose
             Run the experiments, or do not. They test whether samples mix, a

@@ -76,7 +76,7 @@ class Probe:
         scalars = [output for output in outputs if _is_scalar(output)]
         if len(scalars) == 1 and _depends_on_all(scalars[0], outputs):
             return _Start(scalars, "the scalar output")
-        return _Start(outputs, "a seeded random cotangent")
+        return _Start(outputs, "a seeded random gradient")
 
     def _is_traced(self, tensor: Tensor) -> bool:
         node = internals.node_of(tensor)

@@ -56,6 +56,6 @@ def why_no_probe(run: Run, notes: GraphNotes, modules: list[nn.Module]) -> Findi
         or any(type(leaf).__name__ == "DTensor" for leaf in notes.live_leaves())
         or any(word in name for name in names for word in _COLLECTIVES)
     ):
-        message = "No probe ran: its backward pass would have to communicate with other ranks."
+        message = "No trial backward pass ran: it would have to communicate with other ranks."
         return FindingRecord("probe", "note", message, "Call loss.backward() on every rank.")
     return None

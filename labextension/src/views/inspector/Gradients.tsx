@@ -20,10 +20,10 @@ export function Gradients({ rows }: { rows: Rows }) {
 function originOf({ passes }: Doc, hasParameters: boolean): string {
   const newest = passes.at(-1);
   if (!newest)
-    return "There are no gradients. Call backward() on a loss, or t.backward() for a probe.";
+    return "There are no gradients. Call backward() on a loss, or t.backward() for a trial pass.";
   return newest.kind === "backward"
     ? `From your own backward pass.${hasParameters ? " A parameter's is what it added to .grad." : ""}`
-    : `From a probe that started at ${newest.seed}. Your own backward() replaces these numbers.`;
+    : `From a trial backward pass that started at ${newest.seed}. Your own backward() replaces these numbers.`;
 }
 
 /** How autograd computed the op's gradients. One op can be several nodes, with values of their own. */

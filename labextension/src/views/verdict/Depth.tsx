@@ -30,7 +30,7 @@ export function Depth() {
   }
 
   const isProbe = passes.at(-1)?.kind === "probe";
-  const origin = isProbe ? "from a probe" : totals.steps > 1 ? "in the first step" : "";
+  const origin = isProbe ? "from a trial pass" : totals.steps > 1 ? "in the first step" : "";
   return (
     <section data-panel="depth">
       <h4>
@@ -92,7 +92,7 @@ export function Depth() {
         <p class="tl-quiet">
           {diff
             ? "No values could be compared."
-            : "There are no gradients. Call backward() on a loss, or t.backward() for a probe."}
+            : "There are no gradients. Call backward() on a loss, or t.backward() for a trial pass."}
         </p>
       )}
     </section>

@@ -7,6 +7,7 @@ import { targetAt } from "../../graph/sources";
 import { pathTo, targetOf } from "../../graph/tree";
 import { useStore } from "../../state/context";
 import { Source } from "../source/Source";
+import { Example } from "./Example";
 
 const SIGNS = { error: "✖", warning: "▲", note: "ℹ" };
 const MOST_HEADLINES = 3;
@@ -139,6 +140,7 @@ export function FindingCard({ finding }: { finding: Finding }) {
           <b>Fix:</b> {finding.fix}
         </p>
       )}
+      <Example kind={finding.kind} />
       {isInRepeat && (
         <p class="tl-quiet tl-small">Only one iteration is marked, even if it recurs.</p>
       )}

@@ -13,7 +13,7 @@ const METRICS: Record<string, string> = {
   update_ratio: "update-to-weight ratio",
   std: "activation std",
   mean: "activation mean",
-  zeros: "share of zero activations",
+  zeros: "fraction of zero activations",
 };
 const MOST_MODULES = 200;
 

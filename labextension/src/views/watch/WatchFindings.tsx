@@ -4,6 +4,7 @@ import type { Course } from "../../document/document";
 import { rangeOf, shortName, textOf } from "../../document/ranges";
 import { clip } from "../../format";
 import { Excerpt } from "../source/Excerpt";
+import { Example } from "../verdict/Example";
 import { Sign } from "../verdict/Findings";
 
 type Row = Course["findings"][number];
@@ -79,6 +80,7 @@ function Card({ row: { finding, traced_step }, course, onOpen }: Props & { row: 
             Show it in the graph of step {traced_step}
           </button>
         )}
+        <Example kind={finding.kind} />
       </div>
     </section>
   );
