@@ -12,8 +12,9 @@ from lab import Notebook, Server, chromium, settle  # noqa: E402
 SETUP = """%load_ext tracelab
 import torch, tracelab, transformers
 from torch import nn
+import torch.nn.functional as F
 torch.manual_seed(0)
-x = torch.randn(32, 8)
+x, y = torch.randn(32, 8), torch.randint(3, (32,))
 gpt = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
 ids = torch.tensor([[464, 3797, 3332, 319, 262, 2603]])"""
 MODEL = """class Block(nn.Module):
@@ -25,29 +26,53 @@ MODEL = """class Block(nn.Module):
         return x + self.down(hidden)
 
 model = nn.Sequential(nn.Linear(8, 16), Block(), nn.Linear(16, 3))
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
 %trace model(x)"""
 BROKEN = """%%trace
 scores = 25 * x @ x.T / 3
 weights = scores.exp() / scores.exp().sum(-1, keepdim=True)
 loss = model(weights @ x).square().mean()"""
-WATCH = """deep = nn.Sequential(*(m for _ in range(6) for m in (nn.Linear(8, 8), nn.Sigmoid())))
-optimiser = torch.optim.Adam(deep.parameters(), 0.02)
+SILENT = """%%trace
+for step in range(3):
+    loss = F.cross_entropy(model(x), y)
+    loss.backward()
+    optimizer.step()"""
+DIFF = """def port(x, block=model[1]):
+    hidden = F.gelu(block.norm(x) @ block.up.weight.T + block.up.bias)
+    return x + hidden @ block.down.weight.T + block.down.bias
+
+h = torch.randn(32, 16)
+tracelab.trace(model[1], h).diff(tracelab.trace(port, h), match="values")"""
+WATCH = """deep = nn.Sequential(*(m for _ in range(4) for m in (nn.Linear(8, 8), nn.Tanh())))
+optimizer = torch.optim.Adam(deep.parameters(), 0.02)
+schedule = torch.optim.lr_scheduler.StepLR(optimizer, step_size=10, gamma=0.5)
 with tracelab.watch(deep, every=10):
     for step in range(500):
-        optimiser.zero_grad()
+        optimizer.zero_grad()
         (deep(x) - (x > 0).float()).square().mean().backward()
-        optimiser.step()"""
+        optimizer.step()
+        schedule.step()"""
+
+
+CELLS = [SETUP, MODEL, BROKEN, DIFF, SILENT, WATCH, "%trace gpt(ids)"]
 
 
 def take_all(nb):
-    def take(index, name):
+    def take(index, name, part=None):
         nb.page.mouse.move(0, 0)
-        nb.cell(index).screenshot(path=DOCS / "images" / f"{name}.png")
+        (part or nb.cell(index)).screenshot(path=DOCS / "images" / f"{name}.png")
 
     nb.run(0, 1)
     nb.explorer(1).locator('[data-module="1.up"]').click()
     nb.page.wait_for_selector(".tracelab-highlight")
     take(1, "explorer")
+
+    root = nb.explorer(1)
+    root.get_by_role("button", name="What if…").click()
+    root.get_by_role("button", name="Run again").click()
+    root.locator(".tl-edit").wait_for()
+    settle(root)
+    take(1, "what-if", root)
 
     nb.run(2)
     root = nb.explorer(2)
@@ -57,20 +82,25 @@ def take_all(nb):
     root.locator(".tl-cursor").wait_for()
     take(2, "finding")
 
-    nb.run(3)
-    nb.cell(3).get_by_text("50 samples").wait_for()
-    take(3, "watch")
+    for index, name in ((3, "diff"), (4, "silent-bug")):
+        nb.run(index)
+        nb.explorer(index).locator("mark").first.wait_for()
+        take(index, name)
+
+    nb.run(5)
+    nb.cell(5).get_by_text("in 500 steps").wait_for()
+    take(5, "watch")
 
     nb.set_theme("Dark")
-    nb.run(4)
-    root = nb.explorer(4)
+    nb.run(6)
+    root = nb.explorer(6)
     root.get_by_label("Fold views").check()
     root.get_by_label("Colour by").select_option("gradient")
     settle(root)
     root.locator('[data-module="transformer.h.0"]').dblclick()
     root.locator('[data-module="transformer.h.0.attn"]').click()
     root.get_by_role("button", name="Fit").click()
-    take(4, "distilgpt2")
+    take(6, "distilgpt2")
 
 
 if __name__ == "__main__":
@@ -78,6 +108,6 @@ if __name__ == "__main__":
         server = Server(folder)
         try:
             page = browser.new_page(viewport={"width": 1250, "height": 1100})
-            take_all(Notebook(page, server, [SETUP, MODEL, BROKEN, WATCH, "%trace gpt(ids)"]))
+            take_all(Notebook(page, server, CELLS))
         finally:
             server.stop()

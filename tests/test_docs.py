@@ -4,35 +4,71 @@ import re
 import runpy
 from pathlib import Path
 
+import finding_examples
 import pytest
 
+from tracelab import config
+from tracelab.checks import registry
 from tracelab.config import FINDING_KINDS
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 
 
 def examples(page):
     return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
 
 
-@pytest.mark.parametrize("page", [*filter(examples, PAGES)], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if examples(p) and p.stem != "examples"], ids=lambda page: page.name
+)
 def test_examples_run_and_their_assertions_hold(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (script := tmp_path / "examples.py").write_text("\n".join(examples(page)))
-    assert runpy.run_path(str(script))["tracelab"].last().ops
+    assert "assert " in script.read_text() and runpy.run_path(str(script))["tracelab"]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
-    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+    prose = re.sub(r"```.*?```|`.*?`", "", page.read_text(), flags=re.DOTALL)
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
         target = page.parent / path if path else page
         assert target.exists(), path
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+            assert anchor in [
+                re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings
+            ]
 
 
 def test_every_kind_of_finding_is_documented():
     text = (ROOT / "docs" / "findings.md").read_text()
     assert [kind for kind in FINDING_KINDS if f"`{kind}`" not in text] == []
+
+
+def without_numbers(text):
+    return re.sub(r"[-+]?\d[\d.,e+-]*", "", text)
+
+
+def test_every_kind_of_finding_has_an_example():
+    assert set(finding_examples.examples()) == set(FINDING_KINDS) - {"internal"}
+
+
+@pytest.mark.filterwarnings("ignore:The rerun differs")
+@pytest.mark.parametrize("kind", finding_examples.examples())
+def test_an_example_gives_its_message_and_its_fix_works(kind, tmp_path, monkeypatch):
+    monkeypatch.setattr(registry, "CHECKS", dict(registry.CHECKS))  # One example adds a check.
+    monkeypatch.setattr(config, "_has_own_kinds", False)
+    example = finding_examples.examples()[kind]
+    faulty, mended = (
+        finding_examples.findings_of(example.diff, each, tmp_path) for each in (True, False)
+    )
+    finding = next(each for each in faulty if each.kind == kind)
+    assert without_numbers(finding.message).startswith(without_numbers(example.headline))
+    assert without_numbers(finding.fix) == without_numbers(example.fix)
+    assert not [each for each in mended if each.severity != "note" or each.kind == kind]
+
+
+def test_the_reference_is_current():
+    written = runpy.run_path(str(ROOT / "docs" / "reference.py"))["reference"]()
+    assert (ROOT / "docs" / "reference.md").read_text() == written, "Run python docs/reference.py."

@@ -110,11 +110,14 @@ def _check_storable(value: Any, where: str) -> None:
 
 @dataclass(slots=True)
 class Settings:
-    """Change these through `tracelab.settings`."""
+    """Change these through `tracelab.settings`. A bad value raises ValueError."""
 
-    memory_budget: int = 512 * 2**20  # Bytes that keep="auto" holds, over all live traces.
-    max_ops: int = 1_000_000  # Recording stops here, and the traced code runs on.
-    ignore: frozenset[str] = frozenset()  # Kinds of finding that new traces leave out.
+    memory_budget: int = 512 * 2**20
+    """The bytes of tensors that keep="auto" holds, over all live traces."""
+    max_ops: int = 1_000_000
+    """Recording stops here, and the traced code runs on."""
+    ignore: frozenset[str] = frozenset()
+    """The kinds of finding that new traces leave out."""
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name not in self.__slots__:

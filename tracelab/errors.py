@@ -9,7 +9,7 @@ from tracelab.records import FindingRecord, one_line
 
 
 class ReplayError(RuntimeError):
-    """A replay would not give what eager gives. The message names the line that pinned it."""
+    """A replay would not give what eager gives. The message names the cause and its line."""
 
 
 class InternalFault(BaseException):

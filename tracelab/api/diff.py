@@ -37,6 +37,7 @@ class Change(tuple[Op | None, Op | None]):
     error: float | None
     """The size of the difference, relative to the size of the values."""
     message: str
+    """The difference, in words."""
 
     def __repr__(self) -> str:
         return f"<Change {self.reason}: {self.message}>"

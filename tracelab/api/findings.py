@@ -24,6 +24,8 @@ class Finding(Handle[FindingRecord]):
     fix: what to try.
     source, module: the expression to mark and the module's path, if not those of `op`.
     related: other Ops, Calls or SourceRanges to show with it.
+
+    Raises TypeError or ValueError for an argument of another type or value.
     """
 
     __slots__ = ("_step",)
@@ -74,6 +76,7 @@ class Finding(Handle[FindingRecord]):
 
     @property
     def kind(self) -> str:
+        """Its sort, such as "broadcast". `ignore=` takes these."""
         return self._record.kind
 
     @property
@@ -103,11 +106,13 @@ class Finding(Handle[FindingRecord]):
 
     @property
     def op(self) -> Op | None:
+        """The op that it blames, if it blames one."""
         index = self._record.op
         return None if index is None else Op._of(self._owner, self._owner.run.ops[index])
 
     @property
     def module(self) -> str | None:
+        """The path of the module that it blames, or that the op ran in."""
         return self._record.module
 
     @property

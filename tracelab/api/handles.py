@@ -128,14 +128,17 @@ class Value(Handle[ValueRecord]):
 
     @property
     def dtype(self) -> Any:
+        """Its `torch.dtype`."""
         return self._record.dtype
 
     @property
     def device(self) -> Any:
+        """The `torch.device` that it was on."""
         return self._record.device
 
     @property
     def producer(self) -> Op | None:
+        """The op that made it. None for an input, a parameter or a gradient."""
         index = self._record.producer
         return None if index is None else Op._of(self._owner, self._owner.run.ops[index])
 
@@ -147,6 +150,7 @@ class Value(Handle[ValueRecord]):
 
     @property
     def stats(self) -> Stats | None:
+        """None if the trace kept only shapes."""
         return self._record.stats
 
     @property
@@ -178,10 +182,12 @@ class Op(Handle[OpRecord]):
 
     @property
     def index(self) -> int:
+        """Its place in `t.ops`."""
         return self._record.index
 
     @property
     def name(self) -> str:
+        """A short name, such as "linear" or "add_"."""
         return self._record.name
 
     @property
@@ -201,10 +207,12 @@ class Op(Handle[OpRecord]):
 
     @property
     def inputs(self) -> list[Value]:
+        """The tensors among its arguments."""
         return self._values(self._record.inputs, self._own_pass)
 
     @property
     def outputs(self) -> list[Value]:
+        """The tensors that it returned, and the new version of each that it wrote to."""
         return self._values(self._record.outputs, self._own_pass)
 
     @property
@@ -219,7 +227,7 @@ class Op(Handle[OpRecord]):
 
     @property
     def grad_input(self) -> tuple[Any, ...]:
-        """This op's share of each positional argument's gradient, nested as `args` is."""
+        """The gradient that this op sends to each positional argument, nested as `args` is."""
         return tuple(map(self._shares, self._record.args))
 
     @property
@@ -240,7 +248,7 @@ class Op(Handle[OpRecord]):
 
     @property
     def flops(self) -> int:
-        """Of the forward pass. Only products, convolutions and attention count."""
+        """Of the forward pass. It counts products, convolutions and attention, as torch does."""
         return flops_of(self._record)
 
     def attention(self) -> Tensor:
@@ -281,10 +289,12 @@ class Call(Handle[CallRecord]):
 
     @property
     def path(self) -> str:
+        """As in `named_modules()`. The outermost module has the path ""."""
         return self._record.module.path
 
     @property
     def type(self) -> str:
+        """The name of the module's class."""
         return self._record.module.type
 
     @property
@@ -304,10 +314,12 @@ class Call(Handle[CallRecord]):
 
     @property
     def inputs(self) -> list[Value]:
+        """The tensors among its arguments."""
         return self._values(self._record.inputs, self._own_pass)
 
     @property
     def outputs(self) -> list[Value]:
+        """The tensors in its result."""
         return self._values(self._record.outputs, self._own_pass)
 
     @property
@@ -318,7 +330,7 @@ class Call(Handle[CallRecord]):
 
     @property
     def grad_input(self) -> tuple[Any, ...]:
-        """This call's share of each positional argument's gradient."""
+        """The gradient that this call sends to each positional argument."""
         return self._gradients(self._record.args, "in")  # type: ignore[no-any-return]
 
     @property
@@ -343,6 +355,7 @@ class Call(Handle[CallRecord]):
 
     @property
     def metadata(self) -> dict[str, Any]:
+        """Your own notes on this call. Raises TypeError for an item that JSON cannot hold."""
         if not isinstance(self._record.metadata, Metadata):
             self._record.metadata = Metadata(self._record.metadata)
         return self._record.metadata

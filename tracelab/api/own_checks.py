@@ -20,7 +20,7 @@ def register_check(check: F) -> F:
     """Run `check(t)` on every trace, also on loaded ones. It yields Findings.
 
     To define a top-level function again, as when a cell runs twice, replaces the earlier check.
-    A check that raises becomes a note.
+    A check that raises becomes a note. Raises TypeError if `check` is no function.
     """
     if not callable(check):
         raise TypeError(

@@ -49,6 +49,7 @@ class Update(Handle[EventRecord]):
 
     @property
     def source(self) -> SourceRange | None:
+        """The expression that made the update."""
         return source_of(self._record.stack)
 
     @property
@@ -73,6 +74,7 @@ class Step(Handle[StepRecord]):
 
     @property
     def updates(self) -> list[Update]:
+        """Its changes of the weights, in run order."""
         return [Update._of(self._owner, event) for event in self._events if event.update]
 
     @property

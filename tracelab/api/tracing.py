@@ -171,7 +171,7 @@ def trace(
     """Run `fn(*args, **kwargs)` once, and return its Trace.
 
     args: one tensor, or any iterable of arguments.
-    backward: run a probe if the code runs no backward pass of its own.
+    backward: run a trial backward pass, if the code runs none of its own.
     keep: "shapes", "stats", "auto" (tensors up to the memory budget), "all", or path globs.
     metadata: notes to show and to save with the trace.
     symbolic: trace sizes and `.item()` too, so that a replay follows them.
@@ -179,6 +179,9 @@ def trace(
     ignore: kinds of finding to leave out.
     diagnose: also test whether samples mix, a position sees its future, or padding matters.
     labels: a name for each position of a sequence, such as its tokens, for the viewer's axes.
+
+    Raises TypeError or ValueError for a bad option, before any code runs, and RuntimeError inside
+    another trace. An exception from `fn` goes on up, and `last()` then has the trace so far.
     """
     __tracebackhide__ = True
     caller = sys._getframe(1)
@@ -244,7 +247,7 @@ def record(
     diagnose: bool = False,
     labels: Sequence[str] | None = None,
 ) -> Recording:
-    """`with tracelab.record() as t:` traces a block. The options are those of `trace`."""
+    """`with tracelab.record() as t:` traces a block. Options and errors are as for `trace`."""
     if callable(backward):
         raise TypeError("record is not a decorator. Write: with tracelab.record() as t: ...")
     return Recording(backward, keep, metadata, symbolic, break_on, ignore, bool(diagnose), labels)
@@ -268,7 +271,10 @@ def clear() -> None:
 
 
 def load(path: str | os.PathLike[str]) -> Any:
-    """Open a saved Trace, or a saved Watch. No code in the file is ever run."""
+    """Open a saved Trace, or a saved Watch. No code in the file is ever run.
+
+    Raises OSError if the file cannot be read, and ValueError if it is damaged or too new.
+    """
     from tracelab.api.watching import Watch
     from tracelab.storage import archive, file
 

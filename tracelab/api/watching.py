@@ -94,7 +94,10 @@ class Watch:
         raise_for(self.findings, ignore)
 
     def __getitem__(self, step: int) -> Trace:
-        """The trace of a sampled step, with statistics but no tensors."""
+        """The trace of a sampled step, with statistics but no tensors.
+
+        Raises KeyError for a step that has kept no trace.
+        """
         if step not in self._history.graphs:
             raise KeyError(f"Step {step} has no trace. These have: {sorted(self._history.graphs)}.")
         return trace_of(self._history.graphs[step])
@@ -102,7 +105,10 @@ class Watch:
     __iter__ = None
 
     def save(self, path: str | os.PathLike[str]) -> Path:
-        """Write the history, findings, graphs and failure to one file, for `tracelab.load`."""
+        """Write the history, findings, graphs and failure to one file, for `tracelab.load`.
+
+        Raises OSError if it cannot be written.
+        """
         from tracelab.storage import archive, history
 
         history.save(target := archive.expand(path), self._history)
@@ -235,6 +241,8 @@ def watch(
 
     model: the model that the loop trains, or several in a list or a dict.
     every: trace and check one step in so many. The loss and the gradients are read at every step.
+
+    Raises TypeError for what is no module, and ValueError unless `every` is 1 or more.
     """
     if isinstance(every, bool) or not isinstance(every, int) or every < 1:
         raise ValueError(f"every must be a whole number of steps, 1 or more, not {every!r}.")

@@ -32,12 +32,15 @@ class SourceRange:
     """One expression. Lines count from 1; columns are characters, from 0."""
 
     file: str
+    """A path, or the name of a cell."""
     cell_id: str | None
+    """The id that the notebook gave the cell."""
     line: int
     col: int
     end_line: int
     end_col: int
     text: str
+    """The source from the start to the end."""
     _function: str = field(compare=False)
     _document: Document = field(compare=False)
 

@@ -11,7 +11,10 @@ Role: TypeAlias = Literal["input", "parameter", "buffer", "result", "gradient", 
 @final
 @dataclass(frozen=True, slots=True, repr=False)
 class Stats:
-    """The first five describe the finite elements, and are None where there are too few."""
+    """The first five describe the finite elements, and are None where there are too few.
+
+    The last three are counts. For a complex tensor all are of the magnitudes.
+    """
 
     min: float | None
     max: float | None
