@@ -13,7 +13,7 @@ each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path
 
 # The errors and warnings that the prose talks about, by cell. No other trace may show one.
 FINDINGS = {
-    "quickstart": {"bug-trace": {"double-softmax"}},
+    "quickstart": {"bug-trace": {"gradients-not-cleared"}},
     "1-the-graph": {"trap-trace": {"broadcast"}},
     "3-vanishing-and-exploding": {"vanish-trace": {"vanishing"}, "explode-trace": {"exploding"}},
     "4-bug-clinic": {
@@ -21,6 +21,8 @@ FINDINGS = {
         "overflow-trace": {"non-finite"},
         "root-trace": {"non-finite-gradient"},
         "frozen-trace": {"gradient-cut", "unregistered"},
+        "loop-trace": {"double-softmax", "gradients-not-cleared"},
+        "leak-trace": {"future-leak"},
     },
 }
 SHOWS_A_TRACE = re.compile(r"^(\w+ = )?%%?trace|^tracelab\.last\(\)$", re.MULTILINE)
@@ -48,7 +50,7 @@ def printed(cell):
 
 
 def test_the_course_is_complete():
-    assert [path.stem.split("-")[0] for path in NOTEBOOKS] == [*"123456", "quickstart"]
+    assert [path.stem.split("-")[0] for path in NOTEBOOKS] == [*"1234567", "quickstart"]
 
 
 @each_notebook
