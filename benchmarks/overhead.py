@@ -1,6 +1,6 @@
 """What a trace costs, as times eager: python benchmarks/overhead.py [--peers]
 
-With --peers, TorchLens, torchvista and torchview run too, where they are installed.
+With --peers, TorchLens, torchvista, torchview and TensorBoard run too, where they are installed.
 """
 
 import contextlib
@@ -8,6 +8,7 @@ import importlib.util
 import io
 import subprocess
 import sys
+import tempfile
 
 import torch
 from harness import describe_machine, gpt2, medians, peak_megabytes, resnet50, timed, tiny_ops
@@ -33,6 +34,24 @@ def torchview(model, x):
     import torchview
 
     torchview.draw_graph(model, x, depth=99)
+
+
+def tensorboard(model, x):
+    from torch.utils.tensorboard import SummaryWriter
+
+    class Logits(torch.nn.Module):
+        """add_graph needs a result that is made of tensors."""
+
+        def __init__(self):
+            super().__init__()
+            self.model = model
+
+        def forward(self, x):
+            output = self.model(x)
+            return getattr(output, "logits", output)
+
+    with tempfile.TemporaryDirectory() as folder, SummaryWriter(folder) as writer:
+        writer.add_graph(Logits().train(model.training), x)
 
 
 def loss_of(output):
@@ -110,7 +129,7 @@ if __name__ == "__main__":
         print(work.__name__, measure(*work()), flush=True)
     print(f"import tracelab adds {import_seconds() * 1e3:.0f} ms")
     # The peers come last, because some leave torch wrapped.
-    for peer in (torchview, torchvista, torchlens) if "--peers" in sys.argv else ():
+    for peer in (tensorboard, torchview, torchvista, torchlens) if "--peers" in sys.argv else ():
         if importlib.util.find_spec(peer.__name__):
             for work in (tiny_ops, resnet50, gpt2):
                 print(peer.__name__, work.__name__, measure_peer(peer, *work()), flush=True)

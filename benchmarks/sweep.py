@@ -14,10 +14,12 @@ def contenders(model, ids):
     def metric(output):
         return output.logits[0, -1, 0]
 
+    # A sweep makes one more run for its baseline, so the others make as many.
+    runs = [values[0], *values]
     return {
-        "eager": lambda: [metric(model(ids)).item() for _ in values],
+        "eager": lambda: [metric(model(ids)).item() for _ in runs],
         "sweep": lambda: t.sweep(values, torch.zeros_like, metric),
-        "rerun": lambda: [t.rerun({value: torch.zeros_like}).output is None for value in values],
+        "rerun": lambda: [t.rerun({value: torch.zeros_like}).output is None for value in runs],
     }
 
 
@@ -27,4 +29,4 @@ if __name__ == "__main__":
     for tokens in (8, 64):
         times = medians(contenders(model, torch.randint(5000, (1, tokens))), 3)
         ratios = (f"{name} {times[name] / times['eager']:.2f}" for name in ("sweep", "rerun"))
-        print(f"{tokens} tokens, eager {times['eager'] / 6 * 1e3:.0f} ms: {', '.join(ratios)}")
+        print(f"{tokens} tokens, eager {times['eager'] / 7 * 1e3:.0f} ms: {', '.join(ratios)}")

@@ -8,8 +8,8 @@ import griffe
 DOCS = Path(__file__).parent
 INTRODUCTION = """# Reference
 
-Every public name, with its types and errors. `docs/reference.py` writes this page from the docstrings.
-[The magics and the API](api.md) shows them in use.
+Every public name, with its types and errors. `docs/reference.py` writes this page from the
+docstrings. [The magics and the API](api.md) shows them in use.
 """
 # tracelab hands these out, and does not export their classes.
 HANDED_OUT = (
