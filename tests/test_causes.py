@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import re
 import subprocess
 import sys
 
@@ -90,7 +91,7 @@ def test_the_cause_and_the_advice(function, said, not_said):
 
 def test_an_infinite_input_is_blamed_and_not_the_layer():
     finding = only_alarm(nn.Linear(4, 4), torch.full((3, 4), math.inf))
-    assert finding.message.startswith("The input input (3, 4) already holds 12 inf")
+    assert finding.message.startswith("The input (3, 4) already holds 12 inf")
 
 
 def test_idle_layers_are_one_finding():
@@ -153,3 +154,11 @@ def test_break_stops_at_a_nan_from_the_backward_pass(tmp_path, ending, place):
     output = subprocess.check_output([sys.executable, script], input="p place\nq\n", text=True)
     assert "in which sqrt (`w.sqrt()`" in output and repr(place) in output
     assert "non-finite-gradient" in output and "exception" not in output
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("function", [torch.log, torch.sqrt, torch.reciprocal])
+def test_the_advised_epsilon_does_not_round_to_zero(function, dtype):
+    x = torch.tensor([0.0, 1.0], dtype=dtype, requires_grad=True)
+    (epsilon,) = re.findall(r"1e-\d+", only_alarm(function, x).fix)
+    assert (x + float(epsilon)).all() and function(x + float(epsilon)).isfinite().all()

@@ -56,9 +56,8 @@ def forward_cause(flow: Dataflow, op: OpRecord) -> Cause:
             return Cause(
                 f"The {maker.name} before it has rounded to 0.", f"Use {stable} in place of both."
             )
-        return Cause(
-            "The logarithm of 0 is -inf.", "Keep the input above 0, with clamp(min=1e-12)."
-        )
+        fix = f"Keep the input above 0, with clamp(min={_epsilon(given, '1e-12')})."
+        return Cause("The logarithm of 0 is -inf.", fix)
     divisor = operand(op, "other") if is_op(op, "div") else given
     if is_op(op, "div", "rdiv", "reciprocal", "rsqrt") and divisor and _stats(divisor).zeros:
         return _division(flow, divisor)
@@ -88,9 +87,10 @@ def backward_cause(op: OpRecord) -> Cause:
             "Make the input safe before the op, with clamp or with another where().",
         )
     if is_op(op, "sqrt", "pow", "norm", "std", "atan2") and (given.zeros or made.zeros):
+        epsilon = _epsilon(op.inputs[0], "1e-8")
         return Cause(
             "Its slope is infinite at 0.",
-            "Add a small epsilon under the root, as in (x + 1e-8).sqrt().",
+            f"Add a small epsilon under the root, as in (x + {epsilon}).sqrt().",
         )
     if is_op(op, "acos", "asin"):
         return Cause(
@@ -110,7 +110,13 @@ def _division(flow: Dataflow, divisor: ValueRecord) -> Cause:
     ):
         fix = "Check why the mask is empty, and divide by count.clamp(min=1) if that may happen."
         return Cause("It divides by the count of a mask that selects nothing.", fix)
-    return Cause("It divides by 0.", "Add a small epsilon to the divisor.")
+    fix = f"Add a small epsilon to the divisor, such as {_epsilon(divisor, '1e-8')}."
+    return Cause("It divides by 0.", fix)
+
+
+def _epsilon(value: ValueRecord, usual: str) -> str:
+    """The usual ones round to 0 in float16."""
+    return "1e-4" if value.dtype is torch.float16 else usual
 
 
 def _overflow(op: OpRecord) -> Cause:

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
-from tracelab.analysis.dataflow import Dataflow
 from tracelab.analysis.describe import shape_text, value_text
 from tracelab.records import (
     Action,
@@ -22,7 +21,6 @@ from tracelab.records import (
 )
 
 Findings = Iterator[FindingRecord]
-BuiltInCheck = Callable[[Dataflow], Iterable[FindingRecord]]
 A = TypeVar("A", bound=Action)
 
 
