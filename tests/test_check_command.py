@@ -54,6 +54,14 @@ def test_a_bug_is_printed_as_a_compiler_would(check, word, kind):
     assert "train.py:11\n" in output and "^" * 52 in output and "1 warning" in output
 
 
+def test_a_kind_can_be_ignored(check):
+    code, output = check(SCRIPT, "--ignore", "dead,gradients-not-cleared", "--", "step")
+    assert code == 0 and "nothing wrong found" in output
+    code, output = check(SCRIPT, "--ignore", "gradients-not-clear", "--", "step")
+    assert code == 2 and "Did you mean 'gradients-not-cleared'" in output
+    assert "one step" not in output
+
+
 def test_an_update_by_hand_counts(check):
     text = SCRIPT.replace("opt = ", "# ").replace("opt.zero_grad()", "model.zero_grad()")
     text = text.replace("opt.step()", "[p.data.sub_(0.01 * p.grad) for p in model.parameters()]")

@@ -14,7 +14,7 @@ from tracelab.analysis.describe import count_text
 from tracelab.api.script import trace_script
 from tracelab.api.script_check import FirstSteps
 from tracelab.checks.registry import checked_text
-from tracelab.config import KEEP_LEVELS
+from tracelab.config import KEEP_LEVELS, parse_kinds
 
 # What tracelab's own text draws with, for an output that has no such characters.
 _LOOK_ALIKES = {"─": "-", "│": "|", "├": "|", "└": "`", "…": "...", "×": "x"}
@@ -69,6 +69,14 @@ def _parser() -> argparse.ArgumentParser:
     )
     check.add_argument("script")
     check.add_argument("--steps", type=_positive, default=3, help="updates to record (default: 3)")
+    check.add_argument(
+        "--ignore",
+        action="extend",
+        type=lambda kinds: kinds.split(","),
+        default=[],
+        metavar="KINDS",
+        help="kinds of finding to leave out, with commas between them",
+    )
     check.set_defaults(run=_check)
 
     tutorials = commands.add_parser("tutorials", help="copy the course into a folder")
@@ -159,7 +167,12 @@ def _run(options: argparse.Namespace) -> int:
 
 
 def _check(options: argparse.Namespace) -> int:
-    first = FirstSteps(options.steps, on_stuck=_verdict)
+    try:
+        ignore = parse_kinds(options.ignore)
+    except ValueError as error:
+        print(f"tracelab: {error}", file=sys.stderr)
+        return 2
+    first = FirstSteps(options.steps, ignore, on_stuck=_verdict)
     first.run(Path(options.script), options.arguments)
     return _verdict(first)
 

@@ -36,8 +36,10 @@ class FirstSteps:
     It stops the script as the next step begins, so what follows an update is recorded too.
     """
 
-    def __init__(self, updates: int, on_stuck: Callable[[FirstSteps], int]) -> None:
-        self.updates, self.on_stuck = updates, on_stuck
+    def __init__(
+        self, updates: int, ignore: frozenset[str], on_stuck: Callable[[FirstSteps], int]
+    ) -> None:
+        self.updates, self.ignore, self.on_stuck = updates, ignore, on_stuck
         self.trace: Trace | None = None
         self.error: BaseException | None = None  # What ended the script, if not this object.
         self._recording: Recording | None = None
@@ -71,7 +73,7 @@ class FirstSteps:
     def _begin(self) -> bool:
         if self.trace or running_recorder():
             return False
-        self._recording = Recording(diagnose=True)
+        self._recording = Recording(ignore=self.ignore, diagnose=True)
         self.trace = begin_in_script(self._recording)
         # These lie over the recorder's patches, so that it records nothing of the next step.
         starts = [
