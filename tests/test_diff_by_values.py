@@ -293,3 +293,4 @@ def test_a_causal_mask_over_a_cache_is_blamed_although_its_result_occurs_in_the_
     whole, cached = tracelab.trace(attend, x.clone()), tracelab.trace(attend, x[:, -1:].clone())
     first = whole.diff(cached, match="values", select=lambda rows: rows[-1]).first
     assert [op.name for op in first] == ["scaled_dot_product_attention"] * 2
+    assert "the second has fewer queries than keys" in first.message

@@ -59,6 +59,7 @@ class Reasons:
             or self._operands(p, q)
             or self._groups(p, q)
             or self._arguments(p, q, with_defaults=True)
+            or _causal_mask_over_cache(p, q)
             or _padding(p, q)
             or _functions(p, q)
         )
@@ -240,6 +241,24 @@ def _is_no_default(name: str, given: object, op: OpRecord) -> bool:
     if name == "scale" and (query := operand(op, "query")) and isinstance(given, float):
         return not math.isclose(given, (query.shape[-1] or 1) ** -0.5)
     return bool(given) and name not in ("size", "scale_factor")
+
+
+def _causal_mask_over_cache(p: OpRecord, q: OpRecord) -> Reason | None:
+    first, second = _hides_last_keys(p), _hides_last_keys(q)
+    if first == second:
+        return None
+    message = (
+        f"the {'first' if first else 'second'} has fewer queries than keys. is_causal counts both "
+        "from position 0, so it hides the last keys from every query"
+    )
+    return Reason(p, q, "argument", message)
+
+
+def _hides_last_keys(op: OpRecord) -> bool:
+    if not is_op(op, "scaled_dot_product_attention") or not argument(op, "is_causal"):
+        return False
+    query, key = operand(op, "query"), operand(op, "key")
+    return bool(query and key and (query.shape[-2] or 0) < (key.shape[-2] or 0))
 
 
 def _padding(p: OpRecord, q: OpRecord) -> Reason | None:

@@ -19,7 +19,7 @@ export function Answer({ diff }: { diff: DiffVerdict }) {
       <h3 class={isSound ? "tl-healthy" : ""}>{diff.outputs}</h3>
       {diff.output_changes && <OutputChanges changes={diff.output_changes} />}
       {diff.agreement && <Entry {...diff.agreement} />}
-      {diff.parting && <p class="tl-remark tl-warning">{diff.parting}</p>}
+      {diff.parting && <p class="tl-remark tl-warning">{withCode(diff.parting)}</p>}
       <Sides sides={diff.sides.map(({ title, site }) => ({ title, range: rangeOf(doc, site) }))} />
       {diff.notes.map((note) => (
         <p class="tl-remark">{note}</p>
@@ -75,13 +75,18 @@ function OutputChanges({ changes }: { changes: OutputChange[] }) {
   );
 }
 
+/** The kernel's sentences also go to terminals, so they quote source between backticks. */
+function withCode(sentence: string) {
+  return sentence.split(/`([^`]+)`/).map((part, at) => (at % 2 ? <code>{part}</code> : part));
+}
+
 function Entry({ text, op }: DiffEntry) {
   const store = useStore();
-  if (op === null) return <p>{text}</p>;
+  if (op === null) return <p>{withCode(text)}</p>;
   return (
     <p class="tl-headline">
       <button class="tl-link" onClick={() => store.reveal({ kind: "op", index: op })}>
-        {text}
+        {withCode(text)}
       </button>
     </p>
   );
