@@ -305,7 +305,7 @@ def test_variables_keep_what_they_held():
 def test_an_edit_in_a_checkpoint_gives_no_wrong_gradients():
     layer = nn.Linear(4, 4)
     t = trace(lambda x: checkpoint(lambda x: layer(x).tanh(), x, use_reentrant=False), X)
-    edited = t.rerun({t.ops[0]: 0.5})
+    edited = t.rerun({next(op for op in t.ops if op.name == "linear"): 0.5})
     assert torch.equal(edited.output, torch.full((6, 4), 0.5).tanh())
     assert edited.gradients is None and "checkpointed block" in edited.findings[0].message
 

@@ -41,6 +41,8 @@ def allow_own_kinds() -> None:
 
 
 def parse_kinds(kinds: str | Iterable[str], also: Iterable[str] = ()) -> frozenset[str]:
+    if not isinstance(kinds, Iterable):
+        raise TypeError(f"ignore must be a kind of finding or a list of them, not {kinds!r:.60}.")
     names = frozenset([kinds] if isinstance(kinds, str) else kinds)
     for name in sorted(names - {*FINDING_KINDS, *also}, key=str):
         if not _has_own_kinds or not isinstance(name, str):
@@ -110,7 +112,7 @@ def _check_storable(value: Any, where: str) -> None:
 
 @dataclass(slots=True)
 class Settings:
-    """Change these through `tracelab.settings`. A bad value raises ValueError."""
+    """Change these through `tracelab.settings`. A bad value raises ValueError or TypeError."""
 
     memory_budget: int = 512 * 2**20
     """The bytes of tensors that keep="auto" holds, over all live traces."""

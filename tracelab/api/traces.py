@@ -46,7 +46,7 @@ class Trace:
         self._lists: dict[str, list[Any]] = {}
         run.metadata = Metadata(run.metadata)
         self.output: Any = None
-        """What the traced code returned."""
+        """What the traced code returned. None for a block, and for a trace from a file."""
         self.error: BaseException | None = None
         """The exception that ended the traced code, if one did."""
 
@@ -184,11 +184,12 @@ class Trace:
             )
         return Diff(self._owner, other._owner, rtol, atol, match, select)
 
-    def rerun(self, edits: Mapping[Value, Any]) -> Trace:
+    def rerun(self, edits: Mapping[Any, Any]) -> Trace:
         """Run the code again with some values changed, and return the new Trace.
 
         edits: for each target a function of its tensor, a number, a tensor, or a Value of another
-            trace. A target is an op's result, an input or a parameter.
+            trace. A target is the Value of an op's result, an input or a parameter. An Op or a Call
+            stands for its first output.
 
         The run starts from the same inputs and random state, and leaves weights, buffers, `.grad`,
         the random state and your variables as they were. Raises RuntimeError if the code cannot
@@ -204,7 +205,7 @@ class Trace:
 
     def sweep(
         self,
-        values: Iterable[Value],
+        values: Iterable[Value | Op | Call],
         edit: Any,
         metric: Callable[[Any], Any],
         *,

@@ -172,7 +172,8 @@ def trace(
 
     args: one tensor, or any iterable of arguments.
     backward: run a trial backward pass, if the code runs none of its own.
-    keep: "shapes", "stats", "auto" (tensors up to the memory budget), "all", or path globs.
+    keep: "shapes", "stats", "auto" (tensors up to the memory budget), "all", or a list of globs
+        for module paths.
     metadata: notes to show and to save with the trace.
     symbolic: trace sizes and `.item()` too, so that a replay follows them.
     break_on: enter the debugger at "nan", at a module path glob, or at a predicate on an Op.
