@@ -4,6 +4,8 @@ import pytest
 import torch
 
 import tracelab
+from tracelab import config
+from tracelab.checks import registry
 
 # A fault in tracelab must fail a test, not become a note. Kernels and subprocesses inherit this.
 os.environ["TRACELAB_STRICT"] = "1"
@@ -18,3 +20,10 @@ def repeatable():
         yield
     for name, value in before.items():
         setattr(tracelab.settings, name, value)
+
+
+@pytest.fixture(autouse=True)
+def own_registry(monkeypatch):
+    """A check that one test registers must not run in the next."""
+    monkeypatch.setattr(registry, "CHECKS", dict(registry.CHECKS))
+    monkeypatch.setattr(config, "_has_own_kinds", False)

@@ -7,8 +7,6 @@ from pathlib import Path
 import finding_examples
 import pytest
 
-from tracelab import config
-from tracelab.checks import registry
 from tracelab.config import FINDING_KINDS
 
 ROOT = Path(__file__).parents[1]
@@ -56,9 +54,7 @@ def test_every_kind_of_finding_has_an_example():
 
 @pytest.mark.filterwarnings("ignore:The rerun differs")
 @pytest.mark.parametrize("kind", finding_examples.examples())
-def test_an_example_gives_its_message_and_its_fix_works(kind, tmp_path, monkeypatch):
-    monkeypatch.setattr(registry, "CHECKS", dict(registry.CHECKS))  # One example adds a check.
-    monkeypatch.setattr(config, "_has_own_kinds", False)
+def test_an_example_gives_its_message_and_its_fix_works(kind, tmp_path):
     example = finding_examples.examples()[kind]
     faulty, mended = (
         finding_examples.findings_of(example.diff, each, tmp_path) for each in (True, False)

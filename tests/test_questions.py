@@ -18,12 +18,6 @@ def reopen(request, tmp_path):
     return lambda t: t if request.param == "live" else tracelab.load(t.save(tmp_path / "run"))
 
 
-@pytest.fixture(autouse=True)
-def own_registry(monkeypatch):
-    monkeypatch.setattr(registry, "CHECKS", dict(registry.CHECKS))
-    monkeypatch.setattr(config, "_has_own_kinds", False)
-
-
 def blocks():
     return nn.Sequential(*(nn.Sequential(nn.Linear(4, 4), nn.Tanh()) for _ in range(3)))
 
