@@ -1,11 +1,14 @@
 """How costs grow, and what stays bounded: python benchmarks/scale.py [NAME ...]"""
 
+import itertools
+import statistics
 import sys
 import tempfile
+import time
 from contextlib import nullcontext
 
 import torch
-from harness import describe_machine, medians, resident_megabytes, timed, tiny_ops
+from harness import describe_machine, resident_megabytes, timed, tiny_ops
 from torch import nn
 
 import tracelab
@@ -68,6 +71,12 @@ def trainer(model, x):
     return train
 
 
+def step_times(steps):
+    """The seconds of each step, and then those of the loop's end."""
+    moments = [time.perf_counter(), *(time.perf_counter() for _ in steps), time.perf_counter()]
+    return [after - before for before, after in itertools.pairwise(moments)]
+
+
 def watch_overhead():
     blocks = [(nn.Conv2d(a, 32, 3), nn.BatchNorm2d(32), nn.ReLU()) for a in (3, 32, 32)]
     head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 10)
@@ -85,8 +94,12 @@ def watch_overhead():
         ),
     ]:
         train = trainer(model, x)
-        runs = {every: lambda t=train, e=every: list(t(100, e)) for every in (None, 50)}
-        times = medians(runs, 3 if name == "transformer" else 11)
+        rounds = [{every: step_times(train(100, every)) for every in (None, 50)} for _ in range(11)]
+        # A whole run is long enough to meet a stall of the machine, so each step gets a median.
+        times = {
+            every: sum(map(statistics.median, zip(*(each[every] for each in rounds), strict=True)))
+            for every in (None, 50)
+        }
         print(
             f"watch, {name}, {times[None] * 10:.1f} ms a step: {times[50] / times[None] - 1:+.1%}"
         )
