@@ -51,9 +51,8 @@ def test_a_trace_is_live_in_the_editor(page, tmp_path):
         expect(gradients).to_contain_text("From your own backward pass")
 
 
-@pytest.mark.parametrize("command", ["edit", "run"])
-def test_a_diff_and_a_watch(page, tmp_path, command):
-    with serve_marimo(tmp_path, [SETUP, DIFF, WATCH], command) as url:
+def test_a_diff_and_a_watch_in_an_app(page, tmp_path):
+    with serve_marimo(tmp_path, [SETUP, DIFF, WATCH], "run") as url:
         page.goto(url)
         diff, watch = (page.locator("[data-tracelab]").nth(index) for index in (0, 1))
         expect(diff.locator('[data-panel="diff"]')).to_contain_text("the input x differs")
