@@ -218,6 +218,16 @@ def test_watches_may_end_in_any_order():
     assert torch_state() == before
 
 
+@pytest.mark.filterwarnings("ignore:The watch saw no training step")
+@pytest.mark.parametrize("count", range(4))
+def test_a_watch_that_is_ended_by_hand_needs_no_exception_details(count):
+    before = torch_state()
+    watch = tracelab.watch(mlp())
+    watch.__enter__()
+    watch.__exit__(*[None] * count)
+    assert torch_state() == before
+
+
 def test_a_wrapper_that_other_code_put_on_top_stays():
     original, calls = torch.from_numpy, []
     try:
