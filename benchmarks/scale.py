@@ -8,7 +8,7 @@ import time
 from contextlib import nullcontext
 
 import torch
-from harness import describe_machine, resident_megabytes, timed, tiny_ops
+from harness import describe_machine, peak_megabytes, resident_megabytes, timed, tiny_ops
 from torch import nn
 
 import tracelab
@@ -111,6 +111,19 @@ def watch_memory():
             print(f"watch, step {step:,}: {resident_megabytes():.0f} MB, {len(w.steps)} samples")
 
 
+def watch_validation():
+    """Validation without `no_grad`, before the first step: each batch is copied and let go."""
+    model = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, 2))
+    tracelab.trace(lambda: None)
+    for batches in (60, 600):
+        peaks = []
+        with peak_megabytes(peaks), tracelab.watch(model):
+            for _ in range(batches):
+                model(torch.ones(8, 3, 224, 224)).argmax(1).sum().item()
+            model(torch.ones(8, 3, 224, 224)).sum().backward()
+        print(f"watch, {batches} validation batches of 4.6 MB: a peak of {peaks[0]:.0f} MB")
+
+
 if __name__ == "__main__":
     describe_machine()
     everything = [
@@ -120,6 +133,7 @@ if __name__ == "__main__":
         large_tensor,
         watch_overhead,
         watch_memory,
+        watch_validation,
     ]
     for benchmark in everything:
         if benchmark.__name__ in sys.argv or len(sys.argv) == 1:

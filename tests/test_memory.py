@@ -1,6 +1,7 @@
 """What a trace holds, and when it lets go."""
 
 import gc
+import itertools
 import threading
 import weakref
 
@@ -11,6 +12,7 @@ from kernel import running_kernel
 from torch import nn
 
 import tracelab
+from tracelab.compat import allocator
 
 MB = 2**20
 
@@ -46,6 +48,35 @@ def test_the_probe_reduces_each_large_gradient_as_it_arrives():
     torch.testing.assert_close(
         torch.tensor(norms), torch.stack([each.double().norm().float() for each in expected])
     )
+
+
+def trace_statistics(model, batches):
+    tracelab.trace(lambda: [model(x) for x in batches], keep="stats")
+
+
+def trace_over_the_budget(model, batches):
+    tracelab.settings.memory_budget = 8 * MB
+    tracelab.trace(lambda: [model(x) for x in batches])
+
+
+def watch_one_batch_again_and_again(model, batches):
+    x = next(batches)
+    with tracelab.watch(model):
+        model(x).sum().backward()
+        for _ in range(24):
+            model(x)
+
+
+@pytest.mark.parametrize("growth", [0, 16 * MB])
+@pytest.mark.parametrize(
+    "run", [trace_statistics, trace_over_the_budget, watch_one_batch_again_and_again]
+)
+def test_freed_memory_goes_back_to_the_system_only_if_the_heap_grows(run, growth, monkeypatch):
+    trims = []
+    monkeypatch.setattr(allocator, "_malloc_trim", trims.append)
+    monkeypatch.setattr(allocator, "_address_space_bytes", itertools.count(MB, growth).__next__)
+    run(nn.Linear(1024, 1), (torch.ones(1024, 1024) for _ in range(24)))
+    assert bool(trims) == bool(growth)
 
 
 def test_a_weight_that_is_used_twice_gets_the_sum_from_the_probe():

@@ -160,18 +160,18 @@ def _all_moments(flats: dict[int, Tensor]) -> dict[int, _Moments]:
 def _quick_sums(flat: Tensor, dtype: torch.dtype) -> Tensor:
     sums, counts = [], []
     chunk_size = _CHUNK if flat.is_cpu else _CHUNK * 64
+    # One buffer serves all chunks. One for each would leave the heap full of holes.
+    signs = flat.new_empty(min(len(flat), chunk_size), dtype=dtype) if flat.is_cpu else None
     for chunk in flat.split(chunk_size):
         wide = chunk.to(dtype)
         sums += [*torch.aminmax(wide), wide.sum(), torch.dot(wide, wide)]
-        counts.append(_count_nonzero(wide))
+        counts.append(torch.count_nonzero(wide) if signs is None else _count_by_signs(wide, signs))
     return torch.cat([torch.stack(sums).view(-1, 4).double(), torch.stack(counts)[:, None]], 1)
 
 
-def _count_nonzero(chunk: Tensor) -> Tensor:
-    """The CPU's own kernel branches on each element, and takes 20 times as long after a ReLU."""
-    if not chunk.is_cpu:
-        return torch.count_nonzero(chunk)
-    signs = chunk.sign()
+def _count_by_signs(chunk: Tensor, buffer: Tensor) -> Tensor:
+    """The CPU's `count_nonzero` branches on each element: 20 times as slow after a ReLU."""
+    signs = torch.sign(chunk, out=buffer[: len(chunk)])
     return torch.dot(signs, signs).long()
 
 

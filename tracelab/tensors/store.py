@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from tracelab.compat import torch_internals as internals
+from tracelab.compat.allocator import Trimmer
 from tracelab.config import settings
 from tracelab.records import ValueRecord
 from tracelab.tensors.layouts import is_plain
@@ -80,6 +81,7 @@ class Store:
         self.expendable: deque[Storage] = deque()  # Parameter gradients go before activations.
         self.borrowed: list[_Loan] = []
         self.offloaders: dict[torch.device, Offloader] = {}
+        self._trimmer = Trimmer()
         with _lock:
             for older in _live_stores():
                 older._charge_for_dead_weights()
@@ -173,7 +175,7 @@ class Store:
             return
         with _lock:
             storages = [*self.storages, *self.expendable]
-            _drop([each for storage in storages for each in storage.snapshots if each.reason])
+            self._let_go([each for s in storages for each in s.snapshots if each.reason])
             for storage in storages:
                 storage.snapshots = [each for each in storage.snapshots if each.data is not None]
                 storage.charged = 0
@@ -223,7 +225,7 @@ class Store:
         is_large_parameter, snapshot.sample = snapshot.sample is not None, None
         too_big = self.keep == "auto" and storage_bytes(data) > settings.memory_budget
         if too_big or (snapshot.reason and data.numel() > BORROW_ABOVE):
-            _drop([snapshot])
+            self._let_go([snapshot])
             return
         offloader = self.offloaders.get(data.device)
         with internals.no_transforms():
@@ -270,8 +272,13 @@ class Store:
                     leaving += storage.snapshots
                     storage.snapshots, storage.charged = [], 0
                 queue.extendleft(reversed(spared))
-        _drop(leaving)
+        self._let_go(leaving)
         self.refresh()
+
+    def _let_go(self, snapshots: list[Snapshot]) -> None:
+        nbytes = sum(storage_bytes(each.data) for each in snapshots if each.data is not None)
+        _drop(snapshots)
+        self._trimmer.note_short_lived(nbytes)
 
 
 _stores: list[weakref.ref[Store]] = []

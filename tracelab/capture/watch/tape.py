@@ -25,11 +25,13 @@ from tracelab.capture.stacks import is_hidden_code
 from tracelab.capture.watch.counter import Call
 from tracelab.capture.watch.state import Holdings, State
 from tracelab.compat import torch_internals as internals
+from tracelab.compat.allocator import Trimmer
 from tracelab.ops import Kind, OpInfo, Tag, describe
 from tracelab.ops.catalogue import entry_of
 from tracelab.ops.writes import written_by_keyword
 from tracelab.tensors.layouts import version_or_none
 from tracelab.tensors.nesting import ATOMS, result_tensors, tensors_in
+from tracelab.tensors.snapshots import storage_bytes
 
 _TAPED = (Kind.COMPUTE, Kind.OPEN, Kind.GRAD)
 _DRAWING = (Tag.RANDOM, Tag.ATTENTION, Tag.RECURRENT)
@@ -93,6 +95,7 @@ class Tape(OwnMode):
         self._saved: set[int] = set()  # The modules whose state an entry of this pass holds.
         # Inputs are copied in the first step, and from then on only if a model writes to them.
         self._copies_inputs, self._has_written_inputs = True, False
+        self._trimmer = Trimmer()
 
     def __torch_function__(
         self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
@@ -206,6 +209,7 @@ class Tape(OwnMode):
             return place
         if tensor.requires_grad or not any(tensor is other for other in copied):
             return tensor
+        self._trimmer.note_short_lived(storage_bytes(tensor))
         return tensor.clone()
 
     def _entry(
