@@ -1,4 +1,4 @@
-"""Hands freed memory back to the system, where the C library would keep it."""
+"""The memory of the process: how large it is, and handing back what the C library would keep."""
 
 from __future__ import annotations
 
@@ -6,9 +6,25 @@ import ctypes
 import mmap
 import sys
 from contextlib import suppress
+from typing import NamedTuple
 
 _STEP_BYTES = 8 * 2**20
 _malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
+
+
+class ProcessSize(NamedTuple):
+    """In bytes."""
+
+    address_space: int
+    resident: int
+
+
+def process_size() -> ProcessSize | None:
+    """None where the system has no `/proc`."""
+    with suppress(OSError), open("/proc/self/statm", "rb", buffering=0) as file:
+        address_space, resident, *_ = file.read(64).split()
+        return ProcessSize(int(address_space) * mmap.PAGESIZE, int(resident) * mmap.PAGESIZE)
+    return None
 
 
 class Trimmer:
@@ -40,6 +56,5 @@ class Trimmer:
 
 
 def _address_space_bytes() -> int:
-    with suppress(OSError), open("/proc/self/statm", "rb", buffering=0) as file:
-        return int(file.read(64).split()[0]) * mmap.PAGESIZE
-    return 0
+    size = process_size()
+    return size.address_space if size else 0

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import mmap
 import weakref
 from collections.abc import Iterable
 from contextlib import suppress
@@ -14,6 +13,7 @@ from torch import Tensor
 from tracelab.capture.source.ranges import LiveCode
 from tracelab.capture.watch.tape import Position, Tape
 from tracelab.compat import torch_internals as internals
+from tracelab.compat.allocator import process_size
 from tracelab.records import KeptGraphs
 
 _MOST_SURVIVORS = 1_000
@@ -30,8 +30,8 @@ def memory_in_use(devices: Iterable[torch.device]) -> int | None:
 
 
 def _resident_bytes() -> int | None:
-    with suppress(OSError), open("/proc/self/statm", "rb", buffering=0) as file:
-        return int(file.read(64).split()[1]) * mmap.PAGESIZE
+    if size := process_size():
+        return size.resident
     with suppress(ImportError):
         import psutil  # Jupyter's kernel brings it.
 
