@@ -11,6 +11,8 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from tracelab.compat.allocator import process_size
+
 
 def medians(contenders, rounds):
     """The median seconds of each. They take turns, so that drift in the machine hits all alike.
@@ -35,8 +37,8 @@ def timed(run):
 
 
 def resident_megabytes():
-    with open("/proc/self/statm") as file:
-        return int(file.read().split()[1]) * 4096 / 2**20
+    """It needs Linux."""
+    return process_size().resident / 2**20
 
 
 @contextlib.contextmanager
