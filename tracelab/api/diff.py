@@ -13,6 +13,7 @@ from tracelab.analysis.diff.structure import compare_structure
 from tracelab.analysis.diff.values import compare_values
 from tracelab.api.handles import Op, Owner
 from tracelab.display import diff_text
+from tracelab.display.encoding import for_stdout
 from tracelab.records import Run
 
 if TYPE_CHECKING:
@@ -40,7 +41,7 @@ class Change(tuple[Op | None, Op | None]):
     """The difference, in words."""
 
     def __repr__(self) -> str:
-        return f"<Change {self.reason}: {self.message}>"
+        return for_stdout(f"<Change {self.reason}: {self.message}>")
 
 
 class Diff:
@@ -100,12 +101,12 @@ class Diff:
     def __repr__(self) -> str:
         if self.first is None:
             notes = "".join(f". {note.rstrip('.')}" for note in self._outcome.notes)
-            return f"<Diff {diff_text.agreement_text(self._outcome)}{notes}>"
+            return for_stdout(f"<Diff {diff_text.agreement_text(self._outcome)}{notes}>")
         count = count_text(len(self.changes), "change")
-        return f"<Diff {count}, first [{self.first.reason}] {self.first.message}>"
+        return for_stdout(f"<Diff {count}, first [{self.first.reason}] {self.first.message}>")
 
     def __str__(self) -> str:
-        return diff_text.report(self._a.run, self._b.run, self._outcome)
+        return for_stdout(diff_text.report(self._a.run, self._b.run, self._outcome))
 
     def _view(self) -> View:
         from tracelab.display.views import DiffView

@@ -7,6 +7,7 @@ from typing import Any, get_args
 
 from tracelab.api.handles import Call, Handle, Op, Owner
 from tracelab.config import parse_kinds
+from tracelab.display.encoding import for_stdout
 from tracelab.display.finding_text import finding_text
 from tracelab.display.watch_text import with_step
 from tracelab.records import FindingRecord, Place, Severity, SourceRange, one_line
@@ -130,10 +131,12 @@ class Finding(Handle[FindingRecord]):
         return getattr(self, "_owner", owner).run is owner.run
 
     def __str__(self) -> str:
-        return finding_text(self._record)
+        return for_stdout(finding_text(self._record))
 
     def __repr__(self) -> str:
-        return f"<Finding {self.severity} {self.kind}: {one_line(self._record.headline, 90)}>"
+        return for_stdout(
+            f"<Finding {self.severity} {self.kind}: {one_line(self._record.headline, 90)}>"
+        )
 
 
 def raise_for(findings: list[Finding], ignore: str | Iterable[str]) -> None:

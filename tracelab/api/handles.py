@@ -14,6 +14,7 @@ from tracelab.analysis.dataflow import Dataflow, leaves
 from tracelab.analysis.describe import dtype_text, module_text, shapes_text, variable_of
 from tracelab.analysis.modules import parameters_of
 from tracelab.config import check_metadata
+from tracelab.display.encoding import for_stdout
 from tracelab.ops.flops import flops_of
 from tracelab.records import (
     CallRecord,
@@ -172,7 +173,7 @@ class Value(Handle[ValueRecord]):
     def __repr__(self) -> str:
         name = self.name or ("gradient" if self._record.role == "gradient" else None)
         facts = [name, shapes_text([self._record]), dtype_text(self.dtype)]
-        return f"<Value {' '.join(filter(None, facts))}>"
+        return for_stdout(f"<Value {' '.join(filter(None, facts))}>")
 
 
 class Op(Handle[OpRecord]):
@@ -279,7 +280,7 @@ class Op(Handle[OpRecord]):
     def __repr__(self) -> str:
         where = f" in {self.module}" if self.module else ""
         text = f": {one_line(self.source.text, 50)}" if self.source else ""
-        return f"<Op {self.index} {self.name}{where}{text}>"
+        return for_stdout(f"<Op {self.index} {self.name}{where}{text}>")
 
 
 class Call(Handle[CallRecord]):
@@ -388,7 +389,9 @@ class Call(Handle[CallRecord]):
 
     def __repr__(self) -> str:
         shapes = shapes_text(self._record.outputs)
-        return f"<Call {module_text(self._record.module)}{' -> ' * bool(shapes)}{shapes}>"
+        return for_stdout(
+            f"<Call {module_text(self._record.module)}{' -> ' * bool(shapes)}{shapes}>"
+        )
 
 
 def _map_values(item: Any, convert: Callable[[ValueRecord], Value]) -> Any:

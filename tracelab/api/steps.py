@@ -6,6 +6,7 @@ from itertools import pairwise
 
 from tracelab.api.handles import Handle, Op
 from tracelab.capture.training.steps import losses_of, number_in
+from tracelab.display.encoding import for_stdout
 from tracelab.records import (
     EventKind,
     EventRecord,
@@ -58,7 +59,7 @@ class Update(Handle[EventRecord]):
         return self._record.update
 
     def __repr__(self) -> str:
-        return f"<Update {self._record.name}: {self._record.summary}>"
+        return for_stdout(f"<Update {self._record.name}: {self._record.summary}>")
 
 
 class Step(Handle[StepRecord]):
@@ -132,4 +133,4 @@ class Step(Handle[StepRecord]):
     def __repr__(self) -> str:
         loss = "" if (number := self.loss) is None else f"loss {number:.4g}, "
         names = ", ".join(update._record.name for update in self.updates) or "no update"
-        return f"<Step {loss}{len(self._record.ops):,} ops, {names}>"
+        return for_stdout(f"<Step {loss}{len(self._record.ops):,} ops, {names}>")

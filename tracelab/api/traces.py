@@ -19,6 +19,7 @@ from tracelab.capture.modules import matches
 from tracelab.checks.registry import findings_of
 from tracelab.config import suggest
 from tracelab.display import text
+from tracelab.display.encoding import for_stdout
 from tracelab.errors import ReplayError
 from tracelab.records import Run
 from tracelab.rerun.what_if import rerun
@@ -295,10 +296,10 @@ class Trace:
         return self._lists[name]
 
     def __repr__(self) -> str:
-        return f"<Trace {text.headline(self._run)}>"
+        return for_stdout(f"<Trace {text.headline(self._run)}>")
 
     def __str__(self) -> str:
-        return text.report(self._run)
+        return for_stdout(text.report(self._run))
 
     def _view(self) -> View:
         from tracelab.display.views import TraceView

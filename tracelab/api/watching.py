@@ -29,6 +29,7 @@ from tracelab.checks.trends.verdict import Verdict, without_graph
 from tracelab.compat.ipython import ipython_shell
 from tracelab.compat.python import caller_of_with
 from tracelab.display import watch_text
+from tracelab.display.encoding import for_stdout
 from tracelab.records import FindingRecord, Progress, Run, Sample
 from tracelab.tensors.store import keep_only_statistics
 
@@ -159,10 +160,10 @@ class Watch:
             )
 
     def __repr__(self) -> str:
-        return f"<Watch: {watch_text.headline(self._history)}>"
+        return for_stdout(f"<Watch: {watch_text.headline(self._history)}>")
 
     def __str__(self) -> str:
-        return watch_text.report(self._history)
+        return for_stdout(watch_text.report(self._history))
 
     def _ipython_display_(self) -> None:
         from tracelab.display import notebook

@@ -16,6 +16,7 @@ from tracelab.analysis.describe import count_text, short_name
 from tracelab.analysis.diff.alignment import partners
 from tracelab.api.handles import Call, Op, Value
 from tracelab.capture.session import Session
+from tracelab.display.encoding import for_stdout
 from tracelab.display.sweep_plot import SweepPlot
 from tracelab.records import FindingRecord, Run, ValueRecord
 from tracelab.rerun.edits import Addresses, Edit, Replacement
@@ -35,10 +36,10 @@ class Sweep:
         self._plot = plot
 
     def __repr__(self) -> str:
-        return f"<Sweep {self._plot.title}>"
+        return for_stdout(f"<Sweep {self._plot.title}>")
 
     def __str__(self) -> str:
-        return self._plot.text()
+        return for_stdout(self._plot.text())
 
     def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
         return {"image/svg+xml": self._plot.svg(), "text/plain": str(self)}
