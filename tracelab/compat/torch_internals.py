@@ -23,6 +23,7 @@ no_torch_function = _C.DisableTorchFunction
 with_torch_function = _C._EnableTorchFunction
 no_transforms = _C._DisableFuncTorch
 mode_count: Callable[[], int] = _C._len_torch_function_stack
+dispatch_mode_count: Callable[[], int] = _C._len_torch_dispatch_stack
 in_transform: Callable[[], bool] = _C._are_functorch_transforms_active
 any_autocast: Callable[[], bool] = _C._is_any_autocast_enabled
 storage_address: Callable[[Tensor], int] = _C._storage_address
@@ -99,7 +100,7 @@ def set_version(tensor: Tensor, version: int) -> None:
 
 
 def unobserved(function: Callable[P, T]) -> Callable[P, T]:
-    """Keep a function's own arithmetic away from modes, transforms and autocast.
+    """Keep a function's own arithmetic away from modes of both kinds, transforms and autocast.
 
     It is a decorator, because Ctrl-C can skip the exit of a context manager that is written in
     Python. These three are written in C++.
@@ -108,9 +109,23 @@ def unobserved(function: Callable[P, T]) -> Callable[P, T]:
     @wraps(function)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
         with no_torch_function(), no_transforms(), _C._DisableAutocast():
+            if dispatch_mode_count():
+                return without_dispatch_modes(partial(function, *args, **kwargs))
             return function(*args, **kwargs)
 
     return wrapper
+
+
+def without_dispatch_modes(function: Callable[[], T]) -> T:
+    """To switch off Python's dispatch key instead would also switch off tensor subclasses."""
+    before = [_C._get_dispatch_stack_at(at) for at in range(dispatch_mode_count())]
+    try:
+        for _ in before:
+            _C._pop_torch_dispatch_stack(None)
+        return function()
+    finally:
+        for mode in before[dispatch_mode_count() :]:
+            _C._push_on_torch_dispatch_stack(mode)
 
 
 def unwrapped(tensor: Tensor) -> Tensor:
@@ -364,6 +379,35 @@ def stored_elements(tensor: Tensor) -> Tensor:
     if tensor.layout == torch.sparse_coo:
         return tensor.coalesce().values()
     return tensor if tensor.layout == torch.strided else tensor.values()
+
+
+def is_wrapper(tensor: Tensor) -> bool:
+    """Whether its class runs its ops itself, and so may keep its elements anywhere."""
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def plain_parts(tensor: Tensor) -> list[Tensor]:
+    """The dense tensors that hold a tensor's contents. No code of a subclass's ops runs."""
+    if is_wrapper(tensor):
+        flatten = getattr(tensor, "__tensor_flatten__", None)
+        slots = (name for kind in type(tensor).__mro__ for name in getattr(kind, "__slots__", ()))
+        names = flatten()[0] if flatten else [*vars(tensor), *slots]
+        inner = (getattr(tensor, name, None) for name in names)
+        return [part for each in inner if isinstance(each, Tensor) for part in plain_parts(each)]
+    tensor = unwrapped(tensor).detach()
+    if tensor.is_nested:
+        return list(tensor.unbind()) if tensor.size(0) else []
+    if tensor.is_quantized:
+        return [tensor.dequantize()]
+    if tensor.is_mkldnn:
+        return [tensor.to_dense()]
+    if tensor.layout == torch.sparse_coo:
+        return [tensor._indices(), tensor._values()]
+    if tensor.layout in (torch.sparse_csr, torch.sparse_bsr):
+        return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
+    if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
+        return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
+    return [tensor]
 
 
 def script_graph(callable_: Any) -> Any:
