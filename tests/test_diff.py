@@ -1,6 +1,7 @@
 """Two runs, compared."""
 
 import copy
+import math
 import re
 
 import pytest
@@ -18,6 +19,7 @@ def model():
     ).eval()
 
 
+MATCHES = pytest.mark.parametrize("match", ["structure", "values"])
 X = torch.linspace(-1, 1, 32).view(4, 8)
 
 
@@ -158,3 +160,127 @@ def test_statistics_give_a_true_bound_and_a_warning(seed):
 def test_doubles_whose_difference_overflows():
     x = torch.tensor([1.7e308], dtype=torch.float64)
     assert tracelab.trace(torch.neg, x).diff(tracelab.trace(torch.neg, -x)).first.error == 2
+
+
+def with_one(number, x=X):
+    return x.flatten().index_fill(0, torch.tensor(3), number).view_as(x)
+
+
+LARGE = torch.linspace(1, 2, 500_000)
+UNEQUAL_RESULTS = {
+    "swapped": (lambda p, q: (p, q), lambda p, q: (q, p), "as output[0], the first returns p"),
+    "keys swapped": (lambda p, q: {"p": p, "q": q}, lambda p, q: {"q": p, "p": q}, "returns p"),
+    "named and numbered": (lambda p, q: {"p": p, "q": q}, lambda p, q: (q, p), 'output["p"]'),
+    "another": (lambda p, q: p, lambda p, q: q, "the first returns p, and the second q"),
+    "twice": (lambda p, q: (p, p), lambda p, q: (p,), "returns output[1]"),
+    "dropped": (lambda p, q: (p, q), lambda p, q: p, "number or their keys"),
+    "nested": (lambda p, q: ((p, q), p), lambda p, q: (p, (q, p)), "number or their keys"),
+    "key": (lambda p, q: {"p": p}, lambda p, q: {"q": p}, 'returns output["q"]'),
+    "flat": (lambda p, q: p, lambda p, q: p.flatten(), "flatten"),
+    "transposed": (lambda p, q: p, lambda p, q: p.t(), "differ in shape"),
+    "empty": (lambda p, q: (p, q[:0]), lambda p, q: (p, q[:0, :2]), "differ in shape"),
+    "NaN for 0": (lambda p, q: with_one(0), lambda p, q: with_one(math.nan), "NaN"),
+    "NaN for inf": (lambda p, q: with_one(math.inf), lambda p, q: with_one(math.nan), "NaN"),
+    "-inf for 0": (lambda p, q: with_one(0), lambda p, q: with_one(-math.inf), "NaN or inf"),
+    "far below 0": (lambda p, q: p - 2e4, lambda p, q: p - 3e4, "outputs differ"),
+    "one of many": (lambda p, q: with_one(1, LARGE), lambda p, q: with_one(2, LARGE), "differ"),
+    "integers": (lambda p, q: p.long() + 2**60, lambda p, q: p.long() + (2**60 + 1), "differ"),
+}
+
+
+@MATCHES
+@pytest.mark.parametrize("case", UNEQUAL_RESULTS)
+def test_unequal_results_are_never_called_equal(case, match):
+    def program(x, finish):
+        p = x.sin()
+        q = x.exp()
+        return finish(p, q)
+
+    *endings, words = UNEQUAL_RESULTS[case]
+    a, b = (tracelab.trace(program, (X, finish)) for finish in endings)
+    for diff in (b.diff(a, match=match), a.diff(b, match=match)):
+        assert diff.first.reason != "gradient" and str(diff).startswith("The outputs differ")
+    assert words in str(diff)
+
+
+@MATCHES
+def test_the_order_of_keys_is_no_difference(match):
+    a = tracelab.trace(lambda x: {"p": x.sin(), "q": with_one(math.nan)}, X)
+    b = tracelab.trace(lambda x: {"q": with_one(math.nan), "p": x.sin()}, X)
+    assert a.diff(b, match=match).first is None
+
+
+def test_a_run_that_raises_after_the_same_ops():
+    def program(x, fails):
+        y = x.sin()
+        assert not fails
+        return y
+
+    with pytest.raises(AssertionError), tracelab.record() as failed:
+        program(X, True)
+    assert "raises AssertionError" in tracelab.trace(program, (X, False)).diff(failed).first.message
+
+
+@MATCHES
+@pytest.mark.parametrize("layer", [nn.Sigmoid, lambda: nn.Linear(8, 8)])
+@pytest.mark.parametrize("at", [0, 3, 4, 5])
+def test_a_layer_that_is_put_into_a_sequential(model, at, layer, match):
+    longer = nn.Sequential(*model[:at], layer(), *model[at:])
+    a, b = tracelab.trace(model, X), tracelab.trace(longer, X)
+    inserted, removed = a.diff(b, match=match).first, b.diff(a, match=match).first
+    assert inserted[1].module == removed[0].module == str(at)
+    assert inserted.message.startswith(f"{inserted[1].name} in module {at}")
+    assert inserted[0].index == removed[1].index == min(at, 4)
+
+
+@MATCHES
+def test_a_removed_block(match):
+    blocks = [nn.Sequential(nn.LayerNorm(8), nn.Linear(8, 8), nn.Tanh()) for _ in range(4)]
+    a, b = (tracelab.trace(nn.Sequential(*kept), X) for kept in (blocks, blocks[:1] + blocks[2:]))
+    change = a.diff(b, match=match).first
+    assert change[0].module.startswith("1.") and "the second nothing" in change.message
+
+
+@MATCHES
+@pytest.mark.parametrize("is_half", [False, True])
+def test_a_replaced_layer_is_blamed_also_between_two_precisions(model, is_half, match):
+    other = copy.deepcopy(model)
+    other[1] = nn.Sigmoid()
+    with torch.autocast("cpu", enabled=is_half):
+        b = tracelab.trace(other, X)
+    assert first(tracelab.trace(model, X), b, match=match) == ("op", "1", "1")
+
+
+def test_a_harmless_rewrite_does_not_take_the_blame():
+    a = tracelab.trace(lambda x: x.square().tanh().exp(), X)
+    b = tracelab.trace(lambda x: (x * x).clone().sigmoid().exp(), X)
+    diff = a.diff(b)
+    assert diff.first[0].name == "tanh" or diff.first[1].name == "sigmoid"
+    assert "square" in diff.changes[1].message
+
+
+def test_statistics_alone_never_say_equal():
+    def diff(f, g, y=X):
+        return tracelab.trace(f, X, keep="stats").diff(tracelab.trace(g, y, keep="stats"))
+
+    unseen = diff(torch.abs, torch.abs, X.roll(1))
+    assert unseen.first is None and "equal" not in str(unseen)
+    assert str(unseen).startswith("The statistics of the outputs agree")
+    assert "comparing statistics" in repr(unseen)
+    assert "arguments" in diff(lambda x: x.flip(0), lambda x: x.flip(1)).first.message
+    rewired = diff(lambda x: torch.cat([x, x.flip(0)]), lambda x: torch.cat([x.flip(0), x]))
+    assert "another operand" in rewired.first.message
+    assert diff(lambda x: (x, x.flip(0)), lambda x: (x.flip(0), x)).first.reason == "output"
+    assert diff(lambda x: x + x.sin(), lambda x: x.sin() + x).first is None
+
+
+@MATCHES
+@pytest.mark.parametrize("is_saved", [False, True])
+def test_a_large_weight_that_changed_after_the_trace_is_named(match, is_saved, tmp_path):
+    model = nn.Sequential(nn.Linear(8, 256), nn.Linear(256, 256), nn.Tanh())
+    a = tracelab.trace(model, X)
+    with torch.no_grad():
+        model[1].weight[7] = 0
+    a = tracelab.load(a.save(tmp_path / "a")) if is_saved else a
+    change = a.diff(tracelab.trace(model, X), match=match).first
+    assert change.reason == "parameter" and "1.weight" in change.message

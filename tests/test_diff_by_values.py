@@ -294,3 +294,24 @@ def test_a_causal_mask_over_a_cache_is_blamed_although_its_result_occurs_in_the_
     first = whole.diff(cached, match="values", select=lambda rows: rows[-1]).first
     assert [op.name for op in first] == ["scaled_dot_product_attention"] * 2
     assert "the second has fewer queries than keys" in first.message
+
+
+def test_a_port_may_use_another_container():
+    model, x, _ = original("gpt2")
+    port, a = ports.NanoGPT(model), trace(model, x, {"labels": x})
+
+    def with_loss(x):
+        logits = port(x)
+        return logits, F.cross_entropy(logits[:, :-1].flatten(0, 1), x[:, 1:].flatten())
+
+    assert by_values(a, trace(with_loss, x)).first is None
+    for diff in (by_values(a, trace(port, x)), by_values(trace(lambda x: (port(x), None), x), a)):
+        assert diff.first is None and str(diff).startswith("What was compared of the outputs")
+        assert 'Not compared: output["loss"]' in str(diff)
+
+
+def test_zeros_that_both_runs_compute_are_not_blamed():
+    x, down, up = torch.randn(5, 4), torch.zeros(4, 4), torch.randn(4, 4)
+    a = trace(lambda x: (F.linear(x, down) + F.linear(x, up)).tanh(), x)
+    b = trace(lambda x: (x @ down.T + x @ up.T).sigmoid(), x)
+    assert [op.name for op in by_values(a, b).first] == ["tanh", "sigmoid"]

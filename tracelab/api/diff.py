@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from tracelab.analysis.describe import count_text
-from tracelab.analysis.diff.outcome import Comparison, Outcome
+from tracelab.analysis.diff.outcome import Comparison, Outcome, Places
 from tracelab.analysis.diff.structure import compare_structure
 from tracelab.analysis.diff.values import compare_values
 from tracelab.api.handles import Op, Owner
@@ -29,12 +29,12 @@ class Change(tuple[Op | None, Op | None]):
     """
 
     reason: str
-    """One of "op", "shape", "dtype", "input", "parameter", "value" and "gradient".
+    """One of "op", "shape", "dtype", "input", "parameter", "value", "output" and "gradient".
 
     With match="values" also "argument" and "layout". Between two dtypes, "precision".
     """
     basis: str
-    """What was compared: "tensors", "statistics" or "shapes"."""
+    """What was compared: "tensors", "statistics", "shapes", or the "nesting" of the outputs."""
     error: float | None
     """The size of the difference, relative to the size of the values."""
     message: str
@@ -61,34 +61,23 @@ class Diff:
         self._a, self._b = a, b
         self._trace = a.trace()  # The explorer can copy an expression that starts at it.
         self._outcome = outcome = _compare(a.run, b.run, rtol, atol, match, select)
-        self.changes: list[Change] = []
-        """Every pair that differs: the forward pass in order, then the backward pass."""
-        following = [0, 0]
-        for comparison in [*outcome.forward, *outcome.backward]:
-            for side, op in enumerate((comparison.a, comparison.b)):
-                following[side] = op.index + 1 if op else following[side]
-            if comparison.reason:
-                self.changes.append(self._change(comparison, following))
+        self._places = Places(a.run, b.run, outcome)
+        self.changes: list[Change] = list(map(self._change, outcome.changes))
+        """Where the runs part, and then every other pair that differs, forward before backward."""
 
     @property
     def ranking(self) -> list[Change]:
         """Between two precisions: the ops that add error beyond round-off, the worst first."""
-        return [self._change(each, [0, 0]) for each in self._outcome.ranking]
+        return list(map(self._change, self._outcome.ranking))
 
     @property
     def first(self) -> Change | None:
-        """The first pair of Ops that differ, or None."""
+        """The pair of Ops at which the runs part, or None if no difference was found."""
         return self.changes[0] if self.changes else None
 
-    def _change(self, comparison: Comparison, following: list[int]) -> Change:
-        ops = []
-        for owner, op, at in zip(
-            (self._a, self._b), (comparison.a, comparison.b), following, strict=True
-        ):
-            records = owner.run.ops
-            op = op or (records[min(at, len(records) - 1)] if records else None)
-            ops.append(op and Op._of(owner, op))
-        change = Change(ops)
+    def _change(self, comparison: Comparison) -> Change:
+        first, second = self._places.of(comparison)
+        change = Change((first and Op._of(self._a, first), second and Op._of(self._b, second)))
         assert comparison.reason is not None
         change.reason, change.basis, change.error = (
             comparison.reason,
@@ -146,6 +135,8 @@ def _compare(
     else:
         outcome = compare_structure(a, b, rtol, atol)
     for which, run in (("first", a), ("second", b)):
+        if run.truncated:
+            outcome.notes.append(f"The {which} run was not recorded to its end.")
         # A loaded run has its notes among its findings.
         if any(note.kind == "fast-path" for note in [*run.notes, *(run.findings or ())]):
             outcome.notes.insert(

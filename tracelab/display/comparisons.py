@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from tracelab.analysis.diff.outcome import Comparison, Outcome
+from tracelab.analysis.diff.outcome import Comparison, Outcome, Places
 from tracelab.display import diff_text
 from tracelab.display.requests import Answers
 from tracelab.records import OpRecord, Run, source_of
@@ -34,13 +34,11 @@ class DiffAnswers(Answers):
         self.gradients = {c.a.index: c for c in reversed(outcome.backward) if c.a and c.reason}
         self.gradients = {c.a.index: c for c in outcome.backward if c.a} | self.gradients
         self.pairs = {c.a.index: c for c in outcome.forward if c.a}
-        self.extras: dict[int, OpRecord] = {}  # Each shows at the next op of the first run.
-        self._places: dict[int, int] = {}  # By the `id` of a comparison.
-        following = len(run.ops) - 1
-        for comparison in reversed(outcome.forward):
-            following = comparison.a.index if comparison.a else following
-            if comparison.a is None and comparison.b and following >= 0:
-                self.extras[following], self._places[id(comparison)] = comparison.b, following
+        self._places = Places(run, other, outcome)
+        self.extras = {  # Each shows at the next op of the first run.
+            self._place(c): c.b for c in reversed(outcome.forward) if c.a is None and c.b
+        }
+        self._parting = outcome.parting
 
     def extend_document(self, builder: TableBuilder, document: TraceDocument) -> None:
         document.diff = verdict = self._verdict(builder)
@@ -59,13 +57,17 @@ class DiffAnswers(Answers):
         ]
 
     def extend_tables(self, builder: TableBuilder) -> None:
+        parting = self._parting
         for node in builder.tables.nodes.values():
             inside = (self.pairs.get(op) for op in range(node.ops.start, node.ops.end))
             errors = [c.gap.error for c in inside if c and c.gap.error is not None]
             node.error = _real(max(errors, default=None))
         for index, row in builder.tables.ops.items():
             gradient, extra = self.gradients.get(index), self.extras.get(index)
-            if pair := self.pairs.get(index) or gradient:
+            pair = self.pairs.get(index) or gradient
+            if parting and parting.a and parting.a.index == index and parting.reason != "gradient":
+                pair = parting
+            if pair:
                 row.diff = OpDiff(
                     other=pair.b and pair.b.name,
                     site=builder.sources.site(source_of(pair.b.stack)) if pair.b else None,
@@ -79,7 +81,7 @@ class DiffAnswers(Answers):
 
     def _verdict(self, builder: TableBuilder) -> DiffVerdict:
         outcome, parting, last = self.outcome, self.outcome.parting, self.outcome.last_agreement
-        structure = [c for c in outcome.forward if diff_text.is_structural(c) and c is not parting]
+        structure = [c for c in outcome.forward if diff_text.is_structural(c)]
         outputs = diff_text.outputs_sentence(outcome)
         verdict = DiffVerdict(outputs, None, outputs, outcome.outputs.differs, notes=outcome.notes)
         verdict.ranking = list(map(self._entry, outcome.ranking[: diff_text.MOST_RANKED]))
@@ -87,7 +89,9 @@ class DiffAnswers(Answers):
         verdict.more_structure = len(structure) - len(verdict.structure)
         if parting:
             agreement = diff_text.agreement_sentence(self.run, outcome)
-            verdict.agreement = DiffEntry(agreement, last and self._place(last))
+            verdict.agreement = (
+                DiffEntry(agreement, last and self._place(last)) if agreement else None
+            )
             verdict.first, verdict.parting = (
                 self._place(parting),
                 diff_text.parting_sentence(parting),
@@ -95,12 +99,13 @@ class DiffAnswers(Answers):
             verdict.verdict = f"{outputs} {verdict.parting}"
             sides = (self.run, parting.a), (self.other, parting.b)
             verdict.sides = [_side(builder, run, op) for run, op in sides]
-        elif not structure:
+        else:
             verdict.verdict = f"{outputs} There is {diff_text.agreement_text(outcome)}."
         return verdict
 
     def _place(self, comparison: Comparison) -> int | None:
-        return comparison.a.index if comparison.a else self._places.get(id(comparison))
+        op, _ = self._places.of(comparison)
+        return op and op.index
 
     def _entry(self, comparison: Comparison) -> DiffEntry:
         text = diff_text.comparison_text(self.run, self.other, comparison)

@@ -19,10 +19,14 @@ def is_structural(comparison: Comparison) -> bool:
 
 def outputs_sentence(outcome: Outcome) -> str:
     differs, error, basis = outcome.outputs
+    if basis == "nesting":
+        return "The outputs differ in their number or their keys."
     if error is None:
         return "The outputs differ in shape." if differs else "The outputs could not be compared."
     if basis == "statistics":
         return f"The statistics of the outputs {'differ' if differs else 'agree'}."
+    if not differs and outcome.is_partial:
+        return "What was compared of the outputs agrees" + (f", to {error:.2g}." if error else ".")
     if not differs:
         return f"The outputs agree, to {error:.2g}." if error else "The outputs are equal."
     if error == float("inf"):
@@ -31,15 +35,24 @@ def outputs_sentence(outcome: Outcome) -> str:
 
 
 def agreement_sentence(a: Run, outcome: Outcome) -> str:
-    if outcome.parting is None:
+    """Empty if the runs part nowhere, or only in what they return."""
+    parting, last = outcome.parting, outcome.last_agreement
+    if parting is None or parting.reason == "output":
         return ""
-    if outcome.parting.reason == "gradient":
-        return "The forward passes agree."
-    last = outcome.last_agreement
-    return f"They agree up to {op_text(a, last.a)}." if last and last.a else "They part at once."
+    if parting.reason == "gradient":
+        has_tensors = outcome.outputs.basis == "tensors"
+        return (
+            "The forward passes agree." if has_tensors else "The forward passes show no difference."
+        )
+    if not (last and last.a):
+        return "They part at once."
+    subject = "Their statistics" if last.gap.basis == "statistics" else "They"
+    return f"{subject} agree up to {op_text(a, last.a)}."
 
 
 def parting_sentence(parting: Comparison) -> str:
+    if parting.reason == "output":
+        return f"They part in what they return: {parting.message}."
     what = "The gradients" if parting.reason == "gradient" else "They"
     return f"{what} part here: {parting.message}."
 
@@ -55,10 +68,10 @@ def report(a: Run, b: Run, outcome: Outcome) -> str:
     if parting:
         lines.append(parting_sentence(parting))
         lines += [_side(*each) for each in (("first", a, parting.a), ("second", b, parting.b))]
-    elif not any(each.reason for each in outcome.forward):
+    else:
         lines.append(f"There is {agreement_text(outcome)}.")
     lines += outcome.notes
-    changes = [c for c in [*outcome.forward, *outcome.backward] if c.reason and c is not parting]
+    changes = outcome.changes[1:]
     sections = {
         "These add the most error beyond round-off": outcome.ranking,
         "Other differences": [c for c in changes if not is_structural(c)],

@@ -7,7 +7,10 @@ from typing import NamedTuple
 
 import torch
 
-from tracelab.records import Stats
+from tracelab.analysis.describe import dtype_text
+from tracelab.records import Stats, ValueRecord
+from tracelab.tensors.snapshots import prepare_stats
+from tracelab.tensors.stats import flat_elements
 
 # rtol and atol, as in torch.testing.assert_close. Other dtypes must be equal.
 TOLERANCES = {
@@ -18,6 +21,7 @@ TOLERANCES = {
     "complex64": (1.3e-6, 1e-5),
     "complex128": (1e-7, 1e-7),
 }
+OVERWRITTEN = "was changed in place after it was traced"
 _CHUNK = 2**20
 _STATISTICS_NOISE = 1e-6  # Of those that were summed in single precision, relative to the norm.
 
@@ -28,15 +32,45 @@ class Gap(NamedTuple):
     differs: bool
     # The norm of the difference, relative to the larger norm. From statistics, a lower bound.
     error: float | None
-    basis: str  # "tensors", "statistics" or "shapes".
+    basis: str  # "tensors", "statistics" or "shapes". For what two runs return, also "nesting".
 
 
 UNMEASURED = Gap(False, None, "shapes")
 
 
 def widest(gaps: list[Gap]) -> Gap:
+    """The largest of those that differ. If none does, the one that rests on the least."""
+    if differing := [gap for gap in gaps if gap.differs]:
+        return max(differing, key=lambda gap: (gap.error is not None, gap.error))
     return max(
-        gaps, key=lambda gap: (gap.differs, gap.error is not None, gap.error), default=UNMEASURED
+        gaps,
+        key=lambda gap: (gap.error is None, gap.basis != "tensors", gap.error),
+        default=UNMEASURED,
+    )
+
+
+def measure(x: ValueRecord, y: ValueRecord, rtol: float | None, atol: float | None) -> Gap:
+    """By the most that was kept of both. The default limits are those of the coarser dtype."""
+    if tuple(x.shape) != tuple(y.shape):
+        return Gap(True, None, "shapes")
+    defaults = [TOLERANCES.get(dtype_text(value.dtype), (0, 0)) for value in (x, y)]
+    rtol = max(d[0] for d in defaults) if rtol is None else rtol
+    atol = max(d[1] for d in defaults) if atol is None else atol
+    first, second = flat_elements(x.tensor), flat_elements(y.tensor)
+    if first is not None and second is not None:
+        if len(first) != len(second):  # They are ragged, or only one is complex.
+            return Gap(True, None, "tensors")
+        return tensor_gap(first, second, rtol, atol)
+    prepare_stats([x, y])
+    if x.stats and y.stats:
+        return stats_gap(x.stats, y.stats, x.numel, rtol, atol)
+    return UNMEASURED
+
+
+def is_overwritten(value: ValueRecord) -> bool:
+    """Whether nothing is left of a weight or an input, since it changed after it was recorded."""
+    return value.tensor is None and bool(
+        value.contents and value.contents.absence() and not value.stats
     )
 
 

@@ -19,6 +19,7 @@ Array = numpy.ndarray[Any, Any]
 SAMPLE_SIZE = 64
 _CHUNK = 2**16  # Several passes over a chunk find it still in the cache.
 _MASKED = -9e3  # Masks fill in -inf, the dtype's minimum, -1e9 or -1e4, and all mean the same.
+_OUTLIER = 100  # Round-off can move one element this many times as far as the typical one.
 _TAIL = 64
 _MOST_AXES = 6
 _MOST_SEARCHED = 2**22
@@ -69,8 +70,12 @@ class Numbers:
             is_two_valued = bool(((flat == self.low) | (flat == self.high)).all())
         return self.is_float and self.low < self.high and (self.count == 2 or not is_two_valued)
 
+    def unchanged(self) -> Array:
+        """With masked elements and NaN as they are."""
+        return _array(self._read())
+
     def flat(self) -> Array:
-        flat = _array(self._read()).reshape(-1)
+        flat = self.unchanged().reshape(-1)
         return _cleaned(flat) if self._needs_cleaning else flat
 
     def array(self) -> Array:
@@ -99,16 +104,46 @@ def with_axes_moved(x: Numbers, y: Numbers) -> Distance:
     """Element by element, with the axes of one of them in whichever order fits best."""
     if (x.count, x.non_finite) != (y.count, y.non_finite):
         return FAR
-    best: tuple[float, Array, Numbers] | None = None
+    moved, axes, fixed = _best_axes(x, y)
+    return distance(moved.array().squeeze().transpose(axes).reshape(-1), fixed.flat())
+
+
+def as_returned(x: Numbers, y: Numbers, limit: float) -> tuple[bool, float]:
+    """Whether two outputs of one size agree, and the relative norm of their difference.
+
+    Here a NaN or a mask's number is no 0, and the mean of many elements hides no single one.
+    """
+    if x.shape == y.shape:
+        first, second = x.unchanged(), y.unchanged()
+    else:
+        moved, axes, fixed = _best_axes(x, y)
+        first, second = moved.unchanged().squeeze().transpose(axes), fixed.unchanged()
+    first, second = first.reshape(-1), second.reshape(-1)
+    is_finite = numpy.isfinite(first) & numpy.isfinite(second)
+    if not numpy.array_equal(first[~is_finite], second[~is_finite], equal_nan=True):
+        return False, math.inf
+    # A mask that both have would make any other difference seem small.
+    counts = is_finite & ((first != second) | (first > _MASKED))
+    if not counts.all():
+        first, second = first[counts], second[counts]
+    apart, most = distance(first, second), _OUTLIER * limit
+    size = max(x.size, y.size)
+    chunks = zip(_chunks(first), _chunks(second), strict=True)
+    agree = apart.typical <= limit and all(
+        numpy.allclose(p, q, most, most * size) for p, q in chunks
+    )
+    return agree, apart.error
+
+
+def _best_axes(x: Numbers, y: Numbers) -> tuple[Numbers, tuple[int, ...] | None, Numbers]:
+    """The one to move, the new order of its axes without those of size 1, and the other one."""
+    options = []
     for moved, fixed in ((x, y), (y, x)):
         array = moved.array().squeeze()
         for axes in permutations(range(array.ndim)) if array.ndim <= _MOST_AXES else [None]:
-            view = array.transpose(axes)
-            apart = float(numpy.abs(view.flat[_positions(x.count)] - fixed.sample).sum())
-            if best is None or apart < best[0]:
-                best = apart, view, fixed
-    assert best is not None
-    return distance(best[1].reshape(-1), best[2].flat())
+            sample = array.transpose(axes).flat[_positions(x.count)]
+            options.append((float(numpy.abs(sample - fixed.sample).sum()), (moved, axes, fixed)))
+    return min(options, key=lambda option: option[0])[1]
 
 
 def in_any_order(x: Numbers, y: Numbers) -> Distance:

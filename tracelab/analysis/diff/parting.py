@@ -53,6 +53,12 @@ class Suspects:
                 self.clear(value)
         reach = side.upstream(targets) & side.activations
         self._values = [v for v in side.candidates if v in reach and v.producer is not None]
+        # A match of zeros, say, clears nothing before it. But it is no place at which to part.
+        for value in self.values():
+            operands = side.operands(side.run.ops[value.producer or 0])
+            is_sound = (v in self.sound or v not in reach or v.producer is None for v in operands)
+            if side.agrees(value) and value not in targets and all(is_sound):
+                self.sound.add(value)
 
     def clear(self, value: ValueRecord) -> None:
         waiting = [self.side.origin(value)]

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import numpy
 
 from tracelab.analysis.dataflow import is_op
-from tracelab.analysis.describe import argument_text, origin_text, value_text
+from tracelab.analysis.describe import argument_text, origin_text, role_and_name, value_text
+from tracelab.analysis.diff.gaps import OVERWRITTEN, is_overwritten, measure
 from tracelab.analysis.diff.inside import hides_steps
 from tracelab.analysis.diff.likeness import (
     ABOUT_AXES,
@@ -61,6 +62,7 @@ class Reasons:
             or self._arguments(p, q, with_defaults=True)
             or _causal_mask_over_cache(p, q)
             or _padding(p, q)
+            or self._missing_weights(p, q)
             or _functions(p, q)
         )
 
@@ -155,6 +157,20 @@ class Reasons:
             if numbers and numbers.size and not any(map(lacking.gets_a_bias, op.outputs)):
                 message = f"only the {which} has a bias, {bias.name or 'here'}"
                 return Reason(p, q, "parameter", message)
+        return None
+
+    def _missing_weights(self, p: OpRecord, q: OpRecord) -> Reason | None:
+        """Weights with no tensor left can still show that they are not the same."""
+        firsts, seconds = _constants(self.a, p), _constants(self.b, q)
+        pairs = [(x, seconds[n]) for n, x in firsts.items() if n in seconds]
+        for x, y in pairs if is_same_function(p, q) else ():
+            gap = measure(x, y, self.limit, 0)
+            if gap.differs and gap.basis == "statistics":
+                return self._blame(p, q, x, y, "other weights")
+        for side, op in ((self.a, p), (self.b, q)) if is_same_kind(p, q) else ():
+            for value in side.operands(op):
+                if value.role in ("parameter", "buffer") and is_overwritten(value):
+                    return Reason(p, q, "parameter", f"the {role_and_name(value)} {OVERWRITTEN}")
         return None
 
     def _blame(self, p: OpRecord, q: OpRecord, x: ValueRecord, y: ValueRecord, how: str) -> Reason:

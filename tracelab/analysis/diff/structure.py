@@ -4,24 +4,32 @@ from __future__ import annotations
 
 from itertools import starmap, takewhile, zip_longest
 
-from tracelab.analysis.describe import argument_text, dtype_text, role_and_name, shape_text
-from tracelab.analysis.diff.alignment import align
+from tracelab.analysis.dataflow import is_op
+from tracelab.analysis.describe import dtype_text, is_float, role_and_name, shape_text
+from tracelab.analysis.diff.alignment import Pair, align, is_one_op, settings_text
 from tracelab.analysis.diff.gaps import (
-    TOLERANCES,
+    OVERWRITTEN,
     UNMEASURED,
     Gap,
+    is_overwritten,
+    measure,
     size_text,
-    stats_gap,
-    tensor_gap,
     widest,
 )
-from tracelab.analysis.diff.outcome import Comparison, Outcome, results_of
+from tracelab.analysis.diff.outcome import Comparison, Outcome, other_function
+from tracelab.analysis.diff.outputs import (
+    OutputPair,
+    compare_nesting,
+    compare_outputs,
+    contrast,
+    other_value,
+    pair_by_name,
+)
 from tracelab.analysis.diff.ranking import mixed_epsilon, rank
 from tracelab.ops import Tag, has_tag
 from tracelab.records import OpRecord, Run, ValueRecord
-from tracelab.tensors.snapshots import prepare_stats
-from tracelab.tensors.stats import flat_elements
 
+_MOST_COMPARED = 16  # Of the values that only one run makes, the newest ones.
 _LEAVES = ("input", "parameter", "buffer")
 _ONLY_STATISTICS = (
     "Some tensors were not kept, so only their statistics were compared. Those miss a change of "
@@ -33,102 +41,160 @@ _LITTLE_IN_COMMON = (
 
 
 def compare_structure(a: Run, b: Run, rtol: float | None, atol: float | None) -> Outcome:
-    comparer = _Comparer(a, b, rtol, atol)
-    forward, backward = comparer.compare()
-    paired = [each for each in forward if each.a and each.b and _same_op(each.a, each.b)]
-    outputs, ranking = comparer.compare_outputs(), rank(a, b, paired)
-    is_same_code = all(each.reason != "op" or each.gap is not UNMEASURED for each in forward)
-    unequal = [c for c in paired if c.reason and (c.gap.differs or c.reason == "op")]
-    unequal += [c for c in backward if c.reason]
-    if (epsilon := mixed_epsilon(a, b)) and rtol is None and atol is None:
-        # Every op differs then, and only the size of the difference says something.
-        outputs = outputs._replace(
-            differs=outputs.differs and not (outputs.error or 1) < 4 * epsilon
-        )
-        unequal = ranking or unequal if outputs.differs else []
-    elif not is_same_code and not outputs.differs and outputs.error is not None:
-        # Where the code differs, ops with one name need not be the same step.
-        unequal = [c for c in unequal if c.reason == "parameter"]
-    parting = unequal[0] if unequal else None
-    before = takewhile(lambda c: c.a is not parting.a, paired) if parting else ()
-    agreeing = [each for each in before if each.gap.error is not None and not each.gap.differs]
-    last = agreeing[-1] if agreeing else None
-    outcome = Outcome(forward, backward, outputs, parting, last, ranking)
-    if any(each.gap.basis == "statistics" for each in paired):
+    comparer = _Comparer(a, b, align(a, b), rtol, atol)
+    outcome = comparer.compare_forward()
+    forward = outcome.forward
+    paired = [each for each in forward if is_one_op(each.a, each.b)]
+    backward = (comparer.compare_gradients(c.a, c.b) for c in reversed(paired) if c.a and c.b)
+    outcome.backward = list(filter(None, backward))
+    if parting := outcome.parting:
+        before = takewhile(lambda c: (c.a, c.b) != (parting.a, parting.b), forward)
+        agreeing = [c for c in before if c.gap.error is not None and not c.gap.differs]
+        outcome.last_agreement = agreeing[-1] if agreeing else None
+    if any(each.gap.basis == "statistics" for each in [*paired, outcome.returned]):
         outcome.notes.append(_ONLY_STATISTICS)
-    if not is_same_code and len(paired) < 0.9 * len(forward):
+    if len(paired) < min(0.9 * len(forward), len(forward) - 1):
         outcome.notes.append(_LITTLE_IN_COMMON)
     return outcome
 
 
+def only_difference(a: Run, b: Run) -> Comparison | None:
+    """The change that makes the outputs differ, if all other code and weights are the same.
+
+    That is one op, or one stretch of ops that a run lacks.
+    """
+    pairs = align(a, b)
+    places = [at for at, pair in enumerate(pairs) if not is_one_op(*pair)]
+    edits = [pairs[at] for at in places]
+    if len(edits) > 1:
+        is_one_sided = not (any(p for p, _ in edits) and any(q for _, q in edits))
+        if not is_one_sided or places[-1] - places[0] >= len(places):
+            return None
+    comparer = _Comparer(a, b, pairs, None, None)
+    changed = [
+        (p, q) for p, q in pairs if p and q and is_one_op(p, q) and comparer.is_changed(p, q)
+    ]
+    if len(changed) + bool(edits) != 1:
+        return None
+    cause = comparer.compare_forward().cause
+    return cause if cause and (cause.a, cause.b) in changed + edits else None
+
+
 def first_difference(a: Run, b: Run, end: int | None) -> Comparison | None:
     """Between two runs that should be the same op for op, up to the index `end`."""
-    comparer = _Comparer(a, b, None, None)
-    pairs = zip_longest(a.ops[:end], b.ops[:end])
+    pairs: list[Pair] = list(zip_longest(a.ops[:end], b.ops[:end]))
+    comparer = _Comparer(a, b, pairs, None, None)
     return next((c for c in starmap(comparer.compare_ops, pairs) if c.reason), None)
 
 
 class _Comparer:
-    def __init__(self, a: Run, b: Run, rtol: float | None, atol: float | None) -> None:
-        self.a, self.b = a, b
+    """Compares the ops and the outputs of two runs whose ops have been paired."""
+
+    def __init__(
+        self, a: Run, b: Run, pairs: list[Pair], rtol: float | None, atol: float | None
+    ) -> None:
+        self.a, self.b, self._pairs = a, b, pairs
         self.rtol, self.atol = rtol, atol
+        # Between two precisions every op differs, and only the size of the difference tells.
+        self._epsilon = mixed_epsilon(a, b) if rtol is None and atol is None else None
         self._garbage = _uninitialised(a) | _uninitialised(b)
         self._gaps: dict[tuple[ValueRecord, ValueRecord], Gap] = {}
+        self._outputs = pair_by_name(a, b)
+        self._partners = _paired_arguments(a, b)  # For a value of `a`, that of `b`.
+        for p, q in pairs:
+            if p and q and is_one_op(p, q):
+                results = zip(p.outputs, q.outputs, strict=False)
+                self._partners |= {x: y for x, y in results if not x.same_as and not y.same_as}
+        self._paired = {*self._partners, *self._partners.values()}
+        self._unpaired = {op for pair in pairs if not is_one_op(*pair) for op in pair if op}
 
-    def compare(self) -> tuple[list[Comparison], list[Comparison]]:
-        """Each pair of ops in the forward pass, and each pair with gradients, in backward order."""
-        pairs = align(self.a, self.b)
-        forward = [self.compare_ops(a, b) for a, b in pairs]
-        backward = (self._backward(a, b) for a, b in reversed(pairs) if a and b and _same_op(a, b))
-        return forward, [comparison for comparison in backward if comparison]
+    def compare_forward(self) -> Outcome:
+        forward = list(starmap(self.compare_ops, self._pairs))
+        paired = [each for each in forward if is_one_op(each.a, each.b)]
+        outcome = Outcome(
+            forward, [], self._compare_outputs(), ranking=rank(self.a, self.b, paired)
+        )
+        # A change that leaves the numbers as they are must not take the blame for other outputs.
+        if outcome.returned.reason:
+            unequal = (c for c in paired if c.reason and (c.gap.differs or c.reason != "dtype"))
+            symptom = (
+                outcome.ranking[0] if self._epsilon and outcome.ranking else next(unequal, None)
+            )
+            unpaired = self._unpaired_causes(symptom)
+            causes = (c for c in forward if c.a in unpaired or c.b in unpaired)
+            outcome.cause = next(causes, symptom or outcome.returned)
+        return outcome
 
-    def compare_outputs(self) -> Gap:
-        pairs = zip(results_of(self.a), results_of(self.b), strict=False)
-        return widest([self._gap(x, y) for x, y in pairs])
+    def is_changed(self, a: OpRecord, b: OpRecord) -> bool:
+        """Whether an op has other settings, weights or wiring, whatever its activations hold."""
+        return settings_text(self.a, a) != settings_text(self.b, b) or any(
+            self._is_rewired(x, y)
+            or (x.role in _LEAVES and y.role in _LEAVES and self._gap(x, y).differs)
+            for x, y in zip(a.inputs, b.inputs, strict=False)
+        )
+
+    def _compare_outputs(self) -> Comparison:
+        if nesting := compare_nesting(self.a, self.b, self._outputs):
+            return nesting
+        gaps = {pair: self._output_gap(pair) for pair in self._outputs}
+        found = compare_outputs(self.a, self.b, gaps)
+        for pair, gap in gaps.items():
+            if self._is_rewired(pair.a, pair.b) and (gap.differs or gap.basis != "tensors"):
+                return other_value(self.a, self.b, pair, found.gap)
+        return found
 
     def compare_ops(self, a: OpRecord | None, b: OpRecord | None) -> Comparison:
-        if not (a and b and _same_op(a, b)):
-            names = [op.name if op else "nothing" for op in (a, b)]
-            return Comparison(
-                a, b, "op", "the first runs {}, and the second {}".format(*names), UNMEASURED
-            )
+        if not (a and b and is_one_op(a, b)):
+            return other_function(a, b)
         outputs = list(zip(a.outputs, b.outputs, strict=False))
         gap = widest([self._gap(x, y) for x, y in outputs])
         if bool(a.error) != bool(b.error):
             return Comparison(a, b, "op", f"only one of them raised {a.error or b.error}", gap)
         for x, y in outputs:
             if tuple(x.shape) != tuple(y.shape):
-                return Comparison(
-                    a, b, "shape", f"{shape_text(x.shape)} against {shape_text(y.shape)}", gap
-                )
+                shapes = f"{shape_text(x.shape)} against {shape_text(y.shape)}"
+                return Comparison(a, b, "shape", shapes, gap)
             if str(x.dtype) != str(y.dtype):
-                return Comparison(
-                    a, b, "dtype", f"{dtype_text(x.dtype)} against {dtype_text(y.dtype)}", gap
-                )
-        settings = _settings(self.a, a), _settings(self.b, b)
-        unlike = (
-            ""
-            if settings[0] == settings[1]
-            else "the arguments are ({}) and ({})".format(*settings)
-        )
-        if not gap.differs:
-            return Comparison(a, b, "op" if unlike and gap.error is None else None, unlike, gap)
-        for x, y in zip(a.inputs, b.inputs, strict=False):
-            is_lost = any(v.contents and v.contents.absence() and not v.stats for v in (x, y))
-            if x.role in _LEAVES and (is_lost or self._gap(x, y).differs):
-                reason = "input" if x.role == "input" else "parameter"
-                return Comparison(
-                    a, b, reason, f"the {role_and_name(x)} differs, {size_text(gap)}", gap
-                )
+                dtypes = f"{dtype_text(x.dtype)} against {dtype_text(y.dtype)}"
+                return Comparison(a, b, "dtype", dtypes, gap)
+        # Only the tensors themselves can show that other operands or settings had no effect.
+        if gap.basis == "tensors" and not gap.differs:
+            return Comparison(a, b, None, "", gap)
+        reason, message = self._explain(a, b, gap)
         return Comparison(
-            a,
-            b,
-            "value",
-            ", ".join(filter(None, [unlike or "the results differ", size_text(gap)])),
-            gap,
+            a, b, reason, f"{message}, {size_text(gap)}" if gap.differs else message, gap
         )
 
-    def _backward(self, a: OpRecord, b: OpRecord) -> Comparison | None:
+    def _explain(self, a: OpRecord, b: OpRecord, gap: Gap) -> tuple[str | None, str]:
+        """The reason and its words, for two ops whose results differ or were not kept."""
+        operands = list(zip(a.inputs, b.inputs, strict=False))
+        if is_op(a, "add", "mul") and len(operands) == 2 and not a.kwargs:
+            if [self._partners.get(x.original) for x in a.inputs[::-1]] == b.inputs:
+                operands = list(zip(a.inputs, b.inputs[::-1], strict=True))
+        for x, y in operands:
+            if self._is_rewired(x, y) and not self._is_same(x, y):
+                first, second = contrast(self.a, x, self.b, y)
+                return "input", f"another operand: the first takes {first}, and the second {second}"
+        leaves = [(x, y) for x, y in operands if x.role in _LEAVES and y.role in _LEAVES]
+        for x, y in leaves if gap.differs else ():
+            if self._gap(x, y).differs:
+                other = f" from {y.name}" if x.name != y.name and x.role != "input" else ""
+                return _kind_of(x), f"the {role_and_name(x)} differs{other}"
+        settings = settings_text(self.a, a), settings_text(self.b, b)
+        if settings[0] != settings[1]:
+            return "value" if gap.differs else "op", "the arguments are ({}) and ({})".format(
+                *settings
+            )
+        if not gap.differs:
+            return None, ""
+        if not any(self._gap(x, y).differs for x, y in operands):
+            if lost := next((v for pair in leaves for v in pair if is_overwritten(v)), None):
+                return _kind_of(
+                    lost
+                ), f"the {role_and_name(lost)} {OVERWRITTEN}, and the results differ"
+        return "value", "the results differ"
+
+    def compare_gradients(self, a: OpRecord, b: OpRecord) -> Comparison | None:
         leaves = [(x, y) for x, y in zip(a.inputs, b.inputs, strict=False) if x.role in _LEAVES]
         pass_a, pass_b = self.a.gradients.pass_of_op(a.index), self.b.gradients.pass_of_op(b.index)
         pairs = [
@@ -140,34 +206,91 @@ class _Comparer:
         gap = widest([self._gap(x, y) for x, y in pairs if x and y])
         if any(bool(x) != bool(y) for x, y in pairs):
             return Comparison(a, b, "gradient", "only one of them has a gradient", gap)
-        return Comparison(
-            a,
-            b,
-            "gradient" if gap.differs else None,
-            f"the gradients differ, {size_text(gap)}",
-            gap,
-        )
+        message = f"the gradients differ, {size_text(gap)}"
+        return Comparison(a, b, "gradient" if gap.differs else None, message, gap)
+
+    def _unpaired_causes(self, symptom: Comparison | None) -> set[OpRecord]:
+        """The ops of only one run that change the operands of a pair, or else the outputs."""
+        operands = [([x], [y]) for x, y, _ in self._outputs if not self._is_same(x, y)]
+        if symptom and symptom.a and symptom.b:
+            firsts, seconds = symptom.a.inputs, symptom.b.inputs
+            pairs = [
+                (x, y) for x, y in zip(firsts, seconds, strict=False) if not self._is_same(x, y)
+            ]
+            # A cause that the pair itself shows counts for more than operands that may differ.
+            if symptom.reason == "parameter":
+                pairs = [(x, y) for x, y in pairs if self._gap(x, y).differs]
+            operands = [([x], [y]) for x, y in pairs]
+            operands.append((firsts[len(seconds) :], seconds[len(firsts) :]))
+        found: set[OpRecord] = set()
+        for firsts, seconds in operands:
+            own, other = self._behind(self.a, firsts, set()), self._behind(self.b, seconds, set())
+            shared = {
+                value
+                for x in own[:_MOST_COMPARED]
+                for y in other[:_MOST_COMPARED]
+                if self._is_same(x, y)
+                for value in (x, y)
+            }
+            for run, values in ((self.a, firsts), (self.b, seconds)):
+                for value in self._behind(run, values, shared):
+                    op = self._unpaired_producer(run, value)
+                    if op and not (op.inputs and self._is_same(op.inputs[0], value)):
+                        found.add(op)
+        return found
+
+    def _behind(
+        self, run: Run, values: list[ValueRecord], stops: set[ValueRecord]
+    ) -> list[ValueRecord]:
+        """`values`, and all that feeds them through unpaired ops, newest first. Without `stops`."""
+        found, waiting = set[ValueRecord](), list(values)
+        while waiting:
+            if (value := waiting.pop().original) not in found and value not in stops:
+                found.add(value)
+                if op := self._unpaired_producer(run, value):
+                    waiting += op.inputs
+        return sorted(found, key=lambda value: -value.index)
+
+    def _unpaired_producer(self, run: Run, value: ValueRecord) -> OpRecord | None:
+        op = None if value.producer is None else run.ops[value.producer]
+        return op if op in self._unpaired else None
+
+    def _is_rewired(self, x: ValueRecord, y: ValueRecord) -> bool:
+        """Whether both runs have both values, and each uses another."""
+        x, y = x.original, y.original
+        return x in self._paired and y in self._paired and self._partners[x] is not y
+
+    def _is_same(self, x: ValueRecord, y: ValueRecord) -> bool:
+        """Statistics cannot show that."""
+        gap = self._gap(x, y)
+        return gap.basis == "tensors" and not gap.differs
+
+    def _output_gap(self, pair: OutputPair) -> Gap:
+        gap = self._gap(pair.a, pair.b)
+        if self._epsilon and is_float(pair.a) and gap.error and gap.error < 4 * self._epsilon:
+            return gap._replace(differs=False)
+        return gap
 
     def _gap(self, x: ValueRecord, y: ValueRecord) -> Gap:
         if (x, y) not in self._gaps:
-            self._gaps[x, y] = self._measure(x, y)
+            is_garbage = x.shape == y.shape and (x in self._garbage or y in self._garbage)
+            self._gaps[x, y] = UNMEASURED if is_garbage else measure(x, y, self.rtol, self.atol)
         return self._gaps[x, y]
 
-    def _measure(self, x: ValueRecord, y: ValueRecord) -> Gap:
-        if tuple(x.shape) != tuple(y.shape):
-            return Gap(True, None, "shapes")
-        if x in self._garbage or y in self._garbage:
-            return UNMEASURED
-        defaults = [TOLERANCES.get(dtype_text(value.dtype), (0, 0)) for value in (x, y)]
-        rtol = max(d[0] for d in defaults) if self.rtol is None else self.rtol
-        atol = max(d[1] for d in defaults) if self.atol is None else self.atol
-        first, second = flat_elements(x.tensor), flat_elements(y.tensor)
-        if first is not None and second is not None and len(first) == len(second):
-            return tensor_gap(first, second, rtol, atol)
-        prepare_stats([x, y])
-        if x.stats and y.stats:
-            return stats_gap(x.stats, y.stats, x.numel, rtol, atol)
-        return UNMEASURED
+
+def _paired_arguments(a: Run, b: Run) -> dict[ValueRecord, ValueRecord]:
+    """The tensors that the two functions were called with, by name if they use the same names."""
+    if not (a.signature and b.signature):
+        return {}
+    seconds = b.signature.values
+    if sorted(a.signature.names) == sorted(b.signature.names):
+        by_name = dict(zip(b.signature.names, seconds, strict=True))
+        seconds = [by_name[name] for name in a.signature.names]
+    return dict(zip(a.signature.values, seconds, strict=False))
+
+
+def _kind_of(leaf: ValueRecord) -> str:
+    return "input" if leaf.role == "input" else "parameter"
 
 
 def _uninitialised(run: Run) -> set[ValueRecord]:
@@ -178,17 +301,3 @@ def _uninitialised(run: Run) -> set[ValueRecord]:
         for storage in filled_at.keys() & op.writes:
             filled_at[storage] = max(op.index, filled_at[storage])
     return {v for v in run.values if (v.producer or 0) < filled_at.get(v.storage, 0)}
-
-
-def _same_op(a: OpRecord, b: OpRecord) -> bool:
-    return a.name.rstrip("_") == b.name.rstrip("_")
-
-
-def _settings(run: Run, op: OpRecord) -> str:
-    def text(item: object) -> str:
-        if isinstance(item, list | tuple):
-            return f"[{', '.join(map(text, item))}]"
-        return "tensor" if isinstance(item, ValueRecord) else argument_text(run, item)
-
-    named = [f"{key}={text(item)}" for key, item in (op.kwargs or {}).items() if key != "inplace"]
-    return ", ".join([*map(text, op.args), *named])

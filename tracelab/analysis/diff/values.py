@@ -2,24 +2,33 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Iterator
 
 import numpy
 
-from tracelab.analysis.describe import count_text, is_float, shape_text
+from tracelab.analysis.describe import count_text, is_float, listing, shape_text
 from tracelab.analysis.diff import numbers
 from tracelab.analysis.diff.alignment import align
-from tracelab.analysis.diff.gaps import Gap, size_text
+from tracelab.analysis.diff.gaps import UNMEASURED, Gap, measure, size_text
 from tracelab.analysis.diff.gradients import Gradients
 from tracelab.analysis.diff.likeness import is_same_kind
-from tracelab.analysis.diff.numbers import FAR, Distance, in_order, is_part_of, with_axes_moved
+from tracelab.analysis.diff.numbers import as_returned, in_order, is_part_of, with_axes_moved
 from tracelab.analysis.diff.order import Reordered
 from tracelab.analysis.diff.outcome import Comparison, Outcome, results_of
+from tracelab.analysis.diff.outputs import (
+    OutputPair,
+    compare_nesting,
+    compare_outputs,
+    left_over,
+    other_value,
+    pair_across_containers,
+)
 from tracelab.analysis.diff.pairing import Pairing, Tolerance
 from tracelab.analysis.diff.parting import Suspects, drowned_terms, find_parting
 from tracelab.analysis.diff.ranking import mixed_epsilon, rank
 from tracelab.analysis.diff.reasons import Reason, Reasons
 from tracelab.analysis.diff.side import Match, Select, Side
+from tracelab.analysis.diff.structure import only_difference
 from tracelab.compat.torch_internals import unobserved
 from tracelab.ops import Tag, has_tag
 from tracelab.records import OpRecord, Run, ValueRecord
@@ -28,13 +37,6 @@ _NO_SAME_START = (
     "The gradients were not compared, since the backward passes start from different ones. "
     "Call backward() on the same loss in both runs."
 )
-
-
-class _Outputs(NamedTuple):
-    a: ValueRecord
-    b: ValueRecord
-    distance: Distance
-    agree: bool
 
 
 @unobserved
@@ -56,7 +58,9 @@ def compare_values(
 class _Comparer:
     def __init__(self, a: Side, b: Side, rtol: float | None, atol: float | None) -> None:
         self.a, self.b = a, b
-        self.results = _results(a, "first"), _results(b, "second")
+        _require_output(a, "first")
+        _require_output(b, "second")
+        self.rtol, self.atol = rtol, atol
         self.tolerance = Tolerance.of(a, b, rtol, atol)
         self._is_same_code = False  # It is known only between two precisions.
 
@@ -66,21 +70,23 @@ class _Comparer:
         Pairing(a, b, self.tolerance).run()
         if mixed_epsilon(a.run, b.run):
             self._pair_by_structure()
-        outputs = self._pair_outputs()
-        worst = max(outputs, key=lambda each: (not each.agree, each.distance))
-        is_measured = worst.distance is not FAR or _count(a, worst.a) == _count(b, worst.b)
-        gap = Gap(not worst.agree, worst.distance.error if is_measured else None, "tensors")
+        outputs, may_leave_out = pair_across_containers(a.run, b.run, bool(a.select), self._apart)
+        gaps = {pair: self._output_gap(pair.a, pair.b) for pair in outputs}
+        nesting = None if may_leave_out and outputs else compare_nesting(a.run, b.run, outputs)
         pairs = self._pairs()
-        outcome = Outcome(pairs, [], gap, None, None, rank(a.run, b.run, pairs))
-        self._add_parting(outcome, [each for each in outputs if not each.agree])
+        outcome = Outcome(pairs, [], nesting or compare_outputs(a.run, b.run, gaps))
+        outcome.ranking = rank(a.run, b.run, pairs)
+        self._add_parting(outcome, [pair for pair, gap in gaps.items() if gap.differs])
         if not outcome.parting and a.run.gradients.kind and b.run.gradients.kind and not a.select:
             gradients = Gradients(a, b, self.tolerance)
             if gradients.start_alike([(each.a, each.b) for each in outputs]):
                 outcome.backward = gradients.compare()
-                outcome.parting = next((c for c in outcome.backward if c.reason), None)
             else:
                 outcome.notes.append(_NO_SAME_START)
-        self._add_notes(outcome, len(outputs))
+        if not nesting:
+            outcome.notes += (left_out := self._notes_on_outputs(gaps))
+            outcome.is_partial = bool(left_out)
+        outcome.notes += self._notes_on_tensors() if outcome.parting else []
         return outcome
 
     def _pair_by_structure(self) -> None:
@@ -94,33 +100,37 @@ class _Comparer:
                 if a.origin(x) is x and not a.agrees(x) and first and second and x.shape == y.shape:
                     a.matches[x] = Match(b.origin(y), in_order(first, second), agrees=False)
 
-    def _pair_outputs(self) -> list[_Outputs]:
-        """One run may return more than the other, such as a loss or a cache."""
-        a, b = self.a, self.b
-        firsts, seconds = (list(each) for each in self.results)
-        found = []
-        options = [
-            self._judge(x, y) for x in firsts for y in seconds if _count(a, x) == _count(b, y)
-        ]
-        for pair in sorted(options, key=lambda each: each.distance):
-            if pair.a in firsts and pair.b in seconds:
-                firsts.remove(pair.a)
-                seconds.remove(pair.b)
-                found.append(pair)
-        if not found:
-            x, y = (max(each, key=lambda v: (is_float(v), v.numel)) for each in self.results)
-            found.append(_Outputs(x, y, FAR, False))
-        return found
+    def _apart(self, x: ValueRecord, y: ValueRecord) -> tuple[bool, bool, float, bool, int]:
+        """Orders the candidates for a pair of outputs. The best has the same numbers, or size."""
+        differs, error, _ = self._output_gap(x, y)
+        floats = is_float(x) and is_float(y)
+        return error is None, differs, error or 0, not floats, -min(x.numel, y.numel)
 
-    def _judge(self, x: ValueRecord, y: ValueRecord) -> _Outputs:
-        first, second = self.a.numbers(x), self.b.numbers(y)
-        assert first and second
-        apart = (in_order if first.shape == second.shape else with_axes_moved)(first, second)
-        match = self.a.matches.get(self.a.origin(x))
+    def _output_gap(self, x: ValueRecord, y: ValueRecord) -> Gap:
+        a, b = self.a, self.b
+        first, second = a.numbers(x), b.numbers(y)
+        if not (first and second):
+            return UNMEASURED if a.select else measure(x, y, self.rtol, self.atol)
+        if first.count != second.count or self._is_only_reshaped(x, y):
+            return Gap(True, None, "tensors")
+        if not (first.is_float or second.is_float or a.select) and x.shape == y.shape:
+            return measure(x, y, 0, 0)
+        match = a.matches.get(a.origin(x))
         limit = self.tolerance.least * (first.is_float or second.is_float)
         if match and match.agrees:  # Sorted, it may have seemed a little closer than it is.
             limit = max(limit, 4 * match.distance.typical)
-        return _Outputs(x, y, apart, apart.typical <= limit)
+        agree, error = as_returned(first, second, limit)
+        return Gap(not agree, error, "tensors")
+
+    def _is_only_reshaped(self, x: ValueRecord, y: ValueRecord) -> bool:
+        """Whether both runs compute an output in one layout, and then return it in two shapes.
+
+        A port that works in a layout of its own may also return that.
+        """
+        a, b = self.a, self.b
+        if a.select or x.shape == y.shape:
+            return False
+        return a.origin(x).shape == b.origin(y).shape
 
     def _pairs(self) -> list[Comparison]:
         """The ops whose results are alike. None has a reason yet."""
@@ -135,7 +145,7 @@ class _Comparer:
                 found.append(Comparison(op, other, None, "", gap))
         return found
 
-    def _add_parting(self, outcome: Outcome, unequal: list[_Outputs]) -> None:
+    def _add_parting(self, outcome: Outcome, unequal: list[OutputPair]) -> None:
         a, b = self.a, self.b
         hidden = [] if self.tolerance.is_coarse or unequal else self._with_other_epsilon()
         if not self.tolerance.is_coarse:
@@ -149,7 +159,7 @@ class _Comparer:
         first = Suspects(a, firsts, self.tolerance)
         second = Suspects(b, [*seconds, *(a.matches[v].other for v in hidden)], self.tolerance)
         unsound = set(first.values())
-        found = outcome.parting = self._parting(first, second, unequal, outcome)
+        found = outcome.cause = self._parting(first, second, unequal, outcome)
         agreeing = (c for c in reversed(outcome.forward) if not c.gap.differs)
         behind = a.upstream(found.a.inputs) if found.a else set()
         outcome.last_agreement = next(
@@ -166,7 +176,7 @@ class _Comparer:
             if c.a and c.gap.differs and c.a is not found.a and not unsound.isdisjoint(c.a.outputs)
         ]
         sound = [c for c in outcome.forward if not c.gap.differs and c.a is not found.a]
-        outcome.forward = [*sound, found, *later]
+        outcome.forward = [*sound, *([] if found is outcome.returned else [found]), *later]
 
     def _with_other_epsilon(self) -> list[ValueRecord]:
         """A later norm undoes a change of scale, so the outputs can agree in spite of this."""
@@ -188,41 +198,53 @@ class _Comparer:
         return []
 
     def _parting(
-        self, first: Suspects, second: Suspects, unequal: list[_Outputs], outcome: Outcome
+        self, first: Suspects, second: Suspects, unequal: list[OutputPair], outcome: Outcome
     ) -> Comparison:
         a, b, unsound = self.a, self.b, set(first.values())
-        if unequal and self._is_one_a_part(unequal[0]):
-            return self._unexplained(unequal, outcome.outputs)
         drifts = (m.distance.typical for m in a.matches.values() if m.agrees)
         reasons = Reasons(a, b, max(self.tolerance.least, 4 * max(drifts, default=0)))
+        if unequal and not a.select and (only := only_difference(a.run, b.run)):
+            return self._explained(only, reasons)
+        if unequal and self._is_one_a_part(unequal[0]):
+            return outcome.returned
         reason: Reason | None = None
         if parting := find_parting(first, second, self.tolerance):
             reason = reasons.explain(parting.a, parting.b)
-        elif unequal and unequal[0].distance is not FAR:
+        elif unequal and reasons.orders.have_same_numbers(unequal[0].a, unequal[0].b):
             reason = reasons.explain_order(Reordered(unequal[0].a, unequal[0].b))
+        if not reason and unequal and self._is_another_value(unequal[0]):
+            return other_value(a.run, b.run, unequal[0], outcome.outputs)
         worst = (each for each in outcome.ranking if each.a and unsound & {*each.a.outputs})
         if (not reason or reason.kind in ("value", "op")) and (found := next(worst, None)):
             if not reason or self._is_same_code:
                 return found
         if reason is None:
-            return self._unexplained(unequal, outcome.outputs)
+            return outcome.returned
         gap = self._gap(reason.a, reason.b)
         return Comparison(reason.a, reason.b, reason.kind, reason.message, gap)
 
-    def _is_one_a_part(self, outputs: _Outputs) -> bool:
+    def _explained(self, found: Comparison, reasons: Reasons) -> Comparison:
+        """The same two ops, with a closer account of the cause if their numbers give one."""
+        p, q = found.a, found.b
+        if p and q and is_same_kind(p, q):
+            reason = reasons.explain(p, q)
+            if (reason.a, reason.b) == (p, q) and reason.kind != "value":
+                return Comparison(p, q, reason.kind, reason.message, self._gap(p, q))
+        return found._replace(gap=self._gap(p, q)) if p and q else found
+
+    def _is_another_value(self, outputs: OutputPair) -> bool:
+        """Whether each run also has what the other returns."""
+        x, y = outputs.a, outputs.b
+        is_one = self.a.agrees(x) and self.a.matches[self.a.origin(x)].other is self.b.origin(y)
+        return self.a.agrees(x) and self.b.agrees(y) and (x.shape == y.shape or not is_one)
+
+    def _is_one_a_part(self, outputs: OutputPair) -> bool:
         """As the last token's logits are of those of all tokens."""
         first, second = self.a.numbers(outputs.a), self.b.numbers(outputs.b)
-        assert first and second
+        if not (first and second):
+            return False
         part, whole = sorted((first, second), key=lambda each: each.count)
         return part.count < whole.count and is_part_of(part, whole, 5 * self.tolerance.least)
-
-    def _unexplained(self, unequal: list[_Outputs], gap: Gap) -> Comparison:
-        x, y = (unequal[0].a, unequal[0].b) if unequal else (each[0] for each in self.results)
-        shapes = f"{shape_text(x.shape)} against {shape_text(y.shape)}"
-        ops = self.a.flow.producer(x), self.b.flow.producer(y)
-        if x.numel != y.numel:
-            return Comparison(*ops, "shape", f"the outputs have other sizes, {shapes}", gap)
-        return Comparison(*ops, "value", "the outputs differ", gap)
 
     def _gap(self, p: OpRecord, q: OpRecord) -> Gap:
         """Unmeasured where the two results are not the same step of the work."""
@@ -234,31 +256,39 @@ class _Comparer:
         apart = (in_order if first.shape == second.shape else with_axes_moved)(first, second)
         return Gap(True, apart.error, "tensors")
 
-    def _add_notes(self, outcome: Outcome, paired: int) -> None:
-        for side, results, which in zip(
-            (self.a, self.b), self.results, ("first", "second"), strict=True
-        ):
-            if len(results) > paired:
-                extra = count_text(len(results) - paired, "output")
-                outcome.notes.append(f"The {which} run has {extra} more, not compared.")
-            lost = sum(
-                v in side.activations and not side.whole(v) and v.numel > 0 for v in side.candidates
-            )
-            if lost and outcome.parting:
-                outcome.notes.append(
+    def _notes_on_outputs(self, gaps: dict[OutputPair, Gap]) -> list[str]:
+        extras = zip(
+            ("first", "second"), left_over(self.a.run, self.b.run, list(gaps)), strict=True
+        )
+        notes = [
+            f"Not compared: {listing(names)}, which only the {which} run returns."
+            for which, names in extras
+            if names
+        ]
+        for (x, y, (name, _)), gap in gaps.items():
+            if x.shape != y.shape and not gap.differs and not self.a.select:
+                shapes = f"{shape_text(x.shape)} against {shape_text(y.shape)}"
+                notes.append(f"The runs lay out {name} in two ways, {shapes}.")
+            elif gap.basis != "tensors":
+                notes.append(f"The elements of {name} were not compared.")
+        if not self.a.select and any(x.numel != y.numel for x, y, _ in gaps):
+            notes.append("To compare a part of each output, give select=lambda x: x[0, -1].")
+        return notes
+
+    def _notes_on_tensors(self) -> Iterator[str]:
+        for which, side in (("first", self.a), ("second", self.b)):
+            wanted = (v for v in side.candidates if v in side.activations and v.numel)
+            if lost := sum(not side.whole(value) for value in wanted):
+                yield (
                     f"The {which} run lacks {count_text(lost, 'tensor')}, so the runs may part "
                     "elsewhere. For a true answer, trace it with keep='all'."
                 )
-        if outcome.outputs.error is None and not self.a.select:
-            outcome.notes.append(
-                "To compare a part of each output, give select=lambda x: x[0, -1]."
-            )
 
 
-def _results(side: Side, which: str) -> list[ValueRecord]:
-    results = list(dict.fromkeys(results_of(side.run)))
-    if found := [value for value in results if side.numbers(value)]:
-        return found
+def _require_output(side: Side, which: str) -> None:
+    results = results_of(side.run)
+    if any(map(side.numbers, results)):
+        return
     if not results:
         why = "It raised an exception." if side.run.failures else "It made no tensor."
         raise ValueError(f"The {which} run has no output to compare. {why} Use match='structure'.")
@@ -271,7 +301,3 @@ def _results(side: Side, which: str) -> list[ValueRecord]:
         f"match='values' needs tensors, and the output of the {which} run has none to compare. "
         "Trace it with keep='auto' or keep='all'."
     )
-
-
-def _count(side: Side, value: ValueRecord) -> int | None:
-    return found.count if (found := side.numbers(value)) else None
