@@ -255,8 +255,15 @@ def test_a_harmless_rewrite_does_not_take_the_blame():
     a = tracelab.trace(lambda x: x.square().tanh().exp(), X)
     b = tracelab.trace(lambda x: (x * x).clone().sigmoid().exp(), X)
     diff = a.diff(b)
-    assert diff.first[0].name == "tanh" or diff.first[1].name == "sigmoid"
+    assert [op.name for op in diff.first] == ["tanh", "sigmoid"]
     assert "square" in diff.changes[1].message
+
+
+def test_what_a_diff_cannot_tell_it_says():
+    a, b = (tracelab.trace(lambda x, by: x.sum().item() + by, (X, by)) for by in (1, 2))
+    assert "equal" not in str(a.diff(b)) and "Python numbers" in repr(a.diff(b))
+    a, b = (tracelab.trace(torch.mul, (X, by)) for by in (1e-7, 2e-7))
+    assert "atol=0" in str(a.diff(b)) and a.diff(b, atol=0).first
 
 
 def test_statistics_alone_never_say_equal():

@@ -330,6 +330,9 @@ def test_a_diff_and_a_watch(open_notebook, page):
     nb.run(3)
     root = nb.explorer(3)
     expect(root.locator("[data-legend]")).to_have_text("relative error NaN or inf")
+    expect(root.locator('[data-panel="diff"] h4')).to_contain_text(
+        ["no op here", "Second run: add"]
+    )
     expect(root.locator('[data-panel="structure"]')).to_contain_text("the second add")
     root.locator('[data-op="5"]').click()
     panel = root.locator('[data-panel="diff"]')

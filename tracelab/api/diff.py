@@ -135,6 +135,12 @@ def _compare(
     else:
         outcome = compare_structure(a, b, rtol, atol)
     for which, run in (("first", a), ("second", b)):
+        if run.signature and run.ops and run.ops[-1].result is not None:
+            outcome.is_partial = True
+            outcome.notes.append(
+                f"The {which} run ends in {run.ops[-1].name}(). "
+                "The Python numbers that it may return were not compared."
+            )
         if run.truncated:
             outcome.notes.append(f"The {which} run was not recorded to its end.")
         # A loaded run has its notes among its findings.

@@ -94,7 +94,7 @@ class DiffAnswers(Answers):
             )
             verdict.first, verdict.parting = (
                 self._place(parting),
-                diff_text.parting_sentence(parting),
+                diff_text.parting_sentence(outcome, parting),
             )
             verdict.verdict = f"{outputs} {verdict.parting}"
             sides = (self.run, parting.a), (self.other, parting.b)

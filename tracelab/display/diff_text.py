@@ -35,22 +35,22 @@ def outputs_sentence(outcome: Outcome) -> str:
 
 
 def agreement_sentence(a: Run, outcome: Outcome) -> str:
-    """Empty if the runs part nowhere, or only in what they return."""
+    """Empty unless the numbers part at an op."""
     parting, last = outcome.parting, outcome.last_agreement
-    if parting is None or parting.reason == "output":
+    if parting is None or parting.reason == "output" or _is_only_code(outcome, parting):
         return ""
     if parting.reason == "gradient":
-        has_tensors = outcome.outputs.basis == "tensors"
-        return (
-            "The forward passes agree." if has_tensors else "The forward passes show no difference."
-        )
+        is_known = outcome.outputs.basis == "tensors" and not outcome.is_partial
+        return "The forward passes agree." if is_known else "The forward passes show no difference."
     if not (last and last.a):
         return "They part at once."
     subject = "Their statistics" if last.gap.basis == "statistics" else "They"
     return f"{subject} agree up to {op_text(a, last.a)}."
 
 
-def parting_sentence(parting: Comparison) -> str:
+def parting_sentence(outcome: Outcome, parting: Comparison) -> str:
+    if _is_only_code(outcome, parting):
+        return f"Their ops differ here: {parting.message}."
     if parting.reason == "output":
         return f"They part in what they return: {parting.message}."
     what = "The gradients" if parting.reason == "gradient" else "They"
@@ -66,7 +66,7 @@ def report(a: Run, b: Run, outcome: Outcome) -> str:
     parting = outcome.parting
     lines = [f"{outputs_sentence(outcome)} {agreement_sentence(a, outcome)}".strip()]
     if parting:
-        lines.append(parting_sentence(parting))
+        lines.append(parting_sentence(outcome, parting))
         lines += [_side(*each) for each in (("first", a, parting.a), ("second", b, parting.b))]
     else:
         lines.append(f"There is {agreement_text(outcome)}.")
@@ -95,6 +95,10 @@ def agreement_text(outcome: Outcome) -> str:
 
 def op_title(run: Run, op: OpRecord) -> str:
     return f"{op.name} in {path_text(path)}" if (path := run.path_of(op)) else op.name
+
+
+def _is_only_code(outcome: Outcome, parting: Comparison) -> bool:
+    return is_structural(parting) and not (outcome.outputs.differs or parting.gap.differs)
 
 
 def _side(which: str, run: Run, op: OpRecord | None) -> str:

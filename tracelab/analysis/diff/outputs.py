@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from tracelab.analysis.describe import listing, shape_text, value_text
+from tracelab.analysis.describe import listing, op_text, shape_text, value_text
 from tracelab.analysis.diff.gaps import Gap, size_text, widest
 from tracelab.analysis.diff.outcome import Comparison, results_of
 from tracelab.records import OpRecord, Run, ValueRecord
@@ -107,11 +107,15 @@ def other_value(a: Run, b: Run, pair: OutputPair, gap: Gap) -> Comparison:
 
 
 def contrast(a: Run, x: ValueRecord, b: Run, y: ValueRecord) -> tuple[str, str]:
-    """Names for two values. Where those are the same, the number of each one's op is added."""
+    """Names for two values, with as much detail as it takes to tell them apart."""
     first, second = value_text(a, x), value_text(b, y)
-    if first != second or x.producer is None or y.producer is None:
+    p, q = _producer(a, x), _producer(b, y)
+    if first != second or not (p and q):
         return first, second
-    return f"{first} (op {x.producer})", f"{second} (op {y.producer})"
+    first, second = f"the output of {op_text(a, p)}", f"the output of {op_text(b, q)}"
+    if first != second:
+        return first, second
+    return f"{first} at op {p.index}", f"{second} at op {q.index}"
 
 
 def _has_keys(outputs: dict[str, ValueRecord]) -> bool:

@@ -35,6 +35,8 @@ _ONLY_STATISTICS = (
     "Some tensors were not kept, so only their statistics were compared. Those miss a change of "
     "order, so this answer may be wrong. For a true one, trace both runs with keep='all'."
 )
+_LARGE_ERROR = 0.1
+_WITHIN_TOLERANCE = "The outputs are small against the tolerance. To compare them, give atol=0."
 _LITTLE_IN_COMMON = (
     'The runs have few ops in common. To pair them by their numbers, use match="values".'
 )
@@ -53,6 +55,8 @@ def compare_structure(a: Run, b: Run, rtol: float | None, atol: float | None) ->
         outcome.last_agreement = agreeing[-1] if agreeing else None
     if any(each.gap.basis == "statistics" for each in [*paired, outcome.returned]):
         outcome.notes.append(_ONLY_STATISTICS)
+    if not outcome.outputs.differs and (outcome.outputs.error or 0) > _LARGE_ERROR:
+        outcome.notes.append(_WITHIN_TOLERANCE)
     if len(paired) < min(0.9 * len(forward), len(forward) - 1):
         outcome.notes.append(_LITTLE_IN_COMMON)
     return outcome
@@ -120,9 +124,8 @@ class _Comparer:
             symptom = (
                 outcome.ranking[0] if self._epsilon and outcome.ranking else next(unequal, None)
             )
-            unpaired = self._unpaired_causes(symptom)
-            causes = (c for c in forward if c.a in unpaired or c.b in unpaired)
-            outcome.cause = next(causes, symptom or outcome.returned)
+            culprits = self._unpaired_causes(symptom)
+            outcome.cause = _confront(forward, culprits) or symptom or outcome.returned
         return outcome
 
     def is_changed(self, a: OpRecord, b: OpRecord) -> bool:
@@ -276,6 +279,19 @@ class _Comparer:
             is_garbage = x.shape == y.shape and (x in self._garbage or y in self._garbage)
             self._gaps[x, y] = UNMEASURED if is_garbage else measure(x, y, self.rtol, self.atol)
         return self._gaps[x, y]
+
+
+def _confront(forward: list[Comparison], culprits: set[OpRecord]) -> Comparison | None:
+    """The first culprit of each run. They are paired anew if harmless ops had shifted them."""
+    first = next((at for at, c in enumerate(forward) if c.a in culprits), None)
+    second = next((at for at, c in enumerate(forward) if c.b in culprits), None)
+    if first is None or second is None or first == second:
+        at = second if first is None else first
+        return None if at is None else forward[at]
+    own, other = forward[first], forward[second]
+    forward[first] = cause = other_function(own.a, other.b)
+    forward[second : second + 1] = [other_function(other.a, own.b)] if other.a or own.b else []
+    return cause
 
 
 def _paired_arguments(a: Run, b: Run) -> dict[ValueRecord, ValueRecord]:

@@ -162,6 +162,8 @@ class _Comparer:
         found = outcome.cause = self._parting(first, second, unequal, outcome)
         agreeing = (c for c in reversed(outcome.forward) if not c.gap.differs)
         behind = a.upstream(found.a.inputs) if found.a else set()
+        if found.b and not found.a:
+            behind = {b.matches[v].other for v in b.upstream(found.b.inputs) if v in b.matches}
         outcome.last_agreement = next(
             (c for c in agreeing if c.a and behind & {*c.a.outputs}), None
         )

@@ -118,7 +118,10 @@ export function Comparison() {
   }
   const { reason, message, basis, site, other, error, grad_error, extra } = op.diff;
   const extraRange = rangeOf(state.doc, extra?.site);
-  const same = `The same within round-off, comparing ${basis}.`;
+  const same =
+    basis === "tensors"
+      ? "The same within round-off, comparing tensors."
+      : `Their ${basis} agree. Their elements were not compared.`;
   return (
     <div data-panel="diff">
       <Sides
