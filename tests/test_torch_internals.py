@@ -119,7 +119,10 @@ def test_modules_and_operators():
     assert "running_mean" in internals.own_buffers(norm)
     assert internals.own_children(nn.Sequential(norm)) == {"0": norm}
     assert not internals.has_pre_hooks(norm) and internals.has_pre_hooks(nn.LazyLinear(1))
-    assert internals.written_by_schema(torch.ops.aten.add.out) == ((3, "out"),)
+    (overload,) = internals.overloads_of(torch.ops.aten.add.out)
+    assert [each for each in overload if each.is_written] == [("out", None, True)]
+    assert overload in internals.overloads_of(torch.add)
+    assert not any(each.is_written for each in internals.overloads_of(torch.Tensor.sort)[0][:1])
     script = torch.jit.script(nn.Sequential(norm))
     assert isinstance(script.forward, internals.SCRIPT_CALLABLES)
     child = internals.script_child(script.forward.owner, "0")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, Generic, Self, TypeVar
 
 from torch import Size, Tensor
@@ -151,8 +152,9 @@ class Value(Handle[ValueRecord]):
 
     @property
     def stats(self) -> Stats | None:
-        """None if the trace kept only shapes."""
-        return self._record.stats
+        """None if the trace kept only shapes. For a DTensor they are those of this rank's shard."""
+        stats, shard = self._record.stats, self._record.shard
+        return replace(stats, _shard=shard) if stats and shard else stats
 
     @property
     def tensor(self) -> Tensor | None:
@@ -173,7 +175,8 @@ class Value(Handle[ValueRecord]):
     def __repr__(self) -> str:
         name = self.name or ("gradient" if self._record.role == "gradient" else None)
         facts = [name, shapes_text([self._record]), dtype_text(self.dtype)]
-        return for_stdout(f"<Value {' '.join(filter(None, facts))}>")
+        shard = f", with the statistics of {self._record.shard}" if self._record.shard else ""
+        return for_stdout(f"<Value {' '.join(filter(None, facts))}{shard}>")
 
 
 class Op(Handle[OpRecord]):

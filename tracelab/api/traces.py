@@ -23,6 +23,7 @@ from tracelab.display.encoding import for_stdout
 from tracelab.errors import ReplayError
 from tracelab.records import Run
 from tracelab.rerun.what_if import rerun
+from tracelab.tensors.seals import reading_once
 
 if TYPE_CHECKING:
     import graphviz
@@ -183,7 +184,8 @@ class Trace:
             raise TypeError(
                 f"diff needs a Trace, not a {type(other).__name__}. For a file, load it first."
             )
-        return Diff(self._owner, other._owner, rtol, atol, match, select)
+        with reading_once():
+            return Diff(self._owner, other._owner, rtol, atol, match, select)
 
     def rerun(self, edits: Mapping[Any, Any]) -> Trace:
         """Run the code again with some values changed, and return the new Trace.
@@ -223,6 +225,7 @@ class Trace:
         __tracebackhide__ = True
         return what_if.sweep(self._live("run again"), values, edit, metric, dim)
 
+    @reading_once()
     def save(self, path: FilePath, *, tensors: bool = True) -> Path:
         """Write a trace file. `{rank}` in the path becomes this process's rank.
 

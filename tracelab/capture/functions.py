@@ -20,6 +20,7 @@ from tracelab.capture import patches
 from tracelab.capture.observers import Args
 from tracelab.capture.patches import Patch, Wrap
 from tracelab.capture.recorder import Recorder, listening, running_recorder
+from tracelab.capture.values.writes import those_made
 from tracelab.compat import torch_internals as internals
 from tracelab.ops import Kind, OpInfo
 from tracelab.ops.writes import every_argument
@@ -100,7 +101,7 @@ def _forward(original: Any, /, *given: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
         outputs = result
         with recorder.writer, internals.no_torch_function():
-            written = [write.tensor for write in writes if write.has_happened()]
+            written = [write.tensor for write in those_made(writes)]
             outputs = _with_stand_ins(
                 result, [t for t in tensors_in(args) if not _is_in(t, written)]
             )

@@ -12,7 +12,13 @@ from torch import Tensor, get_autocast_dtype, is_autocast_enabled, is_grad_enabl
 from tracelab.capture.observations import Observations
 from tracelab.capture.observers import Args, Kwargs, OpObserver
 from tracelab.capture.values.origins import Origins
-from tracelab.capture.values.writes import Write, after_writes, before_writes, find_writes
+from tracelab.capture.values.writes import (
+    Write,
+    after_writes,
+    before_writes,
+    find_writes,
+    those_made,
+)
 from tracelab.compat.torch_internals import any_autocast, version_of
 from tracelab.ops import Kind, OpInfo
 from tracelab.records import OpRecord, Stack, ValueRecord
@@ -64,14 +70,18 @@ class Operations:
     ) -> bool:
         """Record what an op wrote and returned. False if it was no op after all."""
         tracker, kind = self.tracker, info.kind
-        changed = [write for write in writes if write.has_happened()]
+        changed = those_made(writes)
         returned = tensors_in(result) if kind not in (Kind.FLAG, Kind.EXTRACT) else []
         if returned and not isinstance(result, Tensor):
             op.unpacked = len(returned)
+        if op.opaque == "collective":
+            tracker.transfers.begin(op, [*returned, *(write.tensor for write in changed)], result)
         for tensor in returned:
             if not any(tensor is write.tensor for write in changed):
                 self.add_result(tensor, op)
         after_writes(tracker, changed, op)
+        if op.opaque == "function":
+            tracker.protect_from_backward(returned)
 
         if kind is Kind.FLAG:
             entry = self.origins.entry(args[0])

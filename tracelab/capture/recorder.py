@@ -24,7 +24,7 @@ from tracelab.capture.patches import Patch
 from tracelab.capture.results import NewestResult
 from tracelab.capture.stacks import Scope, Stacks
 from tracelab.capture.values.origins import Origins
-from tracelab.capture.values.tracker import Tracker
+from tracelab.capture.values.tracker import READS_NODE, SIDE_DOORS, Tracker
 from tracelab.capture.values.writes import Write
 from tracelab.capture.writer import Writer
 from tracelab.compat import torch_internals as internals
@@ -86,6 +86,8 @@ class Recorder(OwnMode):
     ) -> Any:
         __tracebackhide__ = True
         if self.suspension.depth:
+            if func in SIDE_DOORS:
+                self.tracker.note_side_door(args[0])
             return func(*args, **kwargs) if kwargs else func(*args)
         if self.writer.deferred:
             if internals.is_wrapping_outputs(func, args):
@@ -206,12 +208,16 @@ class Recorder(OwnMode):
         for observer in self.op_observers:
             args, kwargs = observer.for_torch(args), observer.for_torch(kwargs)
         result = func(*args, **kwargs)
+        if self.tracker.early_nodes and info.name in READS_NODE:
+            self.tracker.note_node_read(args[0])
         if info.kind is not Kind.IGNORE:
             with self.writer:
                 observations = self.operations.observations
                 if info.kind is Kind.RETAIN:
                     self.retaining.append(args[0])
                     observations.note_hook(args[0], None)
+                elif info.kind is Kind.POINTER:
+                    self.tracker.note_pointer(args[0])
                 elif info.kind is Kind.HOOK:
                     if (entry := self.tracker.find(args[0])) and entry.edge:
                         entry.edge.is_exposed = True

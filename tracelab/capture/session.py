@@ -89,7 +89,7 @@ class Session:
 
     def start(self) -> None:
         training = [*loop.patches(), *construction.PATCHES, *updates.PATCHES, *amp.PATCHES]
-        integrations = [*torchscript.PATCHES, *offloading.patches()]
+        integrations = [*torchscript.PATCHES, *offloading.patches(), *distributed.patches()]
         interception.attach(self.recorder, self.undo, [*integrations, *training])
 
     def call(self, function: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:

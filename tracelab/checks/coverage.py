@@ -11,6 +11,7 @@ HIDDEN_BY = {
     "script": "is a TorchScript call: its ops are read from its graph, with every branch, and "
     "values and gradients show at its boundary only",
     "compiled": "runs through torch's compiler, so it shows as one node",
+    "collective": "exchanges data with other ranks, whose work is not in this trace",
     "numpy": "passes data through NumPy, where tracelab cannot follow it",
     "thread": "ran on another thread, which tracelab does not record",
     "torch.func": "crosses into or out of torch.func, where tracelab records shapes only",

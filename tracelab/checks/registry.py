@@ -44,6 +44,7 @@ from tracelab.config import FINDING_KINDS, allow_own_kinds
 from tracelab.errors import fault_note, message_of
 from tracelab.ops import Tag, has_tag
 from tracelab.records import FindingRecord, Run, one_line
+from tracelab.tensors.seals import reading_once
 
 
 class Check(NamedTuple):
@@ -143,6 +144,7 @@ def checked_text(run: Run) -> str:
 
 @unobserved
 @without_collector()
+@reading_once()
 def _run_built_in(checks: list[Check], flow: Dataflow) -> list[FindingRecord]:
     return [finding for check in checks if check.is_built_in for finding in _run(check, flow)]
 

@@ -14,9 +14,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tracelab.compat.torch_internals import outside_inference_mode, unobserved
+from tracelab.compat.torch_internals import outside_inference_mode, storage_address, unobserved
 
-_TensorBase: Any = torch._C.TensorBase
+_C: Any = torch._C
+_TensorBase = _C.TensorBase
 
 
 class _Counts(NamedTuple):
@@ -32,6 +33,29 @@ def is_held_by_python(reference: weakref.ref[Tensor]) -> bool:
     unheld = _unheld_count()
     # A live tensor that C++ does not hold must be held by Python.
     return unheld is None or not counts.is_held_by_cpp or counts.references > unheld
+
+
+def is_memory_shared(aliases: list[Tensor]) -> bool:
+    """Whether anything but these tensors, which share a storage, has a hold on that storage."""
+    try:
+        holders: int = _C._storage_Use_Count(storage_address(aliases[0]))
+    except RuntimeError:  # A sparse tensor has no storage.
+        return False
+    # One more may be the storage's Python object, which torch keeps once it has been made.
+    if holders != len(aliases) + 1:
+        return holders > len(aliases)
+    return _storage_counts(aliases) != _unshared_storage_counts()
+
+
+def _storage_counts(aliases: list[Tensor]) -> tuple[int, int]:
+    storage = aliases[0].untyped_storage()
+    return _C._storage_Use_Count(storage._cdata) - len(aliases), sys.getrefcount(storage)
+
+
+@cache
+@unobserved
+def _unshared_storage_counts() -> tuple[int, int]:
+    return _storage_counts([torch.zeros(1, device="cpu")])
 
 
 def _count(reference: weakref.ref[Tensor]) -> _Counts | None:

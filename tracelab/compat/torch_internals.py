@@ -6,11 +6,19 @@ import importlib
 import random
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial, wraps
+from itertools import takewhile
 from operator import attrgetter
-from types import CellType, CodeType, FrameType, FunctionType
-from typing import Any, ParamSpec, TypeVar
+from types import (
+    BuiltinFunctionType,
+    CellType,
+    CodeType,
+    FrameType,
+    FunctionType,
+    MethodDescriptorType,
+)
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -84,12 +92,56 @@ def retaining_graph(engine_args: tuple[Any, ...]) -> tuple[Any, ...]:
     return roots, gradients, True, *rest
 
 
+_EARLY = 2**62
+
+
 def node_of(tensor: Tensor) -> Any:
-    """Its `grad_fn`. None for a view that torch refuses to differentiate after a write."""
-    try:
+    """Its `grad_fn`. None for a view that torch refuses to differentiate after a write.
+
+    After a write, autograd gives a view a new node when it is next used. The engine runs the ready
+    node with the highest number first, so a node made any earlier would change the order in which
+    gradients are summed. If this call makes the node, it gets a number that lets it run as soon as
+    it is ready, which is right after the op that first used the view.
+    """
+    if not is_view(tensor):
         return tensor.grad_fn
+    first = next_node_number()
+    try:
+        node = tensor.grad_fn
     except RuntimeError:
         return None
+    made = range(first, next_node_number())
+    for each in takewhile(lambda each: node_number(each) in made, _chain(node)) if made else ():
+        each._set_sequence_nr(_EARLY + node_number(each))
+    return node
+
+
+def is_refused_view(tensor: Tensor) -> bool:
+    """Whether it is a view that was made under no_grad, and whose base was written to since."""
+    try:
+        tensor.grad_fn  # noqa: B018
+    except RuntimeError:
+        return True
+    return False
+
+
+def is_early(node: Any) -> bool:
+    """Whether `node_of` made this node, and no use of it has been noted."""
+    return node is not None and _EARLY <= node_number(node) < 2 * _EARLY
+
+
+def number_as_new(node: Any) -> None:
+    """Give an early node the number that it would get if autograd made it now."""
+    for each in reversed(list(takewhile(is_early, _chain(node)))):
+        each._set_sequence_nr(next_node_number())
+        _C._functions.DelayedError("", 1)  # Any new node uses up a number.
+
+
+def _chain(node: Any) -> Iterator[Any]:
+    """A view of a subclass, or of another dtype, gets a node for each step from its base."""
+    while node is not None:
+        yield node
+        node = node.next_functions[0][0] if node.next_functions else None
 
 
 def set_version(tensor: Tensor, version: int) -> None:
@@ -260,13 +312,44 @@ def accumulation_hooks(tensor: Tensor) -> dict[int, Any]:
     return {} if hooks is None else hooks
 
 
-def written_by_schema(func: Any) -> tuple[tuple[int, str], ...]:
-    """The position and name of each argument that a `torch.ops` operator writes to."""
-    if isinstance(func, torch._ops.OpOverloadPacket):
-        func = getattr(func, "default", None)
-    schema = getattr(func, "_schema", None)
-    arguments = enumerate(schema.arguments if schema else ())
-    return tuple((i, a.name) for i, a in arguments if a.alias_info and a.alias_info.is_write)
+class Parameter(NamedTuple):
+    """One parameter of one overload of an operator."""
+
+    name: str
+    position: int | None  # None if it can only be passed by name.
+    is_written: bool
+
+
+def is_operator(func: Any) -> bool:
+    """Whether it comes from `torch.ops`."""
+    return isinstance(func, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
+
+
+def overloads_of(func: Any) -> list[list[Parameter]]:
+    """The schemas that a call of `func` may run. None are known for a function in Python."""
+    if isinstance(func, torch._ops.OpOverload):
+        schemas = [func._schema]
+    elif is_operator(func) or isinstance(func, BuiltinFunctionType | MethodDescriptorType):
+        name = func._qualified_op_name if is_operator(func) else f"aten::{func.__name__}"
+        # The others are TorchScript's, such as the `sort` that sorts a list in place.
+        schemas = [
+            schema
+            for schema in _C._jit_get_schemas_for_operator(name)
+            if _C._dispatch_has_kernel(f"{name}.{schema.overload_name}".rstrip("."))
+        ]
+    else:
+        return []
+    return [
+        [
+            Parameter(a.name, None if a.kwarg_only else at, _is_written(a))
+            for at, a in enumerate(schema.arguments)
+        ]
+        for schema in schemas
+    ]
+
+
+def _is_written(argument: Any) -> bool:
+    return bool(argument.alias_info and argument.alias_info.is_write)
 
 
 def is_compiler_loaded() -> bool:
@@ -361,6 +444,20 @@ def call_past_modes(func: Any, types: Any, args: tuple[Any, ...], kwargs: dict[s
 def is_sharded(tensor: Tensor) -> bool:
     """Whether it is a DTensor. To import that class would take a second."""
     return hasattr(tensor, "_local_tensor")
+
+
+def shard_text(tensor: Any) -> str | None:
+    """Which part of a DTensor this rank has. None if it has all of it, or it is no DTensor."""
+    if not is_sharded(tensor):
+        return None
+    split = [
+        each
+        for each, ranks in zip(tensor.placements, tensor.device_mesh.shape, strict=True)
+        if ranks > 1 and not each.is_replicate()
+    ]
+    size = "×".join(map(str, tensor._local_tensor.shape)) or "one number"
+    kind = "unreduced shard" if any(each.is_partial() for each in split) else "shard"
+    return f"rank {tensor.device_mesh.get_rank()}'s {kind} of {size}" if split else None
 
 
 def stored_elements(tensor: Tensor) -> Tensor:
@@ -468,9 +565,27 @@ def qualified_name(func: Any, name: str) -> str:
     return f"{home}.{name.partition('_')[2] if is_prefixed and '._C.' in module else name}"
 
 
-def is_fused_update(name: str) -> bool:
-    """These kernels of optimizers and of GradScaler write to several lists, not only the first."""
-    return name.startswith(("_fused_", "_amp_"))
+# The methods of a process group through which every collective goes, by the names that users know.
+COLLECTIVES = {
+    **{name: name for name in ("broadcast", "reduce", "gather", "scatter", "send", "recv")},
+    "recv_anysource": "recv",
+    **dict.fromkeys(("allreduce", "allreduce_coalesced"), "all_reduce"),
+    **dict.fromkeys(("alltoall", "alltoall_base", "all_to_all_single"), "all_to_all"),
+    **dict.fromkeys(("allgather", "allgather_coalesced", "_allgather_base"), "all_gather"),
+    **dict.fromkeys(("allgather_into_tensor_coalesced", "all_gather_single"), "all_gather"),
+    "all_gather_single_coalesced": "all_gather",
+    **dict.fromkeys(("reduce_scatter", "_reduce_scatter_base"), "reduce_scatter"),
+    **dict.fromkeys(("reduce_scatter_tensor_coalesced", "reduce_scatter_single"), "reduce_scatter"),
+    "reduce_scatter_single_coalesced": "reduce_scatter",
+}
+SET_DEFAULT_GROUP = "_update_default_pg"  # In `distributed_c10d`. `init_process_group` calls it.
+# The starts of qualified names: of `dist.all_reduce` and its like, and of functional collectives.
+COLLECTIVE_FUNCTIONS = "torch.distributed.distributed_c10d."
+COLLECTIVE_OPERATORS = ("_c10d_functional.", "_c10d_functional_autograd.", "c10d_functional.")
+
+
+def are_functional_collectives_done() -> bool:
+    return not _C._distributed_c10d._get_work_registry_size()
 
 
 def body_cell(clip: Any) -> CellType:

@@ -31,6 +31,7 @@ class Kind(enum.IntEnum):
     RETAIN = 10
     GET_GRAD = 11
     HOOK = 12
+    POINTER = 13  # Hands out the address of the memory.
 
 
 class Tag(enum.Enum):

@@ -30,9 +30,12 @@ define("numel is_floating_point is_complex", kind=Kind.SIZE)
 define("_set_grad_enabled", kind=Kind.IGNORE, homes=["torch"])
 define(
     "__repr__ __hash__ __dir__ __reduce_ex__ __setstate__ _base _version grad.setter "
-    "share_memory_ untyped_storage data_ptr register_post_accumulate_grad_hook",
+    "share_memory_ record_stream register_post_accumulate_grad_hook",
     kind=Kind.IGNORE,
     homes=[METHOD],
+)
+define(
+    "data_ptr untyped_storage storage __cuda_array_interface__", kind=Kind.POINTER, homes=[METHOD]
 )
 define("_record_function_enter_new _record_function_exit", kind=Kind.IGNORE, homes=["profiler"])
 define("backward", kind=Kind.BACKWARD, homes=["torch.autograd", METHOD])

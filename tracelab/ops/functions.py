@@ -3,6 +3,12 @@
 from __future__ import annotations
 
 from functools import partial
+from types import (
+    BuiltinFunctionType,
+    MethodDescriptorType,
+    MethodWrapperType,
+    WrapperDescriptorType,
+)
 from typing import Any, NamedTuple
 
 from tracelab.compat import torch_internals as internals
@@ -29,6 +35,7 @@ _SHOWN_AS = {
     "torch.autograd.grad": "autograd.grad",
     **{f"{METHOD}.__i{name}__": f"{name}_" for name in _AUGMENTED.split()},
 }
+_NATIVE = (BuiltinFunctionType, MethodDescriptorType, MethodWrapperType, WrapperDescriptorType)
 _known: dict[Any, OpInfo] = {}
 
 
@@ -50,12 +57,37 @@ def _describe(func: Any) -> OpInfo:
     info = OpInfo(name, entry.spec.kind, qualified=qualified)
     if info.kind is not Kind.COMPUTE:
         return info
-    if schema := internals.written_by_schema(func):
-        return info._replace(written=partial(writes.named_by_schema, schema))
-    if name.endswith("_"):  # torch's convention for an op that works in place.
-        touched = writes.every_argument if internals.is_fused_update(name) else None
-        return info._replace(written=writes.first_argument, touched=touched)
-    return info._replace(written=entry.spec.writes and partial(entry.spec.writes, entry))
+    if qualified.startswith(internals.COLLECTIVE_FUNCTIONS):
+        return info._replace(kind=Kind.IGNORE)  # It is recorded where it reaches its group.
+    if qualified.startswith(internals.COLLECTIVE_OPERATORS):
+        info = info._replace(opaque="collective")
+    if entry.spec.writes:
+        return info._replace(written=partial(entry.spec.writes, entry))
+    return _with_writes(info, func, is_catalogued=bool(entry.spec.name))
+
+
+def _with_writes(info: OpInfo, func: Any, is_catalogued: bool) -> OpInfo:
+    """Writes are read from the schema. Where there is none to trust, all arguments are checked."""
+    overloads, is_operator = internals.overloads_of(func), internals.is_operator(func)
+    if not is_operator:  # In Python, all that the `out` overloads write to is passed as `out=`.
+        overloads = [each for each in overloads if not _is_out_overload(each)]
+    sure, maybe = writes.by_schema(overloads)
+    written: Finder | None = partial(writes.arguments_for, sure) if sure else None
+    touched = partial(writes.arguments_for, maybe) if maybe else None
+    if overloads:
+        # torch tests its own schemas, except that ops with running statistics keep quiet.
+        is_foreign = is_operator and not info.qualified.startswith("aten.") and not info.opaque
+        has_state = any(each.name.startswith("running_") for o in overloads for each in o)
+        is_trusted = not is_foreign and not has_state
+    else:
+        written = writes.first_argument if info.name.endswith("_") else None
+        # What torch's C++ offers beside its operators is attributes, conversions and indexing.
+        is_trusted = is_catalogued or isinstance(func, _NATIVE)
+    return info._replace(written=written, touched=touched if is_trusted else writes.every_argument)
+
+
+def _is_out_overload(parameters: list[internals.Parameter]) -> bool:
+    return any(each.is_written and each.position is None for each in parameters)
 
 
 def _names_of(func: Any) -> tuple[str, str]:

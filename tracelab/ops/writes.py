@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import Tensor
 
+from tracelab.compat.torch_internals import Parameter
 from tracelab.ops import entries  # noqa: F401  (The rules below attach to its ops.)
 from tracelab.ops.catalogue import Entry, Tag, find_argument, rule
 from tracelab.tensors.nesting import tensors_in
@@ -25,10 +26,23 @@ def every_argument(args: Args, kwargs: Kwargs) -> list[Tensor]:
     return tensors_in([args, kwargs])
 
 
-def named_by_schema(
-    written: tuple[tuple[int, str], ...], args: Args, kwargs: Kwargs
-) -> list[Tensor]:
-    return tensors_in([args[at] if at < len(args) else kwargs.get(name) for at, name in written])
+def arguments_for(parameters: Iterable[Parameter], args: Args, kwargs: Kwargs) -> list[Tensor]:
+    given = [
+        args[at]
+        if at is not None and at < len(args)
+        else kwargs.get(name, kwargs.get("input") if name == "self" else None)
+        for name, at, _ in parameters
+    ]
+    return tensors_in(given)
+
+
+def by_schema(overloads: list[list[Parameter]]) -> tuple[set[Parameter], set[Parameter]]:
+    """The parameters that a call writes to, and those that only some of its overloads write to."""
+    written = {each for overload in overloads for each in overload if each.is_written}
+    read = {each for overload in overloads for each in overload if not each.is_written}
+    names, positions = {each.name for each in read}, {each.position for each in read} - {None}
+    sure = {each for each in written if each.name not in names and each.position not in positions}
+    return sure, written - sure
 
 
 def written_by_keyword(entry: Entry, args: Args, kwargs: Kwargs) -> list[Tensor]:

@@ -25,12 +25,14 @@ class Stats:
     inf: int
     zeros: int
     _histogram: tuple[int, ...] = ()
+    _shard: str | None = None
 
     def __repr__(self) -> str:
         numbers = {"min": self.min, "max": self.max, "mean": self.mean, "std": self.std}
         parts = [f"{key}={n:.4g}" for key, n in numbers.items() if n is not None]
         parts += [f"norm={self.norm:.4g}", f"nan={self.nan}", f"inf={self.inf}"]
-        return f"Stats({', '.join(parts)}, zeros={self.zeros})"
+        about = f", of {self._shard}" if self._shard else ""
+        return f"Stats({', '.join(parts)}, zeros={self.zeros}{about})"
 
 
 class Contents(Protocol):
@@ -63,6 +65,7 @@ class ValueRecord:
     name: str | None = None
     same_as: ValueRecord | None = None  # Set where an op returned its input untouched.
     earlier: int | None = None  # The version of this tensor that a write replaced.
+    shard: str | None = None  # Set where its statistics cover only this rank's part: which part.
 
     @property
     def original(self) -> ValueRecord:

@@ -138,6 +138,7 @@ class _Decoder:
             role=row.role,
             name=row.name,
             earlier=_optional(row.earlier, index),
+            shard=row.shard,
         )
         if row.same_as is not None:
             value.same_as = self.value_at(_below(row.same_as, index)).original

@@ -100,6 +100,7 @@ class _Encoder:
             stats=stats and stats_row(stats),
             histogram=stats._histogram if stats else (),
             absence=absence_of(value),
+            shard=value.shard,
         )
 
     def _module(self, module: ModuleRecord) -> rows.ModuleRow:

@@ -9,7 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tracelab.compat.torch_internals import stored_elements, unobserved
+from tracelab.compat.torch_internals import is_wrapper, plain_parts, stored_elements, unobserved
+from tracelab.tensors.raw import RAW_DTYPES, as_integers
 from tracelab.tensors.snapshots import is_freed
 from tracelab.tensors.stats import has_nonzero, rough_norms
 
@@ -30,14 +31,17 @@ class Baseline:
     @unobserved
     def __init__(self, parameter: Tensor, is_whole: bool = False) -> None:
         self.parameter = parameter
+        # A quantised weight's stored numbers show whether it moved, and not how far.
+        self.is_encoded = _elements(parameter).dtype != parameter.dtype
         self.positions = None if is_whole else _positions(parameter)
         self.before = self.read().clone()
 
     def read(self) -> Tensor:
-        elements = stored_elements(self.parameter.detach())
+        elements = _elements(self.parameter)
         if is_freed(elements):  # No change can be measured, and none can be ruled out.
-            return elements.new_full((), math.nan)
-        return elements if self.positions is None else elements.take(self.positions)
+            return torch.tensor(math.nan, device="cpu")
+        picked = elements if self.positions is None else _pick(elements, self.positions)
+        return picked.float() if self.is_encoded else picked
 
 
 @unobserved
@@ -52,7 +56,7 @@ def changes_since(baselines: Sequence[Baseline]) -> list[Change]:
         moved = moved_by != 0 or has_nonzero(difference)
         is_half = difference.element_size() == 2 and difference.numel() and not difference.is_meta
         share = int(difference.count_nonzero()) / difference.numel() if is_half else None
-        relative = moved_by / size if 0 < size < math.inf else None
+        relative = moved_by / size if 0 < size < math.inf and not baseline.is_encoded else None
         scale = math.sqrt(baseline.parameter.numel() / max(difference.numel(), 1))
         changes.append(Change(moved, relative, share, scale * moved_by, scale * size))
     return changes
@@ -60,10 +64,11 @@ def changes_since(baselines: Sequence[Baseline]) -> list[Change]:
 
 def _positions(parameter: Tensor) -> Tensor | None:
     """None for all. An embedding's gradient is zero in most rows, so a sample could miss it."""
-    count, grad = stored_elements(parameter).numel(), parameter.grad
-    if count <= _SAMPLE_SIZE or parameter.is_meta:
+    own, grad = _elements(parameter), parameter.grad
+    count = own.numel()
+    if count <= _SAMPLE_SIZE or own.is_meta:
         return None
-    positions = torch.arange(0, count, count // _SAMPLE_SIZE | 1, device=parameter.device)
+    positions = torch.arange(0, count, count // _SAMPLE_SIZE | 1, device=own.device)
     if grad is None:
         return positions
     if grad.is_sparse:
@@ -71,11 +76,25 @@ def _positions(parameter: Tensor) -> Tensor | None:
         entry, place = divmod(_peak(grad.values()), math.prod(grad.values().shape[1:]))
         index = grad.indices()[:, entry].tolist() if len(grad.values()) else []
         busy = place + sum(at * math.prod(grad.shape[dim + 1 :]) for dim, at in enumerate(index))
-    elif (elements := stored_elements(grad)).take(positions).any():
+    elif (elements := _elements(grad)).numel() != count or _pick(elements, positions).any():
         return positions
     else:
         busy = _peak(elements)
     return torch.cat([positions, positions.new_tensor([busy])])
+
+
+def _elements(tensor: Tensor) -> Tensor:
+    """A plain tensor. For a subclass, such as a quantised weight, the largest that it holds."""
+    elements = stored_elements(tensor.detach())
+    if is_wrapper(elements):
+        unknown = torch.tensor(math.nan, device="cpu")
+        elements = max(plain_parts(elements), key=Tensor.numel, default=unknown)
+    return as_integers(elements) if elements.dtype in RAW_DTYPES else elements
+
+
+def _pick(tensor: Tensor, positions: Tensor) -> Tensor:
+    """What `take` does, which MPS lacks."""
+    return tensor.reshape(-1).index_select(0, positions)
 
 
 def _peak(tensor: Tensor) -> int:

@@ -36,9 +36,10 @@ def checksum(tensor: Tensor) -> Tensor:
     It depends on the bits of the elements and on their order, and not on strides. Shape and dtype
     are no part of it. Of a distributed tensor it covers this rank's shard.
     """
-    sums = [_of_words(_words(part)) for part in internals.plain_parts(tensor) if not is_empty(part)]
+    parts = [part for part in internals.plain_parts(tensor) if not part.is_meta]
+    sums = [_of_words(_words(part)) for part in parts if _has_memory(part)]
     if not sums:
-        return torch.zeros((), dtype=torch.int64, device="cpu" if tensor.is_meta else tensor.device)
+        return torch.zeros((), dtype=torch.int64, device=parts[0].device if parts else "cpu")
     total = sums[0]
     for each in sums[1:]:
         total = total * _ODD + each.to(total.device)
@@ -56,10 +57,9 @@ def are_equal(pairs: Sequence[tuple[Tensor, Tensor]]) -> list[bool]:
     return [next(numbers[a.device]) == next(numbers[b.device]) for a, b in pairs]
 
 
-def is_empty(part: Tensor) -> bool:
-    """Whether there is nothing to read. FSDP shrinks storages under their tensors."""
-    storage = part.untyped_storage()
-    return not part.numel() or not storage.nbytes() or storage.device.type == "meta"
+def _has_memory(part: Tensor) -> bool:
+    """FSDP shrinks storages under their tensors."""
+    return part.numel() > 0 and part.untyped_storage().nbytes() > 0
 
 
 def _words(part: Tensor) -> list[Tensor]:

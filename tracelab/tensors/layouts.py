@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from tracelab.compat.torch_internals import storage_address, unobserved, version_of
-from tracelab.tensors.snapshots import NO_VERSION
+
+NO_VERSION = -1  # Of a tensor that has no version counter, or of a copy that nobody else holds.
 
 
 class Layout(NamedTuple):

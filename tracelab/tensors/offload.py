@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from tracelab.compat.torch_internals import unobserved
-from tracelab.tensors.snapshots import NO_VERSION, Snapshot, storage_bytes
+from tracelab.tensors.layouts import NO_VERSION
+from tracelab.tensors.snapshots import Snapshot, storage_bytes, verified
 
 _SHARE = 25  # tracelab holds at most one part in this many of what the run itself holds.
 _FEWEST_BYTES = 2**16
@@ -61,6 +62,7 @@ class Offloader:
     @unobserved
     def flush(self) -> None:
         groups, self._waiting, self._waiting_bytes = self._waiting, defaultdict(list), 0
+        verified(snapshot for group in groups.values() for snapshot in group)
         small: dict[torch.dtype, list[_Block]] = defaultdict(list)
         for block in (block for group in groups.values() for block in self._blocks(group)):
             if block.row.nbytes > self.batch_bytes // 2:  # To pack it would take as much again.
@@ -76,7 +78,7 @@ class Offloader:
         """A snapshot that is no plain view of its storage moves by itself, here and now."""
         blocks: dict[object, _Block] = {}
         for snapshot in snapshots:
-            data = snapshot.current()
+            data = snapshot.data
             if data is None or data.device != self.device or type(data) is not Tensor:
                 continue
             is_odd = data.layout != torch.strided or data.is_nested or data.is_quantized
@@ -92,6 +94,11 @@ class Offloader:
         return blocks.values()
 
 
+def move_to_host(snapshot: Snapshot) -> None:
+    if (data := snapshot.current()) is not None:
+        _settle(snapshot, data.cpu())
+
+
 def _point_at(row: Tensor, snapshots: list[Snapshot]) -> None:
     for snapshot in snapshots:
         if (data := snapshot.data) is not None:
@@ -99,8 +106,8 @@ def _point_at(row: Tensor, snapshots: list[Snapshot]) -> None:
 
 
 def _settle(snapshot: Snapshot, on_host: Tensor) -> None:
-    snapshot.data, snapshot.version, snapshot.sample = on_host, NO_VERSION, None
-    snapshot.has_moved = True
+    snapshot.data, snapshot.version, snapshot.seal = on_host, NO_VERSION, None
+    snapshot.stream, snapshot.has_moved, snapshot.is_borrowed = None, True, False
 
 
 def _free_bytes(device: torch.device) -> int:

@@ -5,52 +5,61 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 
-import torch
 from torch import Tensor
 
 from tracelab.compat import torch_internals as internals
 from tracelab.compat.torch_internals import unobserved, version_of
 from tracelab.records import Stats, ValueRecord
-from tracelab.tensors.raw import RAW_DTYPES, as_integers
+from tracelab.tensors.devices import Stream, wait_for
+from tracelab.tensors.layouts import NO_VERSION as NO_VERSION
+from tracelab.tensors.seals import Seal, are_intact
 from tracelab.tensors.stats import rough_norms, summarise
 
-NO_VERSION = -1  # Of a tensor that has no version counter, or of a copy that nobody else holds.
 _CHANGED = "It was changed in place after it was recorded."
-_SAMPLE_SIZE = 61
 
 
 class Snapshot:
     """The contents of one value. It never gives numbers other than those that were recorded.
 
     It starts as a detached alias of the model's tensor, which costs no copy. The `Store` gives it
-    a copy before a write that it hears of. After any other write the snapshot finds that the
-    version counter or its sample has changed, and gives up the tensor.
+    a copy before a write that it hears of, and a seal where a write could go unheard. If the
+    version counter has moved or the seal is broken, the snapshot gives up the tensor.
     """
 
-    __slots__ = ("data", "has_moved", "reason", "rough_norm", "sample", "summary", "version")
+    __slots__ = (
+        *("data", "version", "seal", "stream", "has_moved", "is_borrowed"),
+        *("reason", "summary", "rough_norm"),
+    )
 
-    def __init__(self, data: Tensor, version: int, reason: str | None) -> None:
-        self.data: Tensor | None = data
+    def __init__(self, data: Tensor | None, version: int, reason: str | None) -> None:
+        self.data = data
         self.version = version
+        self.seal: Seal | None = None
+        self.stream: Stream | None = None  # On an accelerator: the one that wrote `data`.
         self.has_moved = False  # To the host, where nobody else can write to it.
+        self.is_borrowed = False  # It is the memory of a large weight, or of its `.grad`.
         self.reason = reason  # Why users get no tensor. `data` may still serve for statistics.
         self.summary: Stats | None = None
-        self.sample: Tensor | None = None  # Set where a write may leave the version as it is.
         self.rough_norm: float | None = None
 
     def current(self) -> Tensor | None:
         """The tensor, if it still holds what was recorded."""
+        return self.unverified() if self.seal is None else verified([self]).get(self)
+
+    def unverified(self) -> Tensor | None:
+        """`current`, without a look at the seal. A copy of the result must keep the seal."""
         data = self.data
         if data is None:
             return None
         with internals.no_torch_function():
-            changed = self.version != NO_VERSION and version_of(data) != self.version
-            changed = changed or is_freed(data)
-            if not changed and self.sample is not None:
-                changed = not torch.equal(sample_of(data), self.sample)
-        if changed:
-            self.data, self.reason = None, _CHANGED
+            if (self.version != NO_VERSION and version_of(data) != self.version) or is_freed(data):
+                self.give_up(_CHANGED)
+            elif self.stream is not None:
+                wait_for(self.stream, data.device)
         return self.data
+
+    def give_up(self, reason: str) -> None:
+        self.data, self.seal, self.reason = None, None, reason
 
     def stats(self) -> Stats | None:
         if self.summary is None:
@@ -61,31 +70,29 @@ class Snapshot:
         return None if self.reason else self.current()
 
     def absence(self) -> str | None:
-        self.current()
+        if self.reason is None:
+            self.current()
         return self.reason
 
     def is_deferred(self) -> bool:
-        return self.summary is None and self.sample is not None and self.data is not None
+        return self.summary is None and self.is_borrowed and self.data is not None
 
 
-@unobserved
-def has_other_contents(tensor: Tensor, value: ValueRecord) -> bool:
-    """Whether a tensor differs from the copy that was kept of it. False if there is none."""
-    kept = value.contents.data if isinstance(value.contents, Snapshot) else None
-    if (
-        kept is None
-        or (kept.shape, kept.device) != (tensor.shape, tensor.device)
-        or torch.equal(kept, tensor)
-    ):
-        return False
-    return not bool(((kept == tensor) | (kept.isnan() & tensor.isnan())).all())
+def verified(snapshots: Iterable[Snapshot]) -> dict[Snapshot, Tensor]:
+    """Those that still hold what was recorded, with their tensors. Seals are read in one batch."""
+    found = {each: data for each in snapshots if (data := each.unverified()) is not None}
+    sealed = {each: (data, each.seal) for each, data in found.items() if each.seal is not None}
+    if sealed:
+        for snapshot, is_intact in zip(sealed, are_intact(list(sealed.values())), strict=True):
+            if not is_intact:
+                snapshot.give_up(_CHANGED)
+                del found[snapshot]
+    return found
 
 
 def summarise_all(snapshots: Iterable[Snapshot]) -> None:
     """Compute the statistics that are still missing, in one batch."""
-    waiting = {
-        s: data for s in snapshots if s.summary is None and (data := s.current()) is not None
-    }
+    waiting = verified(snapshot for snapshot in snapshots if snapshot.summary is None)
     for snapshot, summary in zip(waiting, summarise(list(waiting.values())), strict=True):
         snapshot.summary = summary
 
@@ -115,11 +122,7 @@ def _finite_rough_norms(values: Sequence[ValueRecord]) -> dict[ValueRecord, floa
         for value in values
         if isinstance(value.contents, Snapshot) and value.contents.summary is None
     }
-    waiting = {
-        snapshot: data
-        for snapshot in snapshots.values()
-        if snapshot.rough_norm is None and (data := snapshot.current()) is not None
-    }
+    waiting = verified(each for each in snapshots.values() if each.rough_norm is None)
     for snapshot, fresh in zip(waiting, rough_norms(list(waiting.values())), strict=True):
         snapshot.rough_norm = fresh
     return {
@@ -146,16 +149,3 @@ def is_freed(tensor: Tensor) -> bool:
     """FSDP shrinks storages under their tensors. To read one would crash the process."""
     is_plain = type(tensor) is Tensor and not tensor.is_nested
     return is_plain and storage_bytes(tensor) == 0 < tensor.numel()
-
-
-def sample_of(tensor: Tensor) -> Tensor:
-    """The bits of some elements, to notice a write through `.data`, which bumps no version."""
-    if type(tensor) is not Tensor or tensor.layout != torch.strided or tensor.is_quantized:
-        return torch.empty(0)
-    with internals.no_transforms():
-        tensor = as_integers(tensor) if tensor.dtype in RAW_DTYPES else tensor
-        if tensor.is_contiguous():
-            picked = tensor.view(-1)[:: tensor.numel() // _SAMPLE_SIZE | 1]
-        else:
-            picked = tensor[tuple(slice(None, None, size // 4 + 1) for size in tensor.shape)]
-        return picked.clone(memory_format=torch.contiguous_format).view(torch.uint8)

@@ -14,6 +14,7 @@ from torch import Tensor
 from tracelab.compat import torch_internals as internals
 from tracelab.compat.torch_internals import unobserved
 from tracelab.records import Stats
+from tracelab.tensors.devices import has_float64
 from tracelab.tensors.raw import RAW_DTYPES, as_bytes
 
 BINS = 24
@@ -38,7 +39,7 @@ class _Moments(NamedTuple):
 @unobserved
 def summarise(tensors: Sequence[Tensor]) -> list[Stats | None]:
     """Statistics for each tensor, or None for one whose elements cannot be read."""
-    flats = [_elements(tensor) for tensor in tensors]
+    flats = [_near_float64(_elements(tensor)) for tensor in tensors]
     readable = {i: flat for i, flat in enumerate(flats) if flat is not None}
     # A transpose or a reshape has the statistics of its base, so scan one of them.
     first: dict[object, int] = {}
@@ -62,7 +63,7 @@ def rough_norms(tensors: Sequence[Tensor]) -> list[float]:
     """Norms in one pass, not four. Squares may overflow or underflow, and NaN shows as NaN."""
     flats = [_elements(tensor) for tensor in tensors]
     wide = (torch.zeros(0) if f is None else f if f.dtype in _WIDE else f.float() for f in flats)
-    squares = [torch.dot(flat, flat).double().view(1, 1) for flat in wide]
+    squares = [torch.dot(flat, flat).view(1, 1) for flat in wide]
     return [math.sqrt(rows[0][0]) for rows in _read_back(squares)]
 
 
@@ -84,7 +85,12 @@ def flat_elements(tensor: Tensor | None) -> Tensor | None:
     if tensor.layout == torch.strided and not tensor.is_nested:
         tensor = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
         tensor = tensor.contiguous()
-    return _elements(tensor)
+    return _near_float64(_elements(tensor))
+
+
+def _near_float64(tensor: Tensor | None) -> Tensor | None:
+    """The tensor, on a device that can compute in double precision."""
+    return tensor if tensor is None or tensor.is_cpu or has_float64(tensor.device) else tensor.cpu()
 
 
 def _elements(tensor: Tensor) -> Tensor | None:
@@ -96,13 +102,12 @@ def _elements(tensor: Tensor) -> Tensor | None:
             tensor = tensor.detach()
         if type(tensor) is not Tensor or tensor.layout != torch.strided or tensor.is_nested:
             tensor = internals.stored_elements(tensor)
-        if tensor.is_meta or type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        if tensor.is_meta or internals.is_wrapper(tensor):
             return None
         if tensor.is_quantized:
             tensor = tensor.dequantize()
-        if tensor.device.type == "mps":  # It has no float64.
-            tensor = tensor.cpu()
         if tensor.is_complex():  # A magnitude can overflow where neither part does.
+            tensor = tensor if has_float64(tensor.device) else tensor.cpu()
             sizes = tensor.abs()
             tensor = tensor.to(torch.complex128).abs() if sizes.isinf().any() else sizes
         if tensor.is_floating_point() and tensor.element_size() == 1:

@@ -14,15 +14,20 @@ from torch import Tensor
 
 from tracelab.compat import torch_internals as internals
 from tracelab.compat.allocator import Trimmer
+from tracelab.compat.references import is_memory_shared
+from tracelab.compat.torch_internals import dispatch_mode_count, unobserved
 from tracelab.config import settings
 from tracelab.records import ValueRecord
-from tracelab.tensors.layouts import is_plain
-from tracelab.tensors.offload import Offloader, has_failed
+from tracelab.tensors import devices
+from tracelab.tensors.layouts import NO_VERSION, is_plain
+from tracelab.tensors.offload import Offloader, has_failed, move_to_host
 from tracelab.tensors.raw import copy_of
-from tracelab.tensors.snapshots import NO_VERSION, Snapshot, sample_of, storage_bytes, summarise_all
+from tracelab.tensors.seals import Memo, memo_of, seal_of
+from tracelab.tensors.snapshots import Snapshot, storage_bytes, summarise_all
 
 BORROW_ABOVE = 16_384  # A parameter or buffer with more elements than this is not copied.
 _LEND_ABOVE = 2**18
+_COPY_UP_TO = 2**16  # Bytes. A copy of so few costs less than a seal.
 _SMALL_BYTES = 1024
 _LABEL_BYTES = 2**16  # Labels, masks and ids are this small. Checks read their elements.
 _BATCH_BYTES = 32 * 2**20
@@ -36,7 +41,7 @@ class Sharing(enum.Enum):
 
     PRIVATE = enum.auto()  # Nobody. Every write is announced, so a copy can wait until then.
     EXPOSED = enum.auto()  # Other code can, at any time. Its snapshots are copies from the start.
-    BORROWED = enum.auto()  # A large weight. A copy costs too much, so a sample guards it.
+    BORROWED = enum.auto()  # A large weight. A copy costs too much, so it is sealed.
 
 
 PRIVATE = Sharing.PRIVATE
@@ -45,7 +50,7 @@ PRIVATE = Sharing.PRIVATE
 class Storage:
     """One block of memory, and the snapshots that still point into it."""
 
-    __slots__ = ("charged", "is_counted", "number", "sharing", "snapshots")
+    __slots__ = ("charged", "is_counted", "number", "sharing", "snapshots", "stream")
 
     def __init__(self, number: int = -1, sharing: Sharing = PRIVATE) -> None:
         self.number = number  # The index of the first value that lived in it.
@@ -53,6 +58,7 @@ class Storage:
         self.snapshots: list[Snapshot] = []
         self.charged = 0  # The bytes that count against the budget.
         self.is_counted = False  # As a part of what the run needs on an accelerator.
+        self.stream: devices.Stream | None = None  # The one that last wrote to it.
 
 
 class _Loan(NamedTuple):
@@ -98,7 +104,7 @@ class Store:
 
     def hold_fresh(self, tensor: Tensor, storage: Storage, version: int) -> Snapshot | None:
         """`hold`, for a plain tensor that is the first in its storage. Most results are such."""
-        if not (self.wanted and tensor.is_cpu and tensor.is_contiguous()):
+        if not (self.wanted and tensor.is_cpu and tensor.is_contiguous()) or dispatch_mode_count():
             return self.hold(tensor, storage, version)
         snapshot = Snapshot(tensor.detach(), version, None)
         storage.snapshots.append(snapshot)
@@ -110,30 +116,34 @@ class Store:
                 self._make_room()
         return snapshot
 
+    @unobserved
     def hold(
         self, tensor: Tensor, storage: Storage, version: int, expendable: bool = False
     ) -> Snapshot | None:
         """A snapshot of a tensor as it is now, or None if the trace keeps only shapes."""
         if not tensor.is_cpu and not tensor.is_meta:
             self._count_on_device(tensor, storage)
+            storage.stream = storage.stream or devices.current_stream(tensor.device)
+            devices.wait_for(storage.stream, tensor.device)
         if self.keep == "shapes" or tensor.is_meta:
             return None
         data = tensor.detach()
         snapshot = Snapshot(data, version, None if self.wanted else _UNWANTED)
+        snapshot.stream = storage.stream
         if self.room_for_small and (size := storage_bytes(data)) <= min(
             _LABEL_BYTES, self.room_for_small
         ):
             snapshot.reason, self.room_for_small = None, self.room_for_small - size
         if storage.sharing is PRIVATE:
+            if data.layout != torch.strided or internals.is_wrapper(data):
+                snapshot.seal = seal_of(data)  # Its elements lie in other tensors.
             self._admit(snapshot, data, storage, expendable)
-        elif storage.sharing is Sharing.BORROWED and self.keep != "all":
-            snapshot.sample = sample_of(data)
-            if not storage.snapshots:
-                self.borrowed.append(_Loan(weakref.ref(tensor), storage))
-            storage.snapshots.append(snapshot)
-        elif data.numel() <= BORROW_ABOVE:
-            snapshot.data, snapshot.version = copy_of(data), NO_VERSION
-            self._admit(snapshot, snapshot.data, Storage(), False)
+        elif (
+            storage.sharing is Sharing.BORROWED
+            and self.keep != "all"
+            and data.numel() > BORROW_ABOVE
+        ):
+            self._borrow(snapshot, tensor, storage)
         else:
             self._copy(snapshot)
         return snapshot
@@ -143,9 +153,30 @@ class Store:
         with _lock:
             snapshots, storage.snapshots = storage.snapshots, []
             self.nbytes -= storage.charged
-            storage.charged = 0
+            storage.charged, storage.stream = 0, None
             for snapshot in snapshots:
                 self._copy(snapshot)
+
+    @unobserved
+    def protect_shared(self, storages: Iterable[Storage] | None = None) -> None:
+        """No write is announced any more. Copy or seal all memory that anybody else has a hold on.
+
+        Often that is only autograd, but an alias, a storage object or a `.grad` looks the same.
+        """
+        memo: Memo = {}
+        with _lock:
+            for storage in [*self.storages, *self.expendable] if storages is None else storages:
+                snapshots = storage.snapshots
+                aliases = [s.data for s in snapshots if s.data is not None and not s.has_moved]
+                if not aliases or not is_memory_shared(aliases):
+                    continue
+                if storage.charged <= _COPY_UP_TO:
+                    self.preserve(storage)
+                    continue
+                for snapshot in snapshots:
+                    if not snapshot.has_moved and snapshot.seal is None:
+                        data = snapshot.unverified()
+                        snapshot.seal = None if data is None else seal_of(data, memo)
 
     def can_lend(self, gradient: Tensor) -> bool:
         """Whether a gradient is so large that `.grad` should have its memory, not a copy."""
@@ -157,7 +188,7 @@ class Store:
         summarise_all(storage.snapshots)
         for snapshot in storage.snapshots:
             if snapshot.data is not None and not snapshot.has_moved:
-                snapshot.sample = sample_of(snapshot.data)
+                snapshot.seal, snapshot.is_borrowed = seal_of(snapshot.data), True
 
     def release(self, values: Iterable[ValueRecord]) -> None:
         """Stop counting values that no record refers to any more."""
@@ -198,6 +229,7 @@ class Store:
     def _count_on_device(self, tensor: Tensor, storage: Storage) -> None:
         with _lock:
             if tensor.device not in self.offloaders:
+                devices.synchronize(tensor.device)  # Any stream may have made the inputs.
                 self.offloaders[tensor.device] = Offloader(tensor.device)
             is_weight = storage.sharing is not PRIVATE and storage.number >= 0
             if not storage.is_counted and (is_weight or tensor.requires_grad):
@@ -213,29 +245,40 @@ class Store:
                 continue
             snapshots, loan.storage.snapshots = loan.storage.snapshots, []
             for snapshot in snapshots:
-                if (data := snapshot.current()) is not None:
+                if (data := snapshot.unverified()) is not None:
                     self._admit(snapshot, data, loan.storage, expendable=True)
         self.drop_unwanted()
         self.leave_devices()
 
+    def _borrow(self, snapshot: Snapshot, weight: Tensor, storage: Storage) -> None:
+        assert snapshot.data is not None
+        if not storage.snapshots:
+            self.borrowed.append(_Loan(weakref.ref(weight), storage))
+        # `weight.T` may be taken a thousand times, and has the checksum that `weight` has.
+        known = storage.snapshots[-1] if storage.snapshots and internals.is_view(weight) else None
+        memo = memo_of(known.data, known.seal) if known else None
+        snapshot.seal, snapshot.is_borrowed = seal_of(snapshot.data, memo), True
+        storage.snapshots.append(snapshot)
+
+    @unobserved
     def _copy(self, snapshot: Snapshot) -> None:
-        data = snapshot.current()
+        """A seal stays, and tells later whether the copy came too late."""
+        data = snapshot.unverified()
         if data is None:
             return
-        is_large_parameter, snapshot.sample = snapshot.sample is not None, None
         too_big = self.keep == "auto" and storage_bytes(data) > settings.memory_budget
-        if too_big or (snapshot.reason and data.numel() > BORROW_ABOVE):
+        if (too_big or snapshot.reason) and data.numel() > BORROW_ABOVE:
             self._let_go([snapshot])
             return
-        offloader = self.offloaders.get(data.device)
-        with internals.no_transforms():
-            if offloader and type(data) is Tensor and storage_bytes(data) > offloader.batch_bytes:
-                snapshot.data = data.cpu()
-            elif not (data.is_cpu and snapshot.has_moved):
-                snapshot.data = _compact_copy(data)
-        snapshot.version = NO_VERSION
-        assert snapshot.data is not None
-        self._admit(snapshot, snapshot.data, Storage(), is_large_parameter)
+        offloader, is_expendable = self.offloaders.get(data.device), snapshot.is_borrowed
+        if offloader and is_plain(data) and data.nbytes > offloader.batch_bytes:
+            move_to_host(snapshot)
+        elif not snapshot.has_moved:
+            snapshot.data = _compact_copy(data)
+            snapshot.stream = offloader and devices.current_stream(data.device)
+        snapshot.version, snapshot.is_borrowed = NO_VERSION, False
+        if snapshot.data is not None:
+            self._admit(snapshot, snapshot.data, Storage(), is_expendable)
 
     def _admit(self, snapshot: Snapshot, data: Tensor, storage: Storage, expendable: bool) -> None:
         with _lock:
@@ -309,7 +352,7 @@ def give_up_failed_devices() -> list[torch.device]:
             ]
             for snapshot in (each for storage in storages for each in storage.snapshots):
                 if snapshot.data is not None and snapshot.data.device in failed:
-                    snapshot.data, snapshot.reason = None, _LOST
+                    snapshot.give_up(_LOST)
     return failed
 
 
@@ -325,7 +368,7 @@ def keep_only_statistics(values: Iterable[ValueRecord]) -> None:
 def _drop(snapshots: list[Snapshot]) -> None:
     summarise_all(snapshots)
     for snapshot in snapshots:
-        snapshot.data, snapshot.reason = None, snapshot.reason or _EVICTED
+        snapshot.give_up(snapshot.reason or _EVICTED)
 
 
 def _compact_copy(tensor: Tensor) -> Tensor:

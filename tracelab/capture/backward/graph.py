@@ -113,11 +113,10 @@ class GraphNotes:
 
     def edge_of(self, tensor: Tensor, op: int) -> Edge | None:
         """The edge of a tensor that requires grad. A node not met before is credited to `op`."""
-        try:
-            node: Node = tensor.grad_fn
-        except RuntimeError:  # A view made under no_grad, whose base was written to since.
-            return None
+        node: Node = internals.node_of(tensor)
         if node is None:
+            if internals.is_refused_view(tensor):
+                return None
             is_shared = self.outer and self.outer.find_leaf(tensor)
             return None if is_shared else self._leaf(tensor).edge(0)
         note = node.metadata.get(self._key)

@@ -227,9 +227,10 @@ class Listener:
             self.writer.add_failure(failure)
             self.notify()
 
+    @internals.unobserved
     def _end(self, state: Pass, totals: dict[Edge, Tensor | None]) -> None:
         store = self.context.store
-        with self._lock, internals.no_torch_function():
+        with self._lock:
             state.finish(totals)
             self._running = {
                 t: each for t, each in self._running.items() if each.state is not state
@@ -254,6 +255,8 @@ def _hook(ref: weakref.ref[Listener], method: Callable[..., Any], *args: Any) ->
     if (listener := ref()) is not None:
         try:
             with listener._lock, internals.no_torch_function():
+                if internals.dispatch_mode_count():
+                    return internals.without_dispatch_modes(partial(method, listener, *args))
                 return method(listener, *args)
         except Exception as error:
             listener.give_up(error)

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from tracelab.capture.backward.graph import LATER, OUTSIDE, Bypass, Edge, NodeNote
+from tracelab.compat.torch_internals import shard_text
 from tracelab.records import NodeRecord, PassRecord, Run, ValueRecord
 from tracelab.tensors.layouts import address_of, read_view, shape_of, version_or_none
 from tracelab.tensors.stats import has_nonzero
@@ -146,6 +147,7 @@ class Pass:
             self._file(edge, self._total(edge, seen, arrivals), arrivals)
         for storage in self._storages if self.is_handed_out else ():
             self.store.preserve(storage)
+        self.store.protect_shared(self._storages)
         calls = self.run.calls
         for block in self.unmatched:
             for key in list(self.record.boundaries):
@@ -317,6 +319,7 @@ class Pass:
             storage = Storage() if values else Storage(sharing=Sharing.EXPOSED)
             self._storages.append(storage)
         value = ValueRecord(~len(values), shape_of(grad), grad.dtype, grad.device, role="gradient")
+        value.shard = None if type(grad) is Tensor else shard_text(grad)
         value.contents = self.store.hold(grad, storage, version_or_none(grad), expendable)
         values.append(value)
         return Gradient(grad, value, storage)

@@ -7,14 +7,40 @@ can still be read off the base's gradient, and these functions leave the notes t
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import weakref
+from collections.abc import Iterable, Iterator
+from functools import partial
 from itertools import takewhile
 
 from torch import Tensor
 
-from tracelab.capture.backward.graph import OUTSIDE, Bypass, Edge, GraphNotes, NodeNote
-from tracelab.compat.torch_internals import base_of, node_of
+from tracelab.capture.backward.graph import OUTSIDE, Bypass, Edge, GraphNotes, Node, NodeNote
+from tracelab.compat.torch_internals import base_of, is_early, node_of, number_as_new
+from tracelab.records import ValueRecord
 from tracelab.tensors.layouts import layout_of
+
+
+class EarlyNodes(dict[ValueRecord, tuple[Node, weakref.ref[Tensor]]]):
+    """The nodes of views that tracelab has asked for before autograd needed them.
+
+    Each gets its place in autograd's order when the code first uses its view. See `node_of`.
+    """
+
+    def note(self, view: Tensor, value: ValueRecord) -> None:
+        if is_early(node := node_of(view)):
+            forget = partial(_forget, weakref.ref(self), value.original)
+            self[value.original] = node, weakref.ref(view, forget)
+
+    def use(self, values: Iterable[ValueRecord]) -> None:
+        for value in values:
+            if found := self.pop(value.original, None):
+                number_as_new(found[0])
+
+
+def _forget(table: weakref.ref[EarlyNodes], value: ValueRecord, _: object) -> None:
+    """A node must not outlive its view, since it keeps the graph behind it alive."""
+    if nodes := table():
+        nodes.pop(value, None)
 
 
 def note_hidden_base(notes: GraphNotes, view: Tensor, edge: Edge) -> NodeNote | None:

@@ -1,6 +1,10 @@
-"""Training on several ranks: FSDP's gathered parameters, and when a probe would hang."""
+"""Training on several ranks: collectives, FSDP's parameters, and when a probe would hang."""
 
 from __future__ import annotations
+
+import sys
+from functools import cache, partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -8,7 +12,12 @@ from torch import Tensor, nn
 from tracelab.capture.backward.graph import GraphNotes
 from tracelab.capture.integrations.wrappers import is_sharded
 from tracelab.capture.observers import CallObserver
+from tracelab.capture.patches import Patch, Wrap, hold
+from tracelab.capture.recorder import listening, running_recorder
 from tracelab.capture.values.origins import Origins
+from tracelab.compat import torch_internals as internals
+from tracelab.ops import Kind, OpInfo
+from tracelab.ops.writes import first_argument
 from tracelab.records import CallRecord, FindingRecord, Run
 from tracelab.tensors.layouts import address_of
 
@@ -19,6 +28,54 @@ _COLLECTIVES = (
     *("all_reduce", "all_gather", "all_to_all", "reduce_scatter"),
     *("Redistribute", "SyncBatchNorm", "DDPSink"),
 )
+
+
+def patches() -> list[Patch]:
+    """Not every function of `torch.distributed` shows to a mode, but each calls its group."""
+    if not torch.distributed.is_available():
+        return []
+    return _group_patches() if torch.distributed.is_initialized() else _start_patches()
+
+
+@cache
+def _start_patches() -> list[Patch]:
+    return [Wrap(torch.distributed.distributed_c10d, internals.SET_DEFAULT_GROUP, _start)]
+
+
+@cache
+def _group_patches() -> list[Patch]:
+    group = torch.distributed.ProcessGroup
+    collectives = [
+        Wrap(group, method, partial(_collective, name))
+        for method, name in internals.COLLECTIVES.items()
+        if method in vars(group)
+    ]
+    return [*collectives, Wrap(torch.distributed.Work, "wait", _wait)]
+
+
+def _start(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if recorder := running_recorder():
+        hold(recorder, *_group_patches())
+    return original(*args, **kwargs)
+
+
+def _collective(name: str, original: Any, group: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The first argument is what arrives, except for `send`."""
+    __tracebackhide__ = True
+    if (recorder := listening()) is None:
+        return original(group, *args, **kwargs)
+    written = None if name == "send" else first_argument
+    info = OpInfo(name, Kind.COMPUTE, written, None, "collective", f"torch.distributed.{name}")
+    return recorder.record(info, partial(original, group), args, kwargs, sys._getframe(1))
+
+
+def _wait(original: Any, work: Any, /, *args: Any, **kwargs: Any) -> Any:
+    __tracebackhide__ = True
+    result = original(work, *args, **kwargs)
+    if recorder := listening():
+        with recorder.writer:
+            recorder.tracker.transfers.note_wait(work)
+    return result
 
 
 class ShardedModules(CallObserver):
@@ -49,7 +106,8 @@ def why_no_probe(run: Run, notes: GraphNotes, modules: list[nn.Module]) -> Findi
     """A probe runs on this rank alone, so it must not wait for the others."""
     if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
         return None
-    names = {op.name for op in run.ops}
+    # Autograd does not see the functions of `torch.distributed`.
+    names = {op.name for op in run.ops if not op.qualified.startswith("torch.distributed.")}
     if (
         notes.has_nested_passes  # Such a pass runs DDP's hooks on the parameters.
         or any(map(is_sharded, modules))

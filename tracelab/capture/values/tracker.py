@@ -13,36 +13,49 @@ from torch import Tensor, is_grad_enabled
 from tracelab.capture.backward import views
 from tracelab.capture.backward.graph import OUTSIDE, Edge, GraphNotes
 from tracelab.capture.stacks import Stacks
+from tracelab.capture.values.transfers import Transfers
 from tracelab.capture.values.write_log import LoggedWrite, WriteLog
 from tracelab.capture.writer import Writer
 from tracelab.compat import torch_internals as internals
 from tracelab.compat.references import is_held_by_python
 from tracelab.compat.torch_internals import base_of, is_view, storage_address, version_of
-from tracelab.ops import Tag, has_tag
+from tracelab.ops import Tag, data_inputs, has_tag
 from tracelab.records import OpRecord, Role, ValueRecord
+from tracelab.tensors.checksums import are_equal, checksum
+from tracelab.tensors.devices import wait_for
 from tracelab.tensors.layouts import (
+    NO_VERSION,
     NOWHERE,
+    Layout,
     address_of,
     layout_of,
     shape_of,
     version_or_none,
 )
-from tracelab.tensors.snapshots import NO_VERSION, Snapshot, has_other_contents
+from tracelab.tensors.snapshots import Snapshot
 from tracelab.tensors.store import BORROW_ABOVE, PRIVATE, Sharing, Storage, Store
 
 _NO_WRITES = WriteLog()  # Most storages are never written to, and share this one.
+# The calls that give a way to write to a tensor and leave its version counter as it is.
+SIDE_DOORS = (
+    Tensor.data.__get__,  # type: ignore[attr-defined]
+    *(Tensor.numpy, Tensor.__array__, Tensor.__dlpack__),
+    *(Tensor.data_ptr, Tensor.untyped_storage, Tensor.storage),
+)
+READS_NODE = frozenset({"grad_fn", "is_leaf", "repr", "format", "register_hook", "retain_grad"})
 
 
 class TrackedStorage(Storage):
     """A storage, with every write that the trace has seen to it."""
 
-    __slots__ = ("is_numpys", "writes")
+    __slots__ = ("open_to", "writes")
 
     def __init__(self, number: int, sharing: Sharing = PRIVATE) -> None:
         self.number, self.sharing, self.snapshots, self.charged = number, sharing, [], 0
-        self.is_counted = False
+        self.is_counted, self.stream = False, None
         self.writes = _NO_WRITES
-        self.is_numpys = False  # An array shares it, and a write to that bumps no version.
+        # What can write to it unseen: "numpy", or "unknown" for whatever has its address.
+        self.open_to: str | None = None
 
     def log(self, write: LoggedWrite) -> None:
         if self.writes is _NO_WRITES:
@@ -88,6 +101,12 @@ class Tracker:
         self.aliases: list[Alias] = []  # Those that were made inside the open module calls.
         self.has_visitors = False  # See `add_visitor`.
         self.before_outside_write: Callable[[Tensor], None] | None = None
+        self.transfers = Transfers(store)
+        self.early_nodes = views.EarlyNodes()
+        # By value, for those in storages that are open to unseen writes.
+        self._checksums: dict[ValueRecord, Tensor] = {}
+        # By address: the storages of the subclasses and sparse tensors whose elements lie there.
+        self._containers: dict[int | None, list[TrackedStorage]] = {}
         # Equal shapes share one object, since the garbage collector visits each.
         self._shapes: dict[torch.Size, tuple[int | None, ...]] = {}
         self._view_edges: dict[int, Edge] = {}  # By value.
@@ -104,14 +123,16 @@ class Tracker:
         entry = self.entries.get(id(tensor))
         if entry is None or entry() is not tensor:
             return None
+        if self.transfers.running:
+            self.transfers.poll(tensor)
         if entry.writes_seen != len(entry.storage.writes):
             return self._catch_up(tensor, entry)
         if entry.version != NO_VERSION and entry.version != version_of(tensor):
             op = self.add_unseen_op("unseen write", [entry.value], "unknown")
             self.log_write(tensor, entry, op)
             return self.add_version(tensor, entry, op)
-        if entry.storage.is_numpys and has_other_contents(tensor, entry.value):
-            op = self.add_unseen_op("unseen write", [entry.value], "numpy")
+        if entry.storage.open_to and self._has_other_contents(tensor, entry):
+            op = self.add_unseen_op("unseen write", [entry.value], entry.storage.open_to)
             op.grad_enabled = False
             self.log_write(tensor, entry, op)
             return self.add_version(tensor, entry, op)
@@ -140,18 +161,26 @@ class Tracker:
             shape = self._shapes.setdefault(size, size)
         else:
             shape, is_fresh = shape_of(tensor), False
+        if not is_fresh and (address is None or internals.is_wrapper(tensor)):
+            self._note_container(tensor, storage)
         entry = Entry(tensor)
         entry.value = value = self.writer.add_value(
             shape, tensor.dtype, tensor.device, requires_grad, producer, storage.number
         )
+        if not is_fresh and type(tensor) is not Tensor:
+            value.shard = internals.shard_text(tensor)
         entry.storage = storage
         entry.writes_seen = len(storage.writes)
         entry.version = version = NO_VERSION if tensor.is_inference() else version_of(tensor)
         entry.edge = self.put_on_edge(tensor, value, producer, viewing) if requires_grad else None
-        if is_fresh:
+        if self.transfers.running and self.transfers.postpone(tensor, entry):
+            pass
+        elif is_fresh:
             value.contents = self.store.hold_fresh(tensor, storage, version)
         else:
             value.contents = self.store.hold(tensor, storage, version)
+            if storage.open_to:
+                self._open(tensor, entry, storage.open_to)
         self.entries[id(tensor)] = entry  # Only now, so that Ctrl-C leaves no half-made entry.
         return entry
 
@@ -165,8 +194,9 @@ class Tracker:
             storage = self.storages[address] = TrackedStorage(len(self.run.values), sharing)
         with internals.no_transforms():
             entry = self.add(tensor, None, storage)
-        if role == "input" and type(tensor) is Tensor and address is not None:
-            storage.is_numpys = not tensor.untyped_storage().resizable()
+        is_dense = address is not None and not internals.is_wrapper(tensor)
+        if is_dense and tensor.is_cpu and not tensor.untyped_storage().resizable():
+            self._open(tensor, entry, "numpy")  # torch fixes the size of what an array shares.
         entry.value.role, entry.value.name = role, name
         self.externals[entry.value.index] = tensor
         return entry
@@ -192,7 +222,7 @@ class Tracker:
         entry.value = value = self.writer.add_value(
             old.shape, old.dtype, old.device, old.requires_grad, producer, old.storage
         )
-        value.contents, value.same_as = old.contents, old.original
+        value.contents, value.same_as, value.shard = old.contents, old.original, old.shard
         return value
 
     def add_returned_input(self, entry: Entry, op: OpRecord) -> ValueRecord:
@@ -252,11 +282,14 @@ class Tracker:
         """Note that the gradient of `value` is what arrives at this tensor's edge."""
         edge = self.notes.edge_of(tensor, OUTSIDE if producer is None else producer)
         if edge:
+            if self.early_nodes and producer is not None:
+                self.early_nodes.use(data_inputs(self.run.ops[producer]))
             edge.values.append(value.index)
             if producer is None and internals.has_hooks(tensor):
                 edge.is_exposed = True
             if viewing:
                 self._view_edges[value.index] = edge
+                self.early_nodes.note(tensor, value)
                 if len(edge.values) == 1:
                     edge.layout, edge.parent = layout_of(tensor), self._parent_view(value)
         return edge
@@ -265,6 +298,10 @@ class Tracker:
         """Copy the snapshots that a write to this tensor would spoil."""
         for storage in self._same_counter.get(entry.storage, (entry.storage,)):
             self.store.preserve(storage)
+        if (self._containers or self.transfers.running) and (tensor := entry()) is not None:
+            self.transfers.before_write(tensor)
+            for storage, _ in self._sharers(tensor, entry):
+                self.store.preserve(storage)
 
     def log_write(self, tensor: Tensor, entry: Entry, op: OpRecord) -> None:
         base = None
@@ -276,13 +313,40 @@ class Tracker:
         for other in self._same_counter.get(entry.storage, ()):
             if other is not entry.storage:  # Its version changes, but none of its elements.
                 other.log(LoggedWrite(op.index, NOWHERE, None))
+        for other, part in self._sharers(tensor, entry) if self._containers else ():
+            other.log(LoggedWrite(op.index, part, None))
 
     def expose(self, entry: Entry) -> None:
         """From now on another library can write to this memory."""
-        entry.storage.is_numpys = True
+        if (tensor := entry()) is not None:
+            self._open(tensor, entry, "numpy")
         if entry.storage.sharing is PRIVATE:
-            self.store.preserve(entry.storage)
             entry.storage.sharing = Sharing.EXPOSED
+
+    @internals.unobserved
+    def note_pointer(self, tensor: Tensor) -> None:
+        """The code has the address of a tensor's memory, as it needs to launch a Triton kernel."""
+        entry = self.find(tensor)
+        if entry and entry.storage.open_to is None and not internals.is_wrapped(tensor):
+            self._open(tensor, entry, "unknown")
+
+    def note_node_read(self, tensor: Tensor) -> None:
+        """The code has asked for a tensor's `grad_fn`, or has printed it."""
+        if entry := self.find(tensor):
+            self.early_nodes.use([entry.value])
+
+    def note_side_door(self, tensor: Tensor) -> None:
+        """One of `SIDE_DOORS` is called unrecorded. A custom Function can reach any tensor."""
+        newest = self.run.ops[-1] if self.run.ops else None
+        if newest and newest.opaque == "function" and not newest.outputs:
+            with self.writer:
+                self.note_pointer(tensor)
+
+    def protect_from_backward(self, results: list[Tensor]) -> None:
+        """A custom backward may write to the results that it saved, as Triton kernels do."""
+        for tensor in results:
+            if (entry := self.find(tensor)) and entry.edge and entry.storage.sharing is PRIVATE:
+                self.store.preserve(entry.storage)
 
     def keep_again(self, tensor: Tensor, entry: Entry) -> None:
         """Keep the tensor of a value that so far was held for its statistics only."""
@@ -295,11 +359,13 @@ class Tracker:
 
         Returns the numbers of those storages.
         """
+        self.transfers.end()
         held = set()
         for entry in self.entries.values():
             if entry.storage.sharing is PRIVATE and is_held_by_python(entry):
                 held.add(entry.storage.number)
                 self.before_write(entry)
+        self.store.protect_shared()
         return held
 
     def written_unseen_by_autograd(self) -> list[weakref.ref[Tensor]]:
@@ -313,6 +379,49 @@ class Tracker:
             )
             and (tensor := entry()) is not None
         ]
+
+    def _open(self, tensor: Tensor, entry: Entry, writer: str) -> None:
+        """Prepare for writes that nothing announces: copy now, and compare at each later use."""
+        storage = entry.storage
+        if storage.sharing is Sharing.BORROWED:  # A large weight has its seal.
+            return
+        storage.open_to = writer
+        if entry.value.contents and entry.writes_seen == len(storage.writes):
+            wait_for(storage.stream, tensor.device)
+            if entry.value.original not in self._checksums:
+                self._checksums[entry.value.original] = checksum(tensor)
+        self.store.preserve(storage)
+
+    def _has_other_contents(self, tensor: Tensor, entry: Entry) -> bool:
+        value = entry.value.original
+        if value not in self._checksums:  # Another view of its storage was handed out.
+            kept = value.contents.current() if isinstance(value.contents, Snapshot) else None
+            if kept is None:
+                return False
+            self._checksums[value] = checksum(kept)
+        wait_for(entry.storage.stream, tensor.device)
+        return not are_equal([(self._checksums[value], checksum(tensor))])[0]
+
+    @internals.unobserved
+    def _note_container(self, tensor: Tensor, storage: TrackedStorage) -> None:
+        for part in internals.plain_parts(tensor):
+            containers = self._containers.setdefault(address_of(part), [])
+            containers += [] if storage in containers[-1:] else [storage]
+
+    @internals.unobserved
+    def _sharers(self, tensor: Tensor, entry: Entry) -> list[tuple[TrackedStorage, Layout | None]]:
+        """The other storages that a write to a tensor reaches, and where, if that is known.
+
+        A DTensor shares its elements with its local tensor, and a sparse tensor with its values.
+        """
+        found: dict[TrackedStorage, Layout | None] = {}
+        for part in internals.plain_parts(tensor):
+            address = address_of(part)
+            found |= dict.fromkeys(self._containers.get(address, ()))
+            if address in self.storages:
+                found[self.storages[address]] = layout_of(part)
+        found.pop(entry.storage, None)
+        return list(found.items())
 
     def _parent_view(self, value: ValueRecord) -> Edge | None:
         """The edge of the view that a new view was taken from. A write's result has none."""
@@ -361,6 +470,7 @@ class Tracker:
             if entry.edge and is_view(tensor):
                 has_new_base = self._has_new_base(tensor, entry)
                 views.note_same_history(self.notes, tensor, entry.edge, has_new_base)
+                self.early_nodes.note(tensor, entry.value)
             elif tensor.requires_grad:
                 entry.edge = self.notes.edge_of(tensor, log[-1].op)
             entry.writes_seen, entry.version = len(entry.storage.writes), version_or_none(tensor)
@@ -378,4 +488,5 @@ class Tracker:
 
 
 def is_seen_by_autograd(write: OpRecord) -> bool:
-    return write.grad_enabled and not has_tag(write, Tag.REBINDS)
+    is_hidden = has_tag(write, Tag.REBINDS) or write.opaque == "collective"
+    return write.grad_enabled and not is_hidden

@@ -15,8 +15,10 @@ from tracelab.ops import OpInfo
 from tracelab.ops.catalogue import entry_of
 from tracelab.ops.writes import written_by_keyword
 from tracelab.records import OpRecord
-from tracelab.tensors.snapshots import NO_VERSION
-from tracelab.tensors.store import PRIVATE
+from tracelab.tensors.checksums import are_equal, checksum
+from tracelab.tensors.devices import wait_for
+from tracelab.tensors.layouts import NO_VERSION
+from tracelab.tensors.store import BORROW_ABOVE, PRIVATE, Sharing
 
 
 class Write(NamedTuple):
@@ -24,28 +26,53 @@ class Write(NamedTuple):
 
     tensor: Tensor
     entry: Entry
-    is_sure: bool  # Otherwise the version counter tells, afterwards.
-
-    def has_happened(self) -> bool:
-        version = self.entry.version
-        return self.is_sure or (version != NO_VERSION and version != version_of(self.tensor))
+    is_sure: bool  # Otherwise the version counter or the checksum tells, afterwards.
+    checksum: Tensor | None = None
 
 
 def find_writes(origins: Origins, info: OpInfo, args: Args, kwargs: Kwargs) -> list[Write]:
     sure = info.written(args, kwargs) if info.written else []
     if kwargs and not sure:
         sure = written_by_keyword(entry_of(info.qualified), args, kwargs)
-    maybe = info.touched(args, kwargs) if info.touched else []
-    writes = {id(tensor): Write(tensor, origins.entry(tensor), False) for tensor in maybe}
-    writes |= {id(tensor): Write(tensor, origins.entry(tensor), True) for tensor in sure}
+    writes = {id(tensor): Write(tensor, origins.entry(tensor), True) for tensor in sure}
+    for tensor in info.touched(args, kwargs) if info.touched else ():
+        if id(tensor) not in writes:
+            writes[id(tensor)] = _possible_write(origins, tensor)
     return list(writes.values())
 
 
+def _possible_write(origins: Origins, tensor: Tensor) -> Write:
+    entry = origins.entry(tensor)
+    # A large weight has its seal. To read it twice more at each call would cost too much.
+    if entry.value.contents is None or _is_large_weight(tensor, entry):
+        return Write(tensor, entry, False)
+    wait_for(entry.storage.stream, tensor.device)
+    return Write(tensor, entry, False, checksum(tensor))
+
+
+def _is_large_weight(tensor: Tensor, entry: Entry) -> bool:
+    return entry.storage.sharing is Sharing.BORROWED and tensor.numel() > BORROW_ABOVE
+
+
+def those_made(writes: list[Write]) -> list[Write]:
+    """The writes that the op has made, now that it has run."""
+    compared = [w for w in writes if w.checksum is not None]
+    pairs = [(w.checksum, checksum(w.tensor)) for w in compared if w.checksum is not None]
+    same = are_equal(pairs) if pairs else []
+    changed = {id(w.tensor) for w, is_same in zip(compared, same, strict=True) if not is_same}
+    return [
+        write
+        for write in writes
+        if write.is_sure
+        or id(write.tensor) in changed
+        or (write.entry.version != NO_VERSION and write.entry.version != version_of(write.tensor))
+    ]
+
+
 def before_writes(tracker: Tracker, writes: list[Write], op: OpRecord) -> None:
-    is_writer = any(write.is_sure for write in writes)
-    for tensor, entry, _ in writes:
+    for tensor, entry, is_sure, _ in writes:
         # This op may or may not write. Copying a large weight just in case costs too much.
-        if is_writer or entry.storage.sharing is PRIVATE:
+        if is_sure or entry.storage.sharing is PRIVATE:
             tracker.before_write(entry)
         if tracker.before_outside_write and entry.storage.sharing is not PRIVATE:
             tracker.before_outside_write(tensor)
@@ -54,9 +81,9 @@ def before_writes(tracker: Tracker, writes: list[Write], op: OpRecord) -> None:
 
 
 def after_writes(tracker: Tracker, writes: list[Write], op: OpRecord) -> None:
-    for tensor, entry, _ in writes:
+    for tensor, entry, *_ in writes:
         tracker.log_write(tensor, entry, op)
-    for tensor, entry, _ in writes:
+    for tensor, entry, *_ in writes:
         if _goes_through_view(tensor, op):
             views.note_write_through(tracker.notes, tensor, entry.edge, op.index)
         tracker.add_version(tensor, entry, op)

@@ -73,6 +73,7 @@ class ValueRow(Row):
     stats: StatsRow | None = None
     histogram: tuple[Count, ...] = ()
     absence: str | None = None  # Why the file has no tensor for it.
+    shard: str | None = None  # The part of a DTensor that its statistics cover.
 
 
 class ModuleRow(Row):

@@ -45,11 +45,14 @@ def value_view(run: Run, value: ValueRecord, with_numbers: bool, is_exact: bool)
         producer=value.producer,
         grad=grad and grad.index,
         same_as=value.same_as and value.same_as.index,
-        absence=absence_of(value),
     )
+    if value.shard:
+        view.device += f", {value.shard}"
     if value.contents and value.contents.is_deferred():
-        view.deferred = True
-    elif stats := value.stats:
+        view.deferred = True  # Even to say whether it has changed would take a scan.
+        return view
+    view.absence = absence_of(value)
+    if stats := value.stats:
         view.stats = stats_row(stats, to_real if is_exact else rounded)
         view.histogram = stats._histogram
     if not with_numbers:

@@ -18,6 +18,7 @@ from tracelab.storage.sources import SourceTables
 from tracelab.storage.view.events import event_view
 from tracelab.storage.view.index import RunIndex
 from tracelab.storage.view.numbers import own_gradient, rounded, rule_view, value_view
+from tracelab.tensors.seals import reading_once
 from tracelab.tensors.snapshots import prepare_stats
 
 _MOST_LISTED = 64  # Of the inputs or outputs of one op or call.
@@ -38,6 +39,7 @@ class TableBuilder:
         self._is_exact = is_exact
         self._values: dict[int, ValueRecord] = {}
 
+    @reading_once()
     def finish(self, scan: Iterable[ValueRecord] = ()) -> rows.Tables:
         """Add the values. A large parameter stays unscanned, unless it is in `scan`."""
         values = self._values.values()

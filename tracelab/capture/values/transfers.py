@@ -1,0 +1,112 @@
+"""Tensors that a collective is still filling. They are read only when it has finished.
+
+tracelab never waits for one: the other ranks may be waiting for what this rank does next.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from tracelab.compat import torch_internals as internals
+from tracelab.compat.torch_internals import unobserved
+from tracelab.records import OpRecord, ValueRecord
+from tracelab.tensors.layouts import NO_VERSION, address_of, version_or_none
+from tracelab.tensors.snapshots import Snapshot
+from tracelab.tensors.store import Store
+
+_UNFINISHED = "A collective was still writing to it."
+
+
+class Tracked(Protocol):
+    """What is needed here of the tracker's entry for a tensor."""
+
+    storage: Any
+    value: ValueRecord
+    version: int
+
+
+@dataclass(eq=False)
+class _Transfer:
+    """The collectives that write to one storage, and the values that wait for them."""
+
+    works: list[Any] = field(default_factory=list)  # torch's handles, until `wait` returns.
+    is_functional: bool = False  # Such a collective gives out no handle.
+    waiting: list[tuple[Tensor, Tracked, ValueRecord]] = field(default_factory=list)
+
+    def is_done(self) -> bool:
+        if self.is_functional and not internals.are_functional_collectives_done():
+            return False
+        return all(work.is_completed() for work in self.works)
+
+
+class Transfers:
+    """A value in such a tensor has no contents at first. It gets them once they are complete."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.running: dict[int | None, _Transfer] = {}  # By the address of the storage.
+
+    def begin(self, op: OpRecord, tensors: list[Tensor], result: Any) -> None:
+        """`op` has started to fill these tensors, or has waited for them."""
+        is_functional = op.qualified.startswith(internals.COLLECTIVE_OPERATORS)
+        for address in {address for tensor in tensors for address in _addresses(tensor)}:
+            transfer = self.running.setdefault(address, _Transfer())
+            if is_functional:
+                transfer.is_functional = op.name != "wait_tensor"
+            elif result is not None:
+                transfer.works.append(result)
+            if is_functional and not transfer.is_functional:
+                self._finish_if_done(address)
+
+    @unobserved
+    def postpone(self, tensor: Tensor, entry: Tracked) -> bool:
+        """If the tensor is being filled, let its new value wait for that."""
+        transfer = next(filter(None, map(self.running.get, _addresses(tensor))), None)
+        if transfer:
+            transfer.waiting.append((tensor.detach(), entry, entry.value))
+            entry.value.contents = Snapshot(None, NO_VERSION, _UNFINISHED)
+            entry.version = NO_VERSION  # The backend's own thread may bump it.
+        return transfer is not None
+
+    def note_wait(self, work: Any) -> None:
+        """On a GPU it may still be running, but all that is queued from now on comes after it."""
+        for address, transfer in list(self.running.items()):
+            if any(each is work for each in transfer.works):
+                transfer.works = [each for each in transfer.works if each is not work]
+                self._finish_if_done(address)
+
+    def poll(self, tensor: Tensor) -> None:
+        """The code may have waited in a way that does not show, such as on a future."""
+        for address in _addresses(tensor):
+            self._finish_if_done(address)
+
+    def before_write(self, tensor: Tensor) -> None:
+        """What still waits will never see its own contents."""
+        for address in _addresses(tensor):
+            self._finish_if_done(address)
+            if transfer := self.running.get(address):
+                transfer.waiting.clear()
+
+    def end(self) -> None:
+        for address in list(self.running):
+            self._finish_if_done(address)
+        self.running.clear()
+
+    @unobserved
+    def _finish_if_done(self, address: int | None) -> None:
+        if (transfer := self.running.get(address)) and transfer.is_done():
+            del self.running[address]
+            for tensor, entry, value in transfer.waiting:
+                entry.version, entry.storage.stream = version_or_none(tensor), None
+                value.contents = self.store.hold(tensor, entry.storage, entry.version)
+                entry.value.contents = value.contents  # An op may have returned it untouched.
+                if entry.storage.open_to:
+                    self.store.preserve(entry.storage)
+
+
+@unobserved
+def _addresses(tensor: Tensor) -> list[int | None]:
+    return [address_of(part) for part in internals.plain_parts(tensor)]

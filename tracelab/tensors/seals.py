@@ -1,0 +1,87 @@
+"""Tells whether memory that other code can write to still holds what it held.
+
+A version counter misses writes through `.data`, NumPy or a pointer, and those of fused kernels.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from tracelab.compat.torch_internals import unobserved
+from tracelab.tensors.checksums import are_equal, checksum
+from tracelab.tensors.layouts import is_plain
+
+
+class Seal(NamedTuple):
+    """The checksum of a tensor. It fits the tensor itself, and any copy of it."""
+
+    checksum: Tensor
+    strides: tuple[int, ...] | None  # The elements were read in this order, which needs no copy.
+
+
+Memo = dict[Any, tuple[Tensor, Tensor]]  # The tensor is held so that its address is not reused.
+
+
+class _Reading(threading.local):
+    memo: Memo | None = None
+
+
+_reading = _Reading()
+
+
+@contextmanager
+def reading_once() -> Iterator[None]:
+    """Within this block each tensor is read for one checksum only. Nothing may write to them."""
+    outer = _reading.memo
+    try:
+        _reading.memo = {} if outer is None else outer
+        yield
+    finally:
+        _reading.memo = outer
+
+
+@unobserved
+def seal_of(tensor: Tensor, memo: Memo | None = None) -> Seal:
+    """With a `memo`, a transpose or a reshape takes the checksum of its base from there."""
+    strides = tensor.stride() if is_plain(tensor) and not tensor.is_quantized else None
+    return Seal(_checksum(tensor, strides, {} if memo is None else memo), strides)
+
+
+@unobserved
+def are_intact(sealed: Sequence[tuple[Tensor, Seal]]) -> list[bool]:
+    """With one transfer from each device."""
+    memo = {} if _reading.memo is None else _reading.memo
+    return are_equal([(_checksum(data, s.strides, memo), s.checksum) for data, s in sealed])
+
+
+@unobserved
+def memo_of(tensor: Tensor | None, seal: Seal | None) -> Memo:
+    """A memo that knows one checksum."""
+    if tensor is None or seal is None:
+        return {}
+    key, ordered = _in_order(tensor, seal.strides)
+    return {key: (ordered, seal.checksum)}
+
+
+def _checksum(tensor: Tensor, strides: tuple[int, ...] | None, memo: Memo) -> Tensor:
+    key, ordered = _in_order(tensor, strides)
+    if key not in memo:
+        memo[key] = ordered, checksum(ordered)
+    return memo[key][1]
+
+
+def _in_order(tensor: Tensor, strides: tuple[int, ...] | None) -> tuple[object, Tensor]:
+    """A view with its axes in the order of `strides`, and a key for the elements that it reads."""
+    if strides is None:
+        return id(tensor), tensor
+    if 0 in strides:  # The repeats of an expanded tensor add nothing.
+        tensor = tensor[tuple(slice(None if stride else 1) for stride in strides)]
+    tensor = tensor.permute(sorted(range(len(strides)), key=lambda axis: -strides[axis]))
+    extent = tensor.numel() if tensor.is_contiguous() else (tensor.shape, tensor.stride())
+    reading = tensor.dtype, tensor.is_conj(), tensor.is_neg()
+    return (tensor.device, tensor.data_ptr(), extent, reading), tensor
