@@ -257,6 +257,8 @@ def test_a_harmless_rewrite_does_not_take_the_blame():
     diff = a.diff(b)
     assert [op.name for op in diff.first] == ["tanh", "sigmoid"]
     assert "square" in diff.changes[1].message
+    tanh, sigmoid = X.square().tanh(), X.square().sigmoid()
+    assert diff.first.error == pytest.approx(float((tanh - sigmoid).norm() / sigmoid.norm()))
 
 
 def test_what_a_diff_cannot_tell_it_says():

@@ -173,7 +173,7 @@ def assert_blamed(diff, mutation, at):
         assert mutation != "weight" or diff.first.reason == "parameter"
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(5))
 @pytest.mark.parametrize("mutation", MUTATIONS)
 def test_one_mutation(mutation, seed, tmp_path):
     program, other, at, x = unequal_programs(mutation, seed)

@@ -99,6 +99,8 @@ class DiffAnswers(Answers):
             verdict.verdict = f"{outputs} {verdict.parting}"
             sides = (self.run, parting.a), (self.other, parting.b)
             verdict.sides = [_side(builder, run, op) for run, op in sides]
+            if parting.a is None and verdict.first is not None:
+                verdict.sides[0].title += ", so the graph marks its neighbour"
         else:
             verdict.verdict = f"{outputs} There is {diff_text.agreement_text(outcome)}."
         return verdict

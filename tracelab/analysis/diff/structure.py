@@ -125,7 +125,7 @@ class _Comparer:
                 outcome.ranking[0] if self._epsilon and outcome.ranking else next(unequal, None)
             )
             culprits = self._unpaired_causes(symptom)
-            outcome.cause = _confront(forward, culprits) or symptom or outcome.returned
+            outcome.cause = self._confront(forward, culprits) or symptom or outcome.returned
         return outcome
 
     def is_changed(self, a: OpRecord, b: OpRecord) -> bool:
@@ -212,6 +212,22 @@ class _Comparer:
         message = f"the gradients differ, {size_text(gap)}"
         return Comparison(a, b, "gradient" if gap.differs else None, message, gap)
 
+    def _confront(self, forward: list[Comparison], culprits: set[OpRecord]) -> Comparison | None:
+        """The first culprit of each run. They are paired anew if harmless ops had shifted them."""
+        first = next((at for at, c in enumerate(forward) if c.a in culprits), None)
+        second = next((at for at, c in enumerate(forward) if c.b in culprits), None)
+        if first is None or second is None:
+            at = second if first is None else first
+            return None if at is None else forward[at]
+        own, other = forward[first], forward[second]
+        results = zip(*(op.outputs if op else () for op in (own.a, other.b)), strict=False)
+        gap = widest([self._gap(x, y) for x, y in results])
+        forward[first] = cause = other_function(own.a, other.b)._replace(gap=gap)
+        if first != second:
+            rest = [other_function(other.a, own.b)] if other.a or own.b else []
+            forward[second : second + 1] = rest
+        return cause
+
     def _unpaired_causes(self, symptom: Comparison | None) -> set[OpRecord]:
         """The ops of only one run that change the operands of a pair, or else the outputs."""
         operands = [([x], [y]) for x, y, _ in self._outputs if not self._is_same(x, y)]
@@ -279,19 +295,6 @@ class _Comparer:
             is_garbage = x.shape == y.shape and (x in self._garbage or y in self._garbage)
             self._gaps[x, y] = UNMEASURED if is_garbage else measure(x, y, self.rtol, self.atol)
         return self._gaps[x, y]
-
-
-def _confront(forward: list[Comparison], culprits: set[OpRecord]) -> Comparison | None:
-    """The first culprit of each run. They are paired anew if harmless ops had shifted them."""
-    first = next((at for at, c in enumerate(forward) if c.a in culprits), None)
-    second = next((at for at, c in enumerate(forward) if c.b in culprits), None)
-    if first is None or second is None or first == second:
-        at = second if first is None else first
-        return None if at is None else forward[at]
-    own, other = forward[first], forward[second]
-    forward[first] = cause = other_function(own.a, other.b)
-    forward[second : second + 1] = [other_function(other.a, own.b)] if other.a or own.b else []
-    return cause
 
 
 def _paired_arguments(a: Run, b: Run) -> dict[ValueRecord, ValueRecord]:
