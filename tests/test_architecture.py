@@ -11,7 +11,8 @@ import tracelab
 PACKAGE = Path(tracelab.__file__).parent
 LAYERS = [
     *("compat", "records", "config", "errors", "tensors", "ops", "capture", "analysis", "checks"),
-    *("storage", "rerun", "export", "display", "api", "magic", "cli", "__main__"),
+    *("storage", "rerun", "export", "display", "api", "scripts", "magic", "cli"),
+    "__main__",
 ]
 SOURCES = {
     ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(".__init__"): (

@@ -13,7 +13,12 @@ from tracelab.cli import main
 
 FIXTURE = str(Path(__file__).parent / "fixtures" / "v1.tracelab")
 SCRIPT = """
-import sys, torch
+import atexit, pickle, sys, torch
+class Own:
+    pass
+atexit.register(lambda: print(pickle.dumps(Own()), sys.argv, sys.path, __spec__, __package__))
+file = __file__
+atexit.register(print, file, sys.modules["__main__"].Own, type(__builtins__))
 torch.manual_seed(0)
 model = torch.nn.Sequential(torch.nn.Linear(2, 3), torch.nn.Dropout(), torch.nn.Linear(3, 1))
 optimiser = torch.optim.SGD(model.parameters(), 0.1)
@@ -42,7 +47,7 @@ def test_run_traces_the_first_pass_and_changes_nothing(tmp_path):
     assert [op.name for op in t.ops] == ["linear", "dropout", "linear", "square", "mean"]
     assert t.gradients == "backward" and t.findings == []
     assert t.ops[-1].outputs[0].stats.mean == float(plain.stdout.split()[0])
-    assert [source.line for source in t.ops[0].stack] == [10]
+    assert [source.line for source in t.ops[0].stack] == [15]
 
 
 def test_run_keeps_the_trace_of_a_script_that_fails(tmp_path):

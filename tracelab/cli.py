@@ -5,19 +5,14 @@ from __future__ import annotations
 import argparse
 import shutil
 import sys
-from collections import Counter
 from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
 
 import tracelab
-from tracelab.analysis.describe import count_text
-from tracelab.api.script import trace_script
-from tracelab.api.script_check import FirstSteps
-from tracelab.checks.registry import checked_text
-from tracelab.config import KEEP_LEVELS, parse_kinds
-
-# What tracelab's own text draws with, for an output that has no such characters.
-_LOOK_ALIKES = {"─": "-", "│": "|", "├": "|", "└": "`", "…": "...", "×": "x"}
+from tracelab.config import KEEP_LEVELS, parse_kinds, settings
+from tracelab.scripts.guard import run_guarded
+from tracelab.scripts.printing import print_safely
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -63,7 +58,8 @@ def _parser() -> argparse.ArgumentParser:
     check = commands.add_parser(
         "check",
         help="run a training script's first steps, and say what is wrong with them",
-        epilog="Arguments after -- go to the script. The exit code is 0 if nothing is found, "
+        epilog="The files that the script changes are put back. Arguments after -- go to the "
+        "script. The exit code is 0 if nothing is found, "
         "1 for errors or warnings, and 2 for bad use.",
         allow_abbrev=False,
     )
@@ -123,22 +119,8 @@ def _load_trace(path: str) -> tracelab.Trace:
     return loaded
 
 
-def _print(item: object) -> None:
-    """Print in any encoding, such as the cp1252 of a pipe on Windows."""
-    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-
-    def printable(character: str) -> str:
-        # A file's text must not steer the terminal.
-        is_harmless = character.isprintable() or character in "\n\t"
-        if is_harmless and character.encode(encoding, "ignore"):
-            return character
-        return _LOOK_ALIKES.get(character) or ascii(character)[1:-1]
-
-    print("".join(map(printable, str(item))))
-
-
 def _show(options: argparse.Namespace) -> int:
-    _print(tracelab.load(options.file))
+    print_safely(tracelab.load(options.file))
     return 0
 
 
@@ -146,24 +128,28 @@ def _html(options: argparse.Namespace) -> int:
     target = Path(options.output or Path(options.file).with_suffix(".html"))
     if target.resolve() == Path(options.file).resolve():
         raise ValueError(f"The page would overwrite {options.file}. Name another with -o.")
-    _print(_load_trace(options.file).to_html(target))
+    print_safely(_load_trace(options.file).to_html(target))
     return 0
 
 
 def _diff(options: argparse.Namespace) -> int:
     first, second = _load_trace(options.a), _load_trace(options.b)
     diff = first.diff(second, rtol=options.rtol, atol=options.atol, match=options.match)
-    _print(diff)
+    print_safely(diff)
     return int(diff.first is not None)
 
 
 def _run(options: argparse.Namespace) -> int:
+    # These import torch, which the process that waits for a check does without.
+    from tracelab.scripts.as_main import Script
+    from tracelab.scripts.first_pass import trace_script
+
     script = Path(options.script)
     output = Path(options.output or script.with_suffix(".tracelab")).absolute()
     if not output.parent.is_dir() or output.resolve() == script.resolve():
         print(f"tracelab: cannot write the trace to {output}.", file=sys.stderr)
         return 2
-    return trace_script(script, options.arguments, output, options.keep)
+    return trace_script(Script(options.script, options.arguments), output, options.keep)
 
 
 def _check(options: argparse.Namespace) -> int:
@@ -172,36 +158,13 @@ def _check(options: argparse.Namespace) -> int:
     except ValueError as error:
         print(f"tracelab: {error}", file=sys.stderr)
         return 2
-    first = FirstSteps(options.steps, ignore, on_stuck=_verdict)
-    first.run(Path(options.script), options.arguments)
-    return _verdict(first)
-
-
-def _verdict(first: FirstSteps) -> int:
-    trace, script = first.trace, sys.argv[0]
-    findings = [f for f in trace.findings if f.kind != "empty"] if trace else []
-    for finding in findings:
-        _print(f"\n{finding}")
-    counts = Counter(finding.severity for finding in findings)
-    found = [count_text(counts[each], each) for each in ("error", "warning") if counts[each]]
-    steps = len(trace.steps) if trace else 0
-    if found:
-        _print(
-            f"\ntracelab: {' and '.join(found)} in "
-            f"{count_text(steps, 'step') + ' of ' if steps else ''}{script}."
-        )
-        return 1
-    if trace and steps and first.error is None:
-        _print(f"\ntracelab: nothing wrong found in {script}. {checked_text(trace._run)}")
-        return 0
-    if isinstance(first.error, SystemExit):
-        problem = f"{script} exited with {first.error.code!r} before its steps were checked."
-    elif first.error:
-        problem = f"{script} failed before it began to train."
-    else:
-        problem = f"{script} never trained: it ran no backward pass and no update in this process."
-    print(f"tracelab: {problem}", file=sys.stderr)
-    return 2
+    return run_guarded(
+        "tracelab.scripts.check",
+        options.script,
+        arguments=options.arguments,
+        updates=options.steps,
+        options=asdict(settings) | {"ignore": sorted(settings.ignore | ignore)},
+    )
 
 
 def _tutorials(options: argparse.Namespace) -> int:
@@ -215,7 +178,7 @@ def _tutorials(options: argparse.Namespace) -> int:
         try:
             with lesson.open("rb") as original, (target / lesson.name).open("xb") as copy:
                 shutil.copyfileobj(original, copy)
-            _print(f"wrote {target / lesson.name}")
+            print_safely(f"wrote {target / lesson.name}")
         except FileExistsError:
-            _print(f"kept  {target / lesson.name}, which is there already")
+            print_safely(f"kept  {target / lesson.name}, which is there already")
     return 0

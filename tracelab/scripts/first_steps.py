@@ -6,13 +6,11 @@ import os
 import sys
 import traceback
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
 
-from tracelab.api.script import begin_in_script, run_script
 from tracelab.api.traces import Trace
 from tracelab.api.tracing import Recording
 from tracelab.capture import patches
@@ -21,60 +19,61 @@ from tracelab.capture.recorder import listening, running_recorder
 from tracelab.capture.tracebacks import hide_own_frames
 from tracelab.compat import torch_internals as internals
 from tracelab.records import EventKind
+from tracelab.scripts.as_main import Script
 
 _MOST_PASSES = 100  # With an optimizer that never steps, the script would run to its end.
-_MOST_STOPS = 10  # A script that catches every exception would never end.
-
-
-class _Stop(BaseException):
-    """Ends the script. It is no Exception, so that the script's own handlers let it pass."""
 
 
 class FirstSteps:
     """Records a script from its first optimizer or model call, for a number of updates.
 
-    It stops the script as the next step begins, so what follows an update is recorded too.
+    It calls `finish` as the next step begins, so what follows an update is recorded too, or when
+    the script has ended. `finish` calls `end`, and does not return.
     """
 
     def __init__(
-        self, updates: int, ignore: frozenset[str], on_stuck: Callable[[FirstSteps], int]
+        self, script: Script, updates: int, finish: Callable[[FirstSteps], NoReturn]
     ) -> None:
-        self.updates, self.ignore, self.on_stuck = updates, ignore, on_stuck
+        self.script, self.updates, self._finish = script, updates, finish
         self.trace: Trace | None = None
         self.error: BaseException | None = None  # What ended the script, if not this object.
         self._recording: Recording | None = None
         self._has_optimizer = False
-        self._stops = 0
+        self._process = os.getpid()  # A loader's workers are copies of it, and must go on.
 
-    def run(self, script: Path, arguments: list[str]) -> None:
+    def run(self) -> None:
+        patches.hold(
+            self,
+            Wrap(torch.optim.Optimizer, "__init__", self._make_optimizer),
+            Wrap(nn.Module, "load_state_dict", self._load),
+            Wrap(nn.Module, "__call__", self._call_first),
+            Wrap(torch.Tensor, "backward", self._backward_first),
+        )
         try:
-            patches.hold(
-                self,
-                Wrap(torch.optim.Optimizer, "__init__", self._make_optimizer),
-                Wrap(nn.Module, "load_state_dict", self._load),
-                Wrap(nn.Module, "__call__", self._call_first),
-                Wrap(torch.Tensor, "backward", self._backward_first),
-                Wrap(torch, "save", self._save),
-            )
-            run_script(script, arguments)
-        except _Stop:
-            pass
-        except SystemExit as error:
-            self.error = error if error.code else None
-        except Exception as error:
-            self.error = None if self._stops else error
-        finally:
-            self._end(self.error if isinstance(self.error, Exception) else None)
-            patches.release(self)
-        if isinstance(self.error, Exception):
-            hide_own_frames(self.error)
-            traceback.print_exception(self.error)
+            self.script.run()
+        except BaseException as error:
+            if os.getpid() != self._process:
+                raise
+            self.error = None if isinstance(error, SystemExit) and not error.code else error
+        if os.getpid() == self._process:
+            self._finish(self)
+
+    def end(self) -> None:
+        """Stop recording, and print the script's exception as Python would."""
+        error = None if isinstance(self.error, SystemExit | KeyboardInterrupt) else self.error
+        recording, self._recording = self._recording, None
+        if recording:
+            recording._end(None, error)
+        patches.release(self)
+        if error:
+            hide_own_frames(error)
+            traceback.print_exception(error)
 
     def _begin(self) -> bool:
         if self.trace or running_recorder():
             return False
-        self._recording = Recording(ignore=self.ignore, diagnose=True)
-        self.trace = begin_in_script(self._recording)
+        self._recording = Recording(diagnose=True)
+        self.trace = self.script.begin(self._recording)
         # These lie over the recorder's patches, so that it records nothing of the next step.
         starts = [
             (nn.Module, "__call__"),
@@ -83,11 +82,6 @@ class FirstSteps:
         ]
         patches.hold(self, *(Wrap(owner, name, self._stop_if_done) for owner, name in starts))
         return True
-
-    def _end(self, error: BaseException | None) -> None:
-        recording, self._recording = self._recording, None
-        if recording:
-            recording._end(None, error)
 
     def _make_optimizer(self, original: Any, /, *args: Any, **kwargs: Any) -> None:
         __tracebackhide__ = True
@@ -114,24 +108,10 @@ class FirstSteps:
         original(*args, **kwargs)
         self._begin()
 
-    def _save(self, original: Any, /, *args: Any, **kwargs: Any) -> None:
-        """A `finally` block must not put a model of three steps in place of a trained one."""
-        __tracebackhide__ = True
-        if self._stops:
-            print("tracelab: left out a torch.save, since the script was stopped.", file=sys.stderr)
-        else:
-            original(*args, **kwargs)
-
     def _stop_if_done(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        if os.getpid() == _PROCESS and (self._stops or self._is_done()):
-            self._end(None)
-            self._stops += 1
-            if self._stops > _MOST_STOPS:
-                code = self.on_stuck(self)
-                sys.stdout.flush()
-                os._exit(code)
-            raise _Stop
+        if os.getpid() == self._process and self._recording and self._is_done():
+            self._finish(self)
         return original(*args, **kwargs)
 
     def _is_done(self) -> bool:
@@ -145,6 +125,3 @@ class FirstSteps:
         passes = sum(event.kind == EventKind.BACKWARD for event in events)
         most_passes = _MOST_PASSES * (updates + 1) if self._has_optimizer else self.updates
         return updates >= self.updates or passes >= most_passes
-
-
-_PROCESS = os.getpid()  # A loader's workers are copies of it, and must go on.

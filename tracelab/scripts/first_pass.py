@@ -1,8 +1,7 @@
-"""Traces the first forward and backward pass of a script that knows nothing of tracelab."""
+"""`tracelab run`: traces the first forward and backward pass of a script."""
 
 from __future__ import annotations
 
-import runpy
 import sys
 from pathlib import Path
 from typing import Any
@@ -15,26 +14,7 @@ from tracelab.api.tracing import Recording
 from tracelab.capture import patches
 from tracelab.capture.patches import Wrap
 from tracelab.capture.recorder import running_recorder
-from tracelab.capture.stacks import user_frames
-
-
-def run_script(script: Path, arguments: list[str]) -> None:
-    """Run it as `python script.py` would."""
-    __tracebackhide__ = True
-    sys.argv = [str(script), *arguments]
-    sys.path.insert(0, str(script.resolve().parent))
-    runpy.run_path(str(script), run_name="__main__")
-
-
-def begin_in_script(recording: Recording) -> Trace:
-    """Start to record, somewhere inside the running script."""
-    frames = [f for f in user_frames(sys._getframe()) if f.f_code.co_filename == sys.argv[0]]
-    trace = recording._begin(
-        Path(sys.argv[0]).name, frames[-1].f_back if frames else None, None, []
-    )
-    recording._session.recorder.origins.is_quiet = True
-    recording._session.start()
-    return trace
+from tracelab.scripts.as_main import Script
 
 
 class _FirstPass:
@@ -44,8 +24,8 @@ class _FirstPass:
     recording starts afresh when gradients become enabled, and the first trace is the fallback.
     """
 
-    def __init__(self, output: Path, keep: str) -> None:
-        self.output, self.keep = output, keep
+    def __init__(self, script: Script, output: Path, keep: str) -> None:
+        self.script, self.output, self.keep = script, output, keep
         self.recording: Recording | None = None
         self.trace: Trace | None = None
         self.is_done = False
@@ -59,7 +39,7 @@ class _FirstPass:
         if next(module.parameters(), None) is None:  # A data transform, not the model.
             return original(module, *args, **kwargs)
         self.recording = recording = Recording(keep=self.keep)
-        self.trace = begin_in_script(recording)
+        self.trace = self.script.begin(recording)
         result = module(*args, **kwargs)
         if not torch.is_grad_enabled():
             self.finish(result, None)
@@ -84,9 +64,10 @@ class _FirstPass:
             print(f"tracelab: wrote {self.trace.save(self.output)}", file=sys.stderr)
 
 
-def trace_script(script: Path, arguments: list[str], output: Path, keep: str) -> int:
+def trace_script(script: Script, output: Path, keep: str) -> int:
     """Run the script to its end, as `python script.py` would."""
-    first = _FirstPass(output, keep)
+    first = _FirstPass(script, output, keep)
+    del sys.path[: not sys.flags.safe_path]  # Python put the folder of the command there.
     try:
         patches.hold(
             first,
@@ -94,7 +75,7 @@ def trace_script(script: Path, arguments: list[str], output: Path, keep: str) ->
             Wrap(torch.Tensor, "backward", first.backward),
             Wrap(torch.autograd, "backward", first.backward),
         )
-        run_script(script, arguments)
+        script.run()
     except SystemExit:
         first.finish(None, None)
         raise
@@ -107,7 +88,7 @@ def trace_script(script: Path, arguments: list[str], output: Path, keep: str) ->
         patches.release(first)
     if first.trace is None:
         print(
-            f"tracelab: {script} called no module with parameters, so there is no trace.",
+            f"tracelab: {script.name} called no module with parameters, so there is no trace.",
             file=sys.stderr,
         )
     return int(first.trace is None)

@@ -1,0 +1,58 @@
+"""The process in which `tracelab check` runs a script, and its verdict."""
+
+from __future__ import annotations
+
+import signal
+import traceback
+from collections import Counter
+from typing import Any, NoReturn
+
+from tracelab.analysis.describe import count_text
+from tracelab.checks.registry import checked_text
+from tracelab.config import settings
+from tracelab.scripts.as_main import Script
+from tracelab.scripts.first_steps import FirstSteps
+from tracelab.scripts.guarded import Verdict, finish, guard_files
+
+
+def main(
+    address: str, script: str, arguments: list[str], updates: int, options: dict[str, Any]
+) -> None:
+    def stop(first: FirstSteps) -> NoReturn:
+        try:
+            first.end()
+            verdict = verdict_of(first)
+        except BaseException:
+            traceback.print_exc()
+            verdict = Verdict(2, problem="the check failed. This is no fault of your script.")
+        finish(address, verdict)
+
+    for name, value in options.items():
+        setattr(settings, name, value)
+    guard_files(address)
+    FirstSteps(Script(script, arguments), updates, stop).run()
+
+
+def verdict_of(first: FirstSteps) -> Verdict:
+    trace, script = first.trace, first.script.name
+    findings = [f for f in trace.findings if f.kind != "empty"] if trace else []
+    lines = [f"\n{finding}" for finding in findings]
+    counts = Counter(finding.severity for finding in findings)
+    found = [count_text(counts[each], each) for each in ("error", "warning") if counts[each]]
+    steps = len(trace.steps) if trace else 0
+    if found:
+        where = f"{count_text(steps, 'step')} of {script}" if steps else script
+        lines.append(f"\ntracelab: {' and '.join(found)} in {where}.")
+        return Verdict(1, "\n".join(lines))
+    if trace and steps and first.error is None:
+        lines.append(f"\ntracelab: nothing wrong found in {script}. {checked_text(trace._run)}")
+        return Verdict(0, "\n".join(lines))
+    if isinstance(first.error, SystemExit):
+        problem = f"{script} exited with {first.error.code!r} before its steps were checked."
+    elif isinstance(first.error, KeyboardInterrupt):
+        return Verdict(128 + signal.SIGINT, problem=f"the check of {script} was stopped.")
+    elif first.error:
+        problem = f"{script} failed before it began to train."
+    else:
+        problem = f"{script} never trained: it ran no backward pass and no update in this process."
+    return Verdict(2, "\n".join(lines), problem)
