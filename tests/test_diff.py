@@ -251,6 +251,11 @@ def test_a_replaced_layer_is_blamed_also_between_two_precisions(model, is_half, 
     assert first(tracelab.trace(model, X), b, match=match) == ("op", "1", "1")
 
 
+def test_another_last_op(model):
+    diff = tracelab.trace(model, X).diff(tracelab.trace(nn.Sequential(*model[:4], nn.ReLU()), X))
+    assert diff.first[1].name == "relu" and "forward passes" not in str(diff)
+
+
 def test_a_harmless_rewrite_does_not_take_the_blame():
     a = tracelab.trace(lambda x: x.square().tanh().exp(), X)
     b = tracelab.trace(lambda x: (x * x).clone().sigmoid().exp(), X)
@@ -288,8 +293,7 @@ def test_statistics_alone_never_say_equal():
 def test_a_large_weight_that_changed_after_the_trace_is_named(match, is_saved, tmp_path):
     model = nn.Sequential(nn.Linear(8, 256), nn.Linear(256, 256), nn.Tanh())
     a = tracelab.trace(model, X)
-    with torch.no_grad():
-        model[1].weight[7] = 0
+    model[1].weight.data[7] = 0
     a = tracelab.load(a.save(tmp_path / "a")) if is_saved else a
     change = a.diff(tracelab.trace(model, X), match=match).first
     assert change.reason == "parameter" and "1.weight" in change.message
