@@ -14,6 +14,7 @@ from tracelab.analysis.attention import attention_of
 from tracelab.analysis.dataflow import Dataflow, leaves
 from tracelab.analysis.describe import dtype_text, module_text, shapes_text, variable_of
 from tracelab.analysis.modules import parameters_of
+from tracelab.compat.torch_internals import unobserved
 from tracelab.config import check_metadata
 from tracelab.display.encoding import for_stdout
 from tracelab.ops.flops import flops_of
@@ -157,6 +158,7 @@ class Value(Handle[ValueRecord]):
         return replace(stats, _shard=shard) if stats and shard else stats
 
     @property
+    @unobserved
     def tensor(self) -> Tensor | None:
         """A copy of its contents at that moment, or None if they were not kept."""
         tensor = self._record.tensor
@@ -165,7 +167,9 @@ class Value(Handle[ValueRecord]):
         if getattr(self._record.contents, "has_moved", False):
             with suppress(RuntimeError):  # A device that is full or has failed cannot take it back.
                 return tensor.to(self._record.device)  # type: ignore[no-any-return]
-        return copy_of(tensor)
+        with suppress(NotImplementedError):  # A subclass need not be able to clone itself.
+            return copy_of(tensor)
+        return None
 
     @property
     def grad(self) -> Value | None:

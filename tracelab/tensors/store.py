@@ -138,11 +138,7 @@ class Store:
             if data.layout != torch.strided or internals.is_wrapper(data):
                 snapshot.seal = seal_of(data)  # Its elements lie in other tensors.
             self._admit(snapshot, data, storage, expendable)
-        elif (
-            storage.sharing is Sharing.BORROWED
-            and self.keep != "all"
-            and data.numel() > BORROW_ABOVE
-        ):
+        elif storage.sharing is Sharing.BORROWED and self.keep != "all":
             self._borrow(snapshot, tensor, storage)
         else:
             self._copy(snapshot)
@@ -153,7 +149,7 @@ class Store:
         with _lock:
             snapshots, storage.snapshots = storage.snapshots, []
             self.nbytes -= storage.charged
-            storage.charged, storage.stream = 0, None
+            storage.charged = 0
             for snapshot in snapshots:
                 self._copy(snapshot)
 
@@ -274,7 +270,10 @@ class Store:
         if offloader and is_plain(data) and data.nbytes > offloader.batch_bytes:
             move_to_host(snapshot)
         elif not snapshot.has_moved:
-            snapshot.data = _compact_copy(data)
+            try:
+                snapshot.data = _compact_copy(data)
+            except NotImplementedError:  # A subclass need not be able to clone itself.
+                snapshot.seal = snapshot.seal or seal_of(data)
             snapshot.stream = offloader and devices.current_stream(data.device)
         snapshot.version, snapshot.is_borrowed = NO_VERSION, False
         if snapshot.data is not None:

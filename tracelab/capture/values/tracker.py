@@ -48,12 +48,13 @@ READS_NODE = frozenset({"grad_fn", "is_leaf", "repr", "format", "register_hook",
 class TrackedStorage(Storage):
     """A storage, with every write that the trace has seen to it."""
 
-    __slots__ = ("open_to", "writes")
+    __slots__ = ("open_to", "tensors", "writes")
 
     def __init__(self, number: int, sharing: Sharing = PRIVATE) -> None:
         self.number, self.sharing, self.snapshots, self.charged = number, sharing, [], 0
         self.is_counted, self.stream = False, None
         self.writes = _NO_WRITES
+        self.tensors: list[int] = []  # The `id` of each that has lived in it.
         # What can write to it unseen: "numpy", or "unknown" for whatever has its address.
         self.open_to: str | None = None
 
@@ -126,7 +127,7 @@ class Tracker:
         if self.transfers.running:
             self.transfers.poll(tensor)
         if entry.writes_seen != len(entry.storage.writes):
-            return self._catch_up(tensor, entry)
+            entry = self._catch_up(tensor, entry)
         if entry.version != NO_VERSION and entry.version != version_of(tensor):
             op = self.add_unseen_op("unseen write", [entry.value], "unknown")
             self.log_write(tensor, entry, op)
@@ -169,6 +170,7 @@ class Tracker:
         )
         if not is_fresh and type(tensor) is not Tensor:
             value.shard = internals.shard_text(tensor)
+        storage.tensors.append(id(tensor))
         entry.storage = storage
         entry.writes_seen = len(storage.writes)
         entry.version = version = NO_VERSION if tensor.is_inference() else version_of(tensor)
@@ -180,7 +182,8 @@ class Tracker:
         else:
             value.contents = self.store.hold(tensor, storage, version)
             if storage.open_to:
-                self._open(tensor, entry, storage.open_to)
+                self._keep_checksum(tensor, entry)
+                self.store.preserve(storage)
         self.entries[id(tensor)] = entry  # Only now, so that Ctrl-C leaves no half-made entry.
         return entry
 
@@ -190,13 +193,14 @@ class Tracker:
         storage = self.storages.get(address) if address is not None else None
         if storage is None or storage.sharing is PRIVATE:
             is_large_weight = role != "input" and tensor.numel() > BORROW_ABOVE
-            sharing = Sharing.BORROWED if is_large_weight else Sharing.EXPOSED
+            is_borrowed = is_large_weight and self.store.keep != "all"
+            sharing = Sharing.BORROWED if is_borrowed else Sharing.EXPOSED
             storage = self.storages[address] = TrackedStorage(len(self.run.values), sharing)
         with internals.no_transforms():
             entry = self.add(tensor, None, storage)
         is_dense = address is not None and not internals.is_wrapper(tensor)
         if is_dense and tensor.is_cpu and not tensor.untyped_storage().resizable():
-            self._open(tensor, entry, "numpy")  # torch fixes the size of what an array shares.
+            self._open(storage, "numpy")  # torch fixes the size of what an array shares.
         entry.value.role, entry.value.name = role, name
         self.externals[entry.value.index] = tensor
         return entry
@@ -309,6 +313,7 @@ class Tracker:
             base = id(base_of(tensor) if is_view(tensor) else tensor)
         layout = NOWHERE if has_tag(op, Tag.REBINDS) else layout_of(tensor)
         entry.storage.log(LoggedWrite(op.index, layout, base))
+        entry.storage.stream = None  # From now on it is the stream of this write.
         op.writes += (entry.storage.number,)
         for other in self._same_counter.get(entry.storage, ()):
             if other is not entry.storage:  # Its version changes, but none of its elements.
@@ -318,17 +323,15 @@ class Tracker:
 
     def expose(self, entry: Entry) -> None:
         """From now on another library can write to this memory."""
-        if (tensor := entry()) is not None:
-            self._open(tensor, entry, "numpy")
+        self._open(entry.storage, "numpy")
         if entry.storage.sharing is PRIVATE:
             entry.storage.sharing = Sharing.EXPOSED
 
     @internals.unobserved
     def note_pointer(self, tensor: Tensor) -> None:
         """The code has the address of a tensor's memory, as it needs to launch a Triton kernel."""
-        entry = self.find(tensor)
-        if entry and entry.storage.open_to is None and not internals.is_wrapped(tensor):
-            self._open(tensor, entry, "unknown")
+        if entry := self.find(tensor):
+            self._open(entry.storage, "unknown")
 
     def note_node_read(self, tensor: Tensor) -> None:
         """The code has asked for a tensor's `grad_fn`, or has printed it."""
@@ -380,27 +383,26 @@ class Tracker:
             and (tensor := entry()) is not None
         ]
 
-    def _open(self, tensor: Tensor, entry: Entry, writer: str) -> None:
+    def _open(self, storage: TrackedStorage, writer: str) -> None:
         """Prepare for writes that nothing announces: copy now, and compare at each later use."""
-        storage = entry.storage
-        if storage.sharing is Sharing.BORROWED:  # A large weight has its seal.
+        if storage.open_to or storage.sharing is Sharing.BORROWED:  # A large weight has its seal.
             return
         storage.open_to = writer
-        if entry.value.contents and entry.writes_seen == len(storage.writes):
-            wait_for(storage.stream, tensor.device)
-            if entry.value.original not in self._checksums:
-                self._checksums[entry.value.original] = checksum(tensor)
+        for entry in map(self.entries.get, set(storage.tensors)):
+            if entry and entry.storage is storage and (tensor := entry()) is not None:
+                self._keep_checksum(tensor, entry)
         self.store.preserve(storage)
 
+    def _keep_checksum(self, tensor: Tensor, entry: Entry) -> None:
+        if entry.value.contents:
+            wait_for(entry.storage.stream, tensor.device)
+            self._checksums[entry.value.original] = checksum(tensor)
+
     def _has_other_contents(self, tensor: Tensor, entry: Entry) -> bool:
-        value = entry.value.original
-        if value not in self._checksums:  # Another view of its storage was handed out.
-            kept = value.contents.current() if isinstance(value.contents, Snapshot) else None
-            if kept is None:
-                return False
-            self._checksums[value] = checksum(kept)
+        if (before := self._checksums.get(entry.value.original)) is None:
+            return False
         wait_for(entry.storage.stream, tensor.device)
-        return not are_equal([(self._checksums[value], checksum(tensor))])[0]
+        return not are_equal([(before, checksum(tensor))])[0]
 
     @internals.unobserved
     def _note_container(self, tensor: Tensor, storage: TrackedStorage) -> None:

@@ -18,7 +18,7 @@ from tracelab.records import OpRecord
 from tracelab.tensors.checksums import are_equal, checksum
 from tracelab.tensors.devices import wait_for
 from tracelab.tensors.layouts import NO_VERSION
-from tracelab.tensors.store import BORROW_ABOVE, PRIVATE, Sharing
+from tracelab.tensors.store import PRIVATE, Sharing
 
 
 class Write(NamedTuple):
@@ -44,14 +44,10 @@ def find_writes(origins: Origins, info: OpInfo, args: Args, kwargs: Kwargs) -> l
 def _possible_write(origins: Origins, tensor: Tensor) -> Write:
     entry = origins.entry(tensor)
     # A large weight has its seal. To read it twice more at each call would cost too much.
-    if entry.value.contents is None or _is_large_weight(tensor, entry):
+    if entry.value.contents is None or entry.storage.sharing is Sharing.BORROWED:
         return Write(tensor, entry, False)
     wait_for(entry.storage.stream, tensor.device)
     return Write(tensor, entry, False, checksum(tensor))
-
-
-def _is_large_weight(tensor: Tensor, entry: Entry) -> bool:
-    return entry.storage.sharing is Sharing.BORROWED and tensor.numel() > BORROW_ABOVE
 
 
 def those_made(writes: list[Write]) -> list[Write]:
