@@ -73,7 +73,7 @@ def as_statistics(function):
 
 def as_sparse(x):
     places = torch.arange(x.shape[1])[None]
-    torch.sparse_coo_tensor(places, x[0], is_coalesced=True).neg_()
+    torch.sparse_coo_tensor(places, x[0], x[0].shape, is_coalesced=True).neg_()
 
 
 def unseen(x):
@@ -399,8 +399,8 @@ def test_gradients_are_summed_in_the_same_order_after_writes_through_views(seed)
 
 @pytest.mark.parametrize("seed", range(6))
 def test_a_watch_sums_them_in_the_same_order_too(seed):
-    weights = []
-    for is_watched in (False, True):
+    runs = {False: [], True: []}
+    for is_watched, grads in runs.items():
         torch.manual_seed(0)
         model = nn.Linear(4, 4)
         optimizer = torch.optim.SGD(model.parameters(), 1e-4)
@@ -409,8 +409,8 @@ def test_a_watch_sums_them_in_the_same_order_too(seed):
                 optimizer.zero_grad()
                 sums_after_writes(seed, model(torch.randn(64, 4)))[0].backward()
                 optimizer.step()
-        weights.append([model.weight.detach(), model.weight.grad])
-    assert_bit_equal(*weights)
+                grads.append(model.weight.grad)
+    assert_bit_equal(*runs.values())
 
 
 class Log(TorchDispatchMode):

@@ -4,15 +4,19 @@ import copy
 import gc
 import subprocess
 import sys
+from pathlib import Path
 
 import accelerate
 import pytest
 import torch
+import torchgen
+import yaml
 from backend import NO_LIMIT, device, random_states
 from torch import nn
 from torch.nn import functional as F
 
 import tracelab
+from tracelab.tensors.checksums import checksum
 
 
 @pytest.fixture(autouse=True)
@@ -20,6 +24,7 @@ def fresh_device():
     yield
     device.set_byte_limit(NO_LIMIT)
     device.set_failed(False)
+    device.set_float64(True)
     tracelab.clear()
     gc.collect()
 
@@ -224,3 +229,68 @@ def test_what_the_code_lets_go_of_leaves_the_device(run, home):
     model, x = mlp(256, 12).to(home), torch.randn(256, 256).to("sim")
     eager = peak_of(lambda: run(model, x))
     assert peak_of(lambda: tracelab.trace(run, (model, x), backward=False)) < 1.25 * eager
+
+
+def test_a_checksum_is_the_same_on_every_device():
+    x = torch.randn(301, 127)
+    assert checksum(x.to("sim:1")).device == torch.device("sim:1")
+    assert checksum(x.to("sim")).cpu() == checksum(x)
+
+
+def test_weights_are_sealed_and_verified_with_no_transfer_for_each(tmp_path):
+    model, x = mlp(160, 40).to("sim"), torch.randn(1, 160).to("sim")
+    device.take_reads_to_host()
+    t = tracelab.trace(model, x, backward=False)
+    model[2].weight.data[7].zero_()
+    t.save(tmp_path / "run", tensors=False)
+    assert device.take_reads_to_host() < 20
+    kept = [t[path].parameters["weight"].tensor is not None for path in "024"]
+    assert kept == [True, False, True]
+
+
+def kernels_of_mps():
+    """The ops that MPS can run, by torch's own table."""
+    path = Path(torchgen.__file__).parent / "packaged/ATen/native/native_functions.yaml"
+    rows = {r["func"].partition("(")[0]: r for r in yaml.load(path.read_text(), yaml.CSafeLoader)}
+
+    def has_kernel(row):
+        keys = " ".join(row.get("dispatch", {})).replace(",", " ").split()
+        if "MPS" in keys or any(key.startswith("Composite") for key in keys):
+            return True
+        return (
+            has_kernel(rows[row["structured_delegate"]]) if "structured_delegate" in row else False
+        )
+
+    return {f"aten::{name}" for name, row in rows.items() if has_kernel(row)}
+
+
+def test_tracelab_needs_no_float64_and_no_op_that_mps_lacks(tmp_path):
+    model, x = mlp(600, 2).to("sim"), torch.randn(8, 600).to("sim")
+    optimizer = torch.optim.Adam(model.parameters())
+    labels = torch.arange(8).to("sim")
+
+    def train(steps=1):
+        for step in range(steps):
+            optimizer.zero_grad()
+            (F.cross_entropy(model(x), labels) / (2 - step)).backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+
+    device.set_float64(False)
+    device.take_kernels()
+    train()
+    own = set(device.take_kernels().split())
+    first, second = tracelab.trace(model, x, diagnose=True), tracelab.trace(model, x + 1)
+    assert first.diff(second).first.reason == "input"
+    assert str(first.diff(second, match="values"))
+    assert first["0"].parameters["weight"].stats.norm > 0
+    first.sweep([first["1"]], 0.0, torch.sum)
+    first.rerun({first["1"]: torch.neg}).to_html(tmp_path / "run.html")
+    with tracelab.record() as t:
+        train()
+    assert t.steps[0].updates and t.save(tmp_path / "run")
+    with tracelab.watch(model, every=1) as w:
+        train(3)
+    assert w.failure_step == 2 and w.history["0"]["update_ratio"][0] > 0
+    used = {name.decode() for name in set(device.take_kernels().split()) - own}
+    assert "aten::index_select" in used and used - kernels_of_mps() == set()

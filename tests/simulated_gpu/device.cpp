@@ -13,6 +13,10 @@
 #include <torch/library.h>
 
 #include <atomic>
+#include <map>
+#include <mutex>
+#include <set>
+#include <vector>
 
 namespace {
 
@@ -27,12 +31,27 @@ constexpr c10::DispatchKeySet kKeys(c10::DispatchKey::PrivateUse1);
 constexpr size_t kHeader = 64;  // Each block begins with its size, and stays aligned.
 
 std::atomic<int64_t> bytes_in_use{0}, peak_bytes{0}, byte_limit{INT64_MAX}, reads_to_host{0};
-std::atomic<bool> has_failed{false};
+std::atomic<bool> has_failed{false}, has_float64{true}, is_capturing{false}, is_on_side_stream{false};
 thread_local c10::DeviceIndex current_index = 0;
 thread_local int fallback_depth = 0;  // The fallback's own copies would be no reads on a real device.
 
+std::mutex books;  // Guards the next three.
+std::set<std::string> kernels;  // The ops that have run.
+std::set<char*> side_blocks;  // The memory that was allocated on the side stream.
+std::map<char*, std::vector<char>> withheld;  // What the side stream has yet to write there.
+
 void raise_if_failed() {
   TORCH_CHECK(!has_failed, "CUDA error: device-side assert triggered");
+}
+
+void count_read_to_host() {
+  TORCH_CHECK(!is_capturing, "CUDA error: operation not permitted when stream is capturing");
+  reads_to_host++;
+}
+
+void check_dtype(optional<at::ScalarType> dtype) {
+  TORCH_CHECK_TYPE(has_float64 || (dtype != at::kDouble && dtype != at::kComplexDouble),
+                   "Cannot convert a tensor to float64, as the device doesn't support float64");
 }
 
 struct CountingAllocator : c10::DeviceAllocator {
@@ -48,10 +67,19 @@ struct CountingAllocator : c10::DeviceAllocator {
     auto* block = static_cast<char*>(aligned_alloc(kHeader, (size / kHeader + 2) * kHeader));
     *reinterpret_cast<int64_t*>(block) = size;
     peak_bytes = std::max(peak_bytes.load(), bytes_in_use += size);
+    if (is_on_side_stream) {
+      std::lock_guard lock(books);
+      side_blocks.insert(block);
+    }
     return {block + kHeader, block, &release, Device(kType, current_index)};
   }
   static void release(void* block) {
     bytes_in_use -= *static_cast<int64_t*>(block);
+    {
+      std::lock_guard lock(books);
+      side_blocks.erase(static_cast<char*>(block));
+      withheld.erase(static_cast<char*>(block));
+    }
     free(block);
   }
   void copy_data(void* target, const void* source, size_t size) const override {
@@ -59,7 +87,7 @@ struct CountingAllocator : c10::DeviceAllocator {
   }
 } allocator;
 
-// All work is done by the time that an op returns, so streams and events have nothing to do.
+// Autograd sees one stream, on which all work is done by the time that an op returns.
 struct Guard : c10::impl::DeviceGuardImplInterface {
   c10::DeviceType type() const override { return kType; }
   c10::DeviceIndex deviceCount() const noexcept override { return 2; }
@@ -92,12 +120,14 @@ struct Hooks : at::PrivateUse1HooksInterface {
 
 Tensor empty(IntArrayRef sizes, optional<at::ScalarType> dtype, optional<at::Layout>,
              optional<Device> device, optional<bool>, optional<at::MemoryFormat> format) {
+  check_dtype(dtype);
   c10::OptionalDeviceGuard guard(device);
   return Tensor(at::detail::empty_generic(sizes, &allocator, kKeys, c10::dtype_or_default(dtype), format));
 }
 
 Tensor empty_strided(IntArrayRef sizes, IntArrayRef strides, optional<at::ScalarType> dtype,
                      optional<at::Layout>, optional<Device> device, optional<bool>) {
+  check_dtype(dtype);
   c10::OptionalDeviceGuard guard(device);
   return Tensor(at::detail::empty_strided_generic(sizes, strides, &allocator, kKeys, c10::dtype_or_default(dtype)));
 }
@@ -121,7 +151,7 @@ Tensor on_host(const Tensor& tensor) {
 
 Tensor copy(const Tensor& source, const Tensor& target, bool) {
   raise_if_failed();
-  if (target.is_cpu() && !fallback_depth) reads_to_host++;
+  if (target.is_cpu() && !fallback_depth) count_read_to_host();
   if (target.numel()) on_host(target).copy_(on_host(source));
   return target;
 }
@@ -132,12 +162,16 @@ Tensor resize_and_copy(const Tensor& source, const Tensor& target) {
 
 at::Scalar item(const Tensor& tensor) {
   raise_if_failed();
-  reads_to_host++;
+  count_read_to_host();
   return on_host(tensor).item();
 }
 
 void run_on_cpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   raise_if_failed();
+  {
+    std::lock_guard lock(books);
+    kernels.insert(c10::toString(op.operator_name()));
+  }
   struct Scope {
     Scope() { fallback_depth++; }
     ~Scope() { fallback_depth--; }
@@ -178,4 +212,33 @@ int64_t take_peak_bytes() { return peak_bytes.exchange(bytes_in_use); }
 int64_t take_reads_to_host() { return reads_to_host.exchange(0); }
 void set_byte_limit(int64_t limit) { byte_limit = limit; }
 void set_failed(int64_t failed) { has_failed = failed; }
+void set_float64(int64_t has) { has_float64 = has; }
+void set_capturing(int64_t capturing) { is_capturing = capturing; }
+
+const char* take_kernels() {
+  static std::string names;
+  std::lock_guard lock(books);
+  names.clear();
+  for (const auto& name : std::exchange(kernels, {})) names += name + " ";
+  return names.c_str();
+}
+
+// The side stream is as slow as it may be: until somebody waits for it, what it made reads as NaN.
+void wait_for_side_stream() {
+  std::lock_guard lock(books);
+  for (auto& [block, bytes] : std::exchange(withheld, {})) memcpy(block + kHeader, bytes.data(), bytes.size());
+}
+void enter_side_stream() {
+  wait_for_side_stream();
+  is_on_side_stream = true;
+}
+void leave_side_stream() {
+  is_on_side_stream = false;
+  std::lock_guard lock(books);
+  for (char* block : std::exchange(side_blocks, {})) {
+    size_t size = *reinterpret_cast<int64_t*>(block);
+    withheld[block].assign(block + kHeader, block + kHeader + size);
+    memset(block + kHeader, 0xff, size);
+  }
+}
 }

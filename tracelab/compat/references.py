@@ -37,6 +37,8 @@ def is_held_by_python(reference: weakref.ref[Tensor]) -> bool:
 
 def is_memory_shared(aliases: list[Tensor]) -> bool:
     """Whether anything but these tensors, which share a storage, has a hold on that storage."""
+    if not hasattr(_C, "_storage_Use_Count"):  # torch 2.6 has it only in builds for CUDA.
+        return True
     try:
         holders: int = _C._storage_Use_Count(storage_address(aliases[0]))
     except RuntimeError:  # A sparse tensor has no storage.

@@ -446,6 +446,20 @@ def is_sharded(tensor: Tensor) -> bool:
     return hasattr(tensor, "_local_tensor")
 
 
+def on_shards(function: Callable[..., Tensor], *tensors: Any) -> Tensor | None:
+    """Apply a linear function to tensors, or to the shards of DTensors, which may else communicate.
+
+    None if their shards do not match.
+    """
+    if not any(map(is_sharded, tensors)):
+        return function(*tensors)
+    first = tensors[0]
+    if not all(is_sharded(t) and t.placements == first.placements for t in tensors):
+        return None
+    local = function(*(tensor._local_tensor.detach() for tensor in tensors))
+    return type(first)(local, first._spec, requires_grad=False)  # type: ignore[no-any-return]
+
+
 def shard_text(tensor: Any) -> str | None:
     """Which part of a DTensor this rank has. None if it has all of it, or it is no DTensor."""
     if not is_sharded(tensor):
@@ -582,6 +596,12 @@ SET_DEFAULT_GROUP = "_update_default_pg"  # In `distributed_c10d`. `init_process
 # The starts of qualified names: of `dist.all_reduce` and its like, and of functional collectives.
 COLLECTIVE_FUNCTIONS = "torch.distributed.distributed_c10d."
 COLLECTIVE_OPERATORS = ("_c10d_functional.", "_c10d_functional_autograd.", "c10d_functional.")
+
+
+def is_arriving(tensor: Tensor) -> bool:
+    """Whether it holds the result of a functional collective that nobody has waited for."""
+    inner: Any = getattr(tensor, "_local_tensor", tensor)
+    return type(inner).__name__ == "AsyncCollectiveTensor" and not inner.completed
 
 
 def are_functional_collectives_done() -> bool:

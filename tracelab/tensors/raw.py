@@ -10,6 +10,8 @@ import re
 import torch
 from torch import Tensor
 
+from tracelab.compat.torch_internals import is_sharded, on_shards
+
 RAW_DTYPES = frozenset(
     dtype
     for name, dtype in vars(torch).items()
@@ -30,7 +32,9 @@ def as_bytes(tensor: Tensor) -> Tensor:
 
 
 def copy_of(tensor: Tensor) -> Tensor:
-    """`clone()`, for any dtype."""
+    """`clone()`, for any dtype, and with no collective for a DTensor."""
+    if is_sharded(tensor) and (copy := on_shards(copy_of, tensor)) is not None:
+        return copy
     if tensor.dtype in RAW_DTYPES:
         return as_integers(tensor).clone().view(tensor.dtype)
     return tensor.clone()

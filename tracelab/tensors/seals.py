@@ -5,9 +5,9 @@ A version counter misses writes through `.data`, NumPy or a pointer, and those o
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -27,22 +27,24 @@ class Seal(NamedTuple):
 Memo = dict[Any, tuple[Tensor, Tensor]]  # The tensor is held so that its address is not reused.
 
 
-class _Reading(threading.local):
-    memo: Memo | None = None
+class _Reading(NamedTuple):
+    """What is known within `reading_once`."""
+
+    memo: Memo
+    verdicts: dict[int, tuple[Seal, bool]]  # By the seal's `id`.
 
 
-_reading = _Reading()
+_reading: ContextVar[_Reading | None] = ContextVar("reading", default=None)
 
 
 @contextmanager
 def reading_once() -> Iterator[None]:
-    """Within this block each tensor is read for one checksum only. Nothing may write to them."""
-    outer = _reading.memo
+    """Within this block each tensor is verified once. Nothing may write to them meanwhile."""
+    token = _reading.set(_reading.get() or _Reading({}, {}))
     try:
-        _reading.memo = {} if outer is None else outer
         yield
     finally:
-        _reading.memo = outer
+        _reading.reset(token)
 
 
 @unobserved
@@ -55,8 +57,12 @@ def seal_of(tensor: Tensor, memo: Memo | None = None) -> Seal:
 @unobserved
 def are_intact(sealed: Sequence[tuple[Tensor, Seal]]) -> list[bool]:
     """With one transfer from each device."""
-    memo = {} if _reading.memo is None else _reading.memo
-    return are_equal([(_checksum(data, s.strides, memo), s.checksum) for data, s in sealed])
+    memo, verdicts = _reading.get() or _Reading({}, {})
+    if new := [(data, seal) for data, seal in sealed if id(seal) not in verdicts]:
+        pairs = [(_checksum(data, seal.strides, memo), seal.checksum) for data, seal in new]
+        for (_, seal), is_intact in zip(new, are_equal(pairs), strict=True):
+            verdicts[id(seal)] = seal, is_intact
+    return [verdicts[id(seal)][1] for _, seal in sealed]
 
 
 @unobserved

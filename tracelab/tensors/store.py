@@ -61,6 +61,12 @@ class Storage:
         self.stream: devices.Stream | None = None  # The one that last wrote to it.
 
 
+class _Copy(Storage):
+    """Memory that the store has made itself, and that nobody else knows of."""
+
+    __slots__ = ()
+
+
 class _Loan(NamedTuple):
     """A large weight, of which the store has an alias and no copy."""
 
@@ -158,21 +164,31 @@ class Store:
         """No write is announced any more. Copy or seal all memory that anybody else has a hold on.
 
         Often that is only autograd, but an alias, a storage object or a `.grad` looks the same.
+        What is on an accelerator needs neither, since it is about to move to the host.
         """
         memo: Memo = {}
         with _lock:
             for storage in [*self.storages, *self.expendable] if storages is None else storages:
-                snapshots = storage.snapshots
-                aliases = [s.data for s in snapshots if s.data is not None and not s.has_moved]
-                if not aliases or not is_memory_shared(aliases):
+                if isinstance(storage, _Copy):
                     continue
-                if storage.charged <= _COPY_UP_TO:
-                    self.preserve(storage)
+                aliases = {s: s.data for s in storage.snapshots if s.data is not None}
+                aliases = {
+                    s: data for s, data in aliases.items() if data.is_cpu and not s.has_moved
+                }
+                if not aliases or not is_memory_shared(list(aliases.values())):
                     continue
-                for snapshot in snapshots:
-                    if not snapshot.has_moved and snapshot.seal is None:
-                        data = snapshot.unverified()
-                        snapshot.seal = None if data is None else seal_of(data, memo)
+                is_small = storage.charged <= _COPY_UP_TO
+                for snapshot in aliases:
+                    if snapshot.seal is not None or (data := snapshot.unverified()) is None:
+                        continue
+                    if not is_small:
+                        snapshot.seal = seal_of(data, memo)
+                        continue
+                    # The copy keeps its storage's place in the queue, and so its age.
+                    snapshot.data, snapshot.version = _compact_copy(data), NO_VERSION
+                    if snapshot is not storage.snapshots[0]:
+                        storage.charged += (size := storage_bytes(snapshot.data))
+                        self.nbytes += size
 
     def can_lend(self, gradient: Tensor) -> bool:
         """Whether a gradient is so large that `.grad` should have its memory, not a copy."""
@@ -277,7 +293,7 @@ class Store:
             snapshot.stream = offloader and devices.current_stream(data.device)
         snapshot.version, snapshot.is_borrowed = NO_VERSION, False
         if snapshot.data is not None:
-            self._admit(snapshot, snapshot.data, Storage(), is_expendable)
+            self._admit(snapshot, snapshot.data, _Copy(), is_expendable)
 
     def _admit(self, snapshot: Snapshot, data: Tensor, storage: Storage, expendable: bool) -> None:
         with _lock:

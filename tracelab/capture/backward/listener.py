@@ -24,6 +24,7 @@ from tracelab.capture.observers import PassObserver
 from tracelab.capture.writer import Writer
 from tracelab.compat import torch_internals as internals
 from tracelab.records import Failure, PassRecord, ValueRecord
+from tracelab.tensors.raw import copy_of
 
 
 class _Running(NamedTuple):
@@ -159,7 +160,7 @@ class Listener:
     def _copy_incoming(self, note: NodeNote, incoming: Gradients) -> None:
         if not _is_batched(incoming) and (current := self.current_pass()):
             current.untouched[note] = tuple(
-                g if g is None else g.detach().clone() for g in incoming
+                g if g is None else copy_of(g.detach()) for g in incoming
             )
 
     def _hook_outside(self, node: Node, note: NodeNote) -> None:

@@ -16,9 +16,10 @@ import torch
 from torch import Tensor
 
 from tracelab.capture.backward.graph import LATER, OUTSIDE, Bypass, Edge, NodeNote
-from tracelab.compat.torch_internals import shard_text
+from tracelab.compat.torch_internals import is_sharded, on_shards, shard_text, stored_elements
 from tracelab.records import NodeRecord, PassRecord, Run, ValueRecord
 from tracelab.tensors.layouts import address_of, read_view, shape_of, version_or_none
+from tracelab.tensors.raw import copy_of
 from tracelab.tensors.stats import has_nonzero
 from tracelab.tensors.store import Sharing, Storage, Store
 
@@ -109,7 +110,7 @@ class Pass:
             node.outgoing.append(gradient.value)
             if edge.is_exposed:
                 self.store.preserve(gradient.storage)
-                gradient = gradient._replace(tensor=grad.detach().clone())
+                gradient = gradient._replace(tensor=copy_of(grad.detach()))
             if edge.op == OUTSIDE and self._can_lend(grad):
                 # While we hold this very object, autograd would copy it to make `.grad`.
                 gradient = gradient._replace(tensor=grad.detach())
@@ -186,7 +187,7 @@ class Pass:
     def _total(self, edge: Edge, seen: Tensor | None, arrivals: Arrivals) -> Gradient | None:
         direct = [each.gradient for each in arrivals.direct]
         if seen is not None and edge.is_exposed:
-            direct = [self._keep(seen.detach().clone(), (), expendable=edge.op == OUTSIDE)]
+            direct = [self._keep(copy_of(seen.detach()), (), expendable=edge.op == OUTSIDE)]
         elif seen is not None:
             is_leaf = edge.op == OUTSIDE
             direct = [self._keep_leaf_total(seen, direct) if is_leaf else self._keep(seen, direct)]
@@ -199,7 +200,7 @@ class Pass:
             total = direct[0]
         else:
             is_safe = is_lent or any(each.tensor is seen for each in direct)
-            total = self._keep(seen if is_safe else seen.detach().clone(), direct, expendable=True)
+            total = self._keep(seen if is_safe else copy_of(seen.detach()), direct, expendable=True)
         if is_lent and self.record.kind != "probe":
             self.store.lend(total.storage)
         return total
@@ -288,10 +289,11 @@ class Pass:
         if len(inside) == len(contributions) or 0 in total.value.shape:
             return total
         gradients = [each.gradient for each in contributions]
-        if _are_equal(_add_up(gradients), total.tensor):
+        if (whole := _add_up(gradients)) is not None and _are_equal(whole, total.tensor):
             return self._sum([gradients[i] for i in inside], edge)
         earlier = _add_up([each for i, each in enumerate(gradients) if i not in inside])
-        return self._keep(total.tensor.detach() - earlier, ())
+        rest = None if earlier is None else on_shards(torch.sub, total.tensor.detach(), earlier)
+        return None if rest is None else self._keep(rest, ())
 
     def _recover_view(self, view: Bypass, base_total: Tensor) -> None:
         edge = view.edge
@@ -301,7 +303,8 @@ class Pass:
     def _sum(self, gradients: list[Gradient], edge: Edge) -> Gradient | None:
         if len(gradients) < 2:
             return gradients[0] if gradients else None
-        return self._keep(_add_up(gradients), (), expendable=edge.op == OUTSIDE)
+        total = _add_up(gradients)
+        return None if total is None else self._keep(total, (), expendable=edge.op == OUTSIDE)
 
     def _keep(
         self, grad: Tensor, near: Iterable[Gradient | None], expendable: bool = False
@@ -338,12 +341,14 @@ def _part_of(base_gradient: Tensor | None, bypass: Bypass) -> Tensor:
     return read_view(base_gradient, bypass.base, bypass.edge.layout)
 
 
-def _add_up(gradients: list[Gradient]) -> Tensor:
+def _add_up(gradients: list[Gradient]) -> Tensor | None:
     """torch can add a sparse tensor to a dense one, but not the other way round."""
-    first, *rest = sorted((each.tensor.detach() for each in gradients), key=lambda t: t.is_sparse)
-    return sum(rest, first)
+    tensors = sorted((each.tensor.detach() for each in gradients), key=lambda t: t.is_sparse)
+    return on_shards(lambda first, *rest: sum(rest, first), *tensors)
 
 
 def _are_equal(a: Tensor, b: Tensor) -> bool:
+    if is_sharded(a) and is_sharded(b):
+        return _are_equal(stored_elements(a), stored_elements(b))
     plain = a.layout == b.layout == torch.strided and not a.is_meta and not a.is_nested
     return plain and bool(((a == b) | (a.isnan() & b.isnan())).all())

@@ -406,6 +406,7 @@ class Tracker:
 
     @internals.unobserved
     def _note_container(self, tensor: Tensor, storage: TrackedStorage) -> None:
+        self.transfers.note_subclass(tensor)
         for part in internals.plain_parts(tensor):
             containers = self._containers.setdefault(address_of(part), [])
             containers += [] if storage in containers[-1:] else [storage]

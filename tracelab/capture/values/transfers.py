@@ -61,6 +61,12 @@ class Transfers:
             if is_functional and not transfer.is_functional:
                 self._finish_if_done(address)
 
+    def note_subclass(self, tensor: Tensor) -> None:
+        """A DTensor starts its collectives inside its own ops, where they do not show."""
+        if internals.is_arriving(tensor) and not internals.are_functional_collectives_done():
+            for address in _addresses(tensor):
+                self.running.setdefault(address, _Transfer()).is_functional = True
+
     @unobserved
     def postpone(self, tensor: Tensor, entry: Tracked) -> bool:
         """If the tensor is being filled, let its new value wait for that."""
@@ -70,6 +76,9 @@ class Transfers:
             entry.value.contents = Snapshot(None, NO_VERSION, _UNFINISHED)
             entry.version = NO_VERSION  # The backend's own thread may bump it.
         return transfer is not None
+
+    def is_filling(self, tensor: Tensor) -> bool:
+        return bool(self.running) and not self.running.keys().isdisjoint(_addresses(tensor))
 
     def note_wait(self, work: Any) -> None:
         """On a GPU it may still be running, but all that is queued from now on comes after it."""
