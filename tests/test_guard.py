@@ -246,6 +246,7 @@ WITH_WORKER = """
         ("kernel", "script", signal.SIGKILL, 2),
         ("kernel", "command", signal.SIGKILL, -9),
         ("kernel", "group", signal.SIGKILL, -9),
+        ("kernel", "supervisor", signal.SIGKILL, 137),
         ("hooks", "group", signal.SIGKILL, -9),
         ("hooks", "supervisor", signal.SIGKILL, 137),
     ],

@@ -9,6 +9,7 @@ import select
 import signal
 import struct
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from typing import NamedTuple
 
 # For each machine: its AUDIT_ARCH, and the number of the system call `seccomp`.
@@ -22,6 +23,7 @@ _X32_CALLS = 0x40000000
 _SET_MODE_FILTER = 1
 _TSYNC, _NEW_LISTENER, _TSYNC_ESRCH, _WAIT_KILLABLE_RECV = 1, 8, 16, 32
 _RECEIVE, _SEND, _CONTINUE = 0xC0502100, 0xC0182101, 1
+_SET_FLAGS, _SYNC_WAKE_UP = 0x40082104, 1
 _NOTIFICATION, _RESPONSE = struct.Struct("QIIiIQ6Q"), struct.Struct("QqiI")
 
 _IN_CLOSE_WRITE, _IN_OPEN, _IN_MOVED_TO, _IN_EXCL_UNLINK = 0x8, 0x20, 0x80, 0x4000000
@@ -92,6 +94,8 @@ class Listener:
 
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
+        with suppress(OSError):  # Since Linux 6.6, the caller can hand us its core.
+            _call("ioctl", descriptor, _SET_FLAGS, _SYNC_WAKE_UP)
 
     def __iter__(self) -> Iterator[HeldCall]:
         poll = select.poll()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable
 from contextlib import suppress
 
 import psutil
@@ -11,12 +10,16 @@ import psutil
 from tracelab.scripts.journal import Journal
 
 
-def note_processes(journal: Journal, pids: Iterable[int] = ()) -> None:
-    """Record these and all below this process, so that they are found even as orphans."""
-    for pid in {*pids, *(each.pid for each in psutil.Process().children(recursive=True))}:
-        with suppress(psutil.Error):
-            if (pid, birth := psutil.Process(pid).create_time()) not in journal.processes:
-                journal.add_process(pid, birth)
+def note_process(journal: Journal, pid: int) -> None:
+    """With this record, it is found even if the supervisor is killed."""
+    with suppress(psutil.Error):
+        if (pid, birth := psutil.Process(pid).create_time()) not in journal.processes:
+            journal.add_process(pid, birth)
+
+
+def note_descendants(journal: Journal) -> None:
+    for process in psutil.Process().children(recursive=True):
+        note_process(journal, process.pid)
 
 
 def end_processes(journal: Journal, is_supervisor: bool = False) -> None:

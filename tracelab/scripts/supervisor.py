@@ -25,7 +25,7 @@ from tracelab.scripts.hooks import Change
 from tracelab.scripts.journal import Journal, other_folders
 from tracelab.scripts.other_writers import OtherWrites
 from tracelab.scripts.printing import print_safely, say
-from tracelab.scripts.processes import end_processes, note_processes
+from tracelab.scripts.processes import end_processes, note_descendants, note_process
 from tracelab.scripts.restore import restore
 from tracelab.scripts.saving import Saver
 
@@ -73,7 +73,7 @@ class _Supervisor:
         self._signal = 0
         self._verdict: Verdict | None = None
         self._is_hooked = False
-        self._met: set[int] = set()
+        self._writers: set[int] = set()
         self._refused: set[str] = set()
 
     def run(self, module: str, job: dict[str, Any]) -> int:
@@ -136,7 +136,7 @@ class _Supervisor:
                 try:
                     with suppress(OSError):  # The disk is full, so changes are being refused.
                         self._saver.look(list(self._journal.entries.values()))
-                        note_processes(self._journal)
+                        note_descendants(self._journal)
                 finally:
                     self._lock.release()
                 next_look = start + 20 * (time.monotonic() - start)
@@ -162,22 +162,16 @@ class _Supervisor:
                 if kind == "start":
                     self._start(pid, peer)
                 elif kind == "change":
-                    self._meet(pid)
-                    answer = self._prepare(Change(*content))
+                    answer = self._prepare(pid, Change(*content))
                 else:
                     self._verdict = Verdict(*content)
                     peer.recv_bytes()  # The script waits here to be killed, with its workers.
                 peer.send_bytes(json.dumps(answer).encode())
 
-    def _meet(self, pid: int) -> None:
-        if pid not in self._met:
-            self._met.add(pid)
-            with self._lock, suppress(OSError):
-                note_processes(self._journal, [pid])
-
     def _start(self, pid: int, peer: Any) -> None:
         """Agree with the script's process on who tells of changes: the kernel, or hooks."""
-        self._meet(pid)
+        with self._lock:
+            note_process(self._journal, pid)
         peer.send(syscalls.can_serve(pid))
         self._is_hooked = peer.recv_bytes() == b"hooks"
         if not self._is_hooked:
@@ -186,10 +180,13 @@ class _Supervisor:
                 self._saver.other_writes = OtherWrites()
             threading.Thread(target=syscalls.serve, args=arguments, daemon=True).start()
 
-    def _prepare(self, change: Change) -> int:
+    def _prepare(self, pid: int, change: Change) -> int:
         """0 if the change may go on, or else the errno with which it fails."""
         with self._lock:
             try:
+                if pid not in self._writers and not self._saver.is_closed:
+                    self._writers.add(pid)
+                    note_process(self._journal, pid)
                 self._saver.prepare(change)
             except Exception as error:  # Also after a fault of ours, no file may go unsaved.
                 path = change.paths[0]

@@ -110,16 +110,21 @@ def hold_changes() -> int:
     return linux.install_filter(held, calls.keys() - held.keys())
 
 
-def serve(descriptor: int, prepare: Callable[[Change], int]) -> None:
-    """In the supervisor. `prepare` gives 0 to let a change go on, or else an errno."""
+def serve(descriptor: int, prepare: Callable[[int, Change], int]) -> None:
+    """In the supervisor. `prepare(pid, change)` gives 0 to let it go on, or else an errno."""
     listener, names = linux.Listener(descriptor), _numbers()
     for call in listener:
         try:
-            change = _read_change(names[call.number], call)
+            pid, change = _process_of(call.thread), _read_change(names[call.number], call)
         except OSError as error:  # What cannot be read cannot be saved, so it must not go on.
             listener.answer(call, error.errno or errno.EIO)
         else:
-            listener.answer(call, prepare(change) if change else 0)
+            listener.answer(call, prepare(pid, change) if change else 0)
+
+
+def _process_of(thread: int) -> int:
+    with open(f"/proc/{thread}/status", "rb") as status:
+        return int(status.read().partition(b"\nTgid:")[2].split()[0])
 
 
 def _read_change(name: str, call: linux.HeldCall) -> Change | None:
