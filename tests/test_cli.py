@@ -16,7 +16,7 @@ SCRIPT = """
 import atexit, pickle, sys, torch
 class Own:
     pass
-atexit.register(lambda: print(pickle.dumps(Own()), sys.argv, sys.path, __spec__, __package__))
+atexit.register(lambda: print(pickle.dumps(Own()), sys.argv, sys.path[:3], __spec__, __package__))
 file = __file__
 atexit.register(print, file, sys.modules["__main__"].Own, type(__builtins__))
 torch.manual_seed(0)

@@ -122,7 +122,9 @@ class Saver:
         has_one_name = os.lstat(path).st_nlink <= 2  # The other one is our link.
         spares_a_copy = flags & os.O_TRUNC and status.st_size > BLOCK
         # Only its owner could give a file its old time back.
-        is_borrowed = status.st_size and os.name == "posix" and os.getuid() not in (0, status.st_uid)
+        is_borrowed = (
+            status.st_size and os.name == "posix" and os.getuid() not in (0, status.st_uid)
+        )
         if has_one_name and (spares_a_copy or is_borrowed):
             with suppress(PermissionError):  # The folder is read-only.
                 self._swap(path, entry, flags)
