@@ -16,6 +16,8 @@ from harness import describe_machine, gpt2, medians, peak_megabytes, resnet50, t
 import tracelab
 from tracelab.display.requests import Answers
 from tracelab.display.static import static_picture
+from tracelab.tensors.checksums import checksum
+from tracelab.tensors.store import BORROW_ABOVE
 
 
 def torchlens(model, x):
@@ -79,7 +81,10 @@ def measure(model, x):
     def traced():
         return tracelab.trace(model, x, backward=False)
 
-    forward = medians({"eager": lambda: model(x), "traced": traced}, 9)
+    def checksums():
+        return [checksum(p) for p in model.parameters() if p.numel() > BORROW_ABOVE]
+
+    forward = medians({"eager": lambda: model(x), "traced": traced, "checksums": checksums}, 9)
     inference = medians(
         {"eager": without_grad(lambda: model(x)), "traced": without_grad(traced)}, 5
     )
@@ -100,6 +105,7 @@ def measure(model, x):
     return {
         "eager forward": f"{forward['eager'] * 1e3:.1f} ms",
         "forward": f"{forward['traced'] / forward['eager']:.2f}x",
+        "of which checksums of weights": f"{forward['checksums'] / forward['eager']:.2f}x",
         "forward under no_grad": f"{inference['traced'] / inference['eager']:.2f}x",
         "with a probe": f"{step['probe'] / step['eager']:.2f}x",
         "with your own backward": f"{step['backward'] / step['eager']:.2f}x",

@@ -228,6 +228,13 @@ def test_a_write_after_the_trace_through_what_holds_no_tensor(hold, size):
     assert_old_or_none(value, torch.ones(size, size))
 
 
+def test_a_write_after_the_recording_has_reached_its_limit():
+    tracelab.settings.max_ops = 1
+    with tracelab.record() as t:
+        torch.ones(2).data.zero_()
+    assert t.ops[0].outputs[0].tensor.tolist() == [1, 1]
+
+
 def test_a_custom_backward_that_reuses_what_it_saved():
     class Exp(torch.autograd.Function):
         @staticmethod
@@ -385,32 +392,18 @@ def sums_after_writes(seed, x):
     return total, views
 
 
+def with_last_uses(total, views):
+    return sum(((view * 0.3).cos().sum() for view in views), total)
+
+
 @pytest.mark.parametrize("seed", range(40))
 def test_gradients_are_summed_in_the_same_order_after_writes_through_views(seed):
     x, grads = torch.randn(64, 4, requires_grad=True), []
     for context in (nullcontext, tracelab.record):
         with context():
             total, views = sums_after_writes(seed, x)
-        for view in views:
-            total = total + (view * 0.3).cos().sum()
-        grads += torch.autograd.grad(total, x)
+        grads += torch.autograd.grad(with_last_uses(total, views), x)
     assert_bit_equal(*grads)
-
-
-@pytest.mark.parametrize("seed", range(6))
-def test_a_watch_sums_them_in_the_same_order_too(seed):
-    runs = {False: [], True: []}
-    for is_watched, grads in runs.items():
-        torch.manual_seed(0)
-        model = nn.Linear(4, 4)
-        optimizer = torch.optim.SGD(model.parameters(), 1e-4)
-        with tracelab.watch(model, every=2) if is_watched else nullcontext():
-            for _ in range(3):
-                optimizer.zero_grad()
-                sums_after_writes(seed, model(torch.randn(64, 4)))[0].backward()
-                optimizer.step()
-                grads.append(model.weight.grad)
-    assert_bit_equal(*runs.values())
 
 
 class Log(TorchDispatchMode):

@@ -1,6 +1,8 @@
 """`pytest tests/gpu` needs CUDA. `--device=cpu` and `--device=sim` try the tests themselves."""
 
+import importlib
 import os
+import sys
 
 import pytest
 import torch
@@ -13,12 +15,16 @@ def pytest_addoption(parser):
     parser.addoption("--device", default="cuda", help="cuda, mps, cpu, or sim for the simulation")
 
 
+def pytest_configure(config):
+    """Autograd counts the devices once, at its first pass."""
+    if config.getoption("--device", "cuda") == "sim":
+        sys.path.insert(0, str(config.rootpath / "tests" / "simulated_gpu"))
+        importlib.import_module("backend")
+
+
 @pytest.fixture
 def device(request, monkeypatch):
     name = request.config.getoption("--device", "cuda")
-    if name == "sim":
-        monkeypatch.syspath_prepend(request.config.rootpath / "tests" / "simulated_gpu")
-        import backend  # noqa: F401
     if not torch.get_device_module(name).is_available():
         pytest.skip(f"There is no {name} device.")
     monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)

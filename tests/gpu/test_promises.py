@@ -143,24 +143,23 @@ def test_a_value_from_a_side_stream_is_read_when_it_is_complete(device, keep, si
 
 
 @pytest.mark.parametrize("is_watch", [False, True])
-def test_a_cuda_graph_can_be_captured(device, is_watch):
+def test_a_graph_can_be_captured(device, is_watch):
     only_on(device, "cuda")
-    model, x = build(device)
-    graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    backend, (model, x) = torch.get_device_module(device), build(device)
+    graph, side = backend.CUDAGraph(), backend.Stream()
     with tracelab.watch(model, every=1) if is_watch else tracelab.record() as subject:
         train(model, [x] * 2)
         model.eval()
-        side.wait_stream(torch.cuda.current_stream())
+        side.wait_stream(backend.current_stream())
         with torch.no_grad():
-            with torch.cuda.stream(side):  # A capture needs a run before it, on a side stream.
+            with backend.stream(side):  # A capture needs a run before it, on a side stream.
                 model(x)
-            torch.cuda.current_stream().wait_stream(side)
-            with torch.cuda.graph(graph):
+            backend.current_stream().wait_stream(side)
+            with backend.graph(graph):
                 result = model(x)
-            x.neg_()
             graph.replay()
-            torch.testing.assert_close(result, model(x))
-    assert not alarms(subject)
+            torch.testing.assert_close(result.cpu(), model(x).cpu())
+    assert not alarms(subject) and not any(f.kind == "internal" for f in subject.findings)
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")

@@ -72,9 +72,16 @@ def stream(side):
         streams.pop()
 
 
+class Graph:
+    """Its ops have already run, during the capture."""
+
+    def replay(self):
+        pass
+
+
 @contextlib.contextmanager
-def graph():
-    """Ops run at once, and nothing can be replayed. As in a capture, a read to the host raises."""
+def graph(_):
+    """As in a real capture, a read to the host raises."""
     captures.append(None)
     device.set_capturing(True)
     try:
@@ -93,7 +100,8 @@ module.get_rng_state = lambda device="sim": _random_state(device).clone()
 module.set_rng_state = lambda state, device="sim": _random_state(device).copy_(state)
 module.get_amp_supported_dtype = lambda: [torch.float16, torch.bfloat16]
 module.device = lambda device: contextlib.nullcontext()
-module.Stream, module.stream, module.graph = Stream, stream, graph
+module.Stream, module.stream, module.CUDAGraph, module.graph = Stream, stream, Graph, graph
+module._initialized = True
 module.current_stream = lambda device=None: streams[-1]
 module.synchronize = lambda place=None: device.wait_for_side_stream()
 module.is_current_stream_capturing = lambda: bool(captures)

@@ -110,7 +110,7 @@ def test_offloaded_weights_keep_their_names_and_leave_the_device():
     assert t["2"].parameters["weight"].name == "2.weight"
     assert torch.equal(t["2"].parameters["weight"].tensor.cpu(), plain[2].weight)
     with pytest.raises(tracelab.ReplayError):
-        t(x)
+        t.to_fx()
 
 
 def test_a_device_side_assert_is_the_users_error_with_a_graph(tmp_path):

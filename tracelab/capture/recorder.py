@@ -146,6 +146,8 @@ class Recorder(OwnMode):
             return None
         if len(writer.run.ops) >= writer.max_ops:
             writer.stop_at_limit()
+            with writer:
+                self.tracker.protect_reachable()
             return None
         try:
             if self.events.open:

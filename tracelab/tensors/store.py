@@ -169,26 +169,14 @@ class Store:
         memo: Memo = {}
         with _lock:
             for storage in [*self.storages, *self.expendable] if storages is None else storages:
-                if isinstance(storage, _Copy):
-                    continue
-                aliases = {s: s.data for s in storage.snapshots if s.data is not None}
-                aliases = {
-                    s: data for s, data in aliases.items() if data.is_cpu and not s.has_moved
-                }
-                if not aliases or not is_memory_shared(list(aliases.values())):
-                    continue
-                is_small = storage.charged <= _COPY_UP_TO
-                for snapshot in aliases:
-                    if snapshot.seal is not None or (data := snapshot.unverified()) is None:
-                        continue
-                    if not is_small:
-                        snapshot.seal = seal_of(data, memo)
-                        continue
-                    # The copy keeps its storage's place in the queue, and so its age.
-                    snapshot.data, snapshot.version = _compact_copy(data), NO_VERSION
-                    if snapshot is not storage.snapshots[0]:
-                        storage.charged += (size := storage_bytes(snapshot.data))
-                        self.nbytes += size
+                if type(storage) is not _Copy:
+                    aliases = [
+                        data
+                        for each in storage.snapshots
+                        if (data := each.data) is not None and data.is_cpu and not each.has_moved
+                    ]
+                    if aliases and is_memory_shared(aliases):
+                        self._protect(storage, memo)
 
     def can_lend(self, gradient: Tensor) -> bool:
         """Whether a gradient is so large that `.grad` should have its memory, not a copy."""
@@ -261,6 +249,19 @@ class Store:
                     self._admit(snapshot, data, loan.storage, expendable=True)
         self.drop_unwanted()
         self.leave_devices()
+
+    def _protect(self, storage: Storage, memo: Memo) -> None:
+        """A copy keeps its storage's place in the queue, and so its age."""
+        is_small = storage.charged <= _COPY_UP_TO
+        for place, snapshot in enumerate(storage.snapshots):
+            if snapshot.seal is not None or (data := snapshot.unverified()) is None:
+                continue
+            if is_small:
+                snapshot.data, snapshot.version = _compact_copy(data), NO_VERSION
+                storage.charged += (more := storage_bytes(snapshot.data) if place else 0)
+                self.nbytes += more
+            else:
+                snapshot.seal = seal_of(data, memo)
 
     def _borrow(self, snapshot: Snapshot, weight: Tensor, storage: Storage) -> None:
         assert snapshot.data is not None

@@ -357,6 +357,7 @@ class Tracker:
         if isinstance(snapshot, Snapshot) and snapshot.reason:
             entry.value.contents = self.store.hold(tensor, entry.storage, entry.version)
 
+    @internals.unobserved
     def protect_reachable(self) -> set[int]:
         """Copy what the user's code still holds, since no write after the trace is announced.
 
