@@ -46,8 +46,8 @@ def test_public_surface_is_pinned():
     t = tracelab.trace(mlp(), torch.randn(3, 4))
     diff = t.diff(tracelab.trace(mlp(), torch.randn(3, 4)))
     assert public(t) == (
-        "backward calls check diff error find findings gradients inputs metadata ops output rerun "
-        "save steps sweep to_fx to_graphviz to_html to_pandas to_tensorboard"
+        "backward calls check control diff error find findings gradients inputs metadata ops "
+        "output rerun save steps sweep to_fx to_graphviz to_html to_pandas to_tensorboard"
     )
     assert public(tracelab.Call) == (
         "definition flops grad_input grad_kwargs grad_output inputs metadata ops outputs "

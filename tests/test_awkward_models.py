@@ -6,9 +6,17 @@ import pickle
 import pytest
 import torch
 from awkward_models import CASES
-from oracle import assert_bit_equal, assert_matches_hooks, assert_unchanged_by_tracing, dense, twins
+from oracle import (
+    assert_bit_equal,
+    assert_matches_hooks,
+    assert_unchanged_by_tracing,
+    dense,
+    state_of,
+    twins,
+)
 
 import tracelab
+from tracelab.tensors.nesting import tensors_in
 
 every_case = pytest.mark.parametrize("name", CASES)
 # PyTorch's hooks raise on these, or cannot be put on them.
@@ -21,7 +29,7 @@ NO_HOOKS = {
     "transformer_fast_path",
     "input_returned_unchanged",
 }
-NOT_REPLAYABLE = {"numpy_round_trip", "vmap_of_grad", "child_on_worker_thread"}
+NOT_FROZEN = {"numpy_round_trip", "vmap_of_grad", "child_on_worker_thread"}
 
 
 @every_case
@@ -80,15 +88,29 @@ def test_replay_gives_eagers_result(name):
     twin(*twin_args, **twin_kwargs)
     torch.manual_seed(1)
     t = tracelab.trace(model, args, kwargs)
-    if name in NOT_REPLAYABLE:
+    if name in NOT_FROZEN:
         with pytest.raises(tracelab.ReplayError, match="pinned by"):
-            t(*args, **kwargs)
-        return
+            t.to_fx()
     torch.manual_seed(2)
     expected = twin(*twin_args, **twin_kwargs)
     torch.manual_seed(2)
     assert_bit_equal(t(*args, **kwargs), expected)
     assert_bit_equal(model.state_dict(), twin.state_dict())
+    if name not in NOT_FROZEN:
+        torch.manual_seed(3)
+        expected = twin(*twin_args, **twin_kwargs)
+        torch.manual_seed(3)
+        assert_bit_equal(t.to_fx()(*tensors_in([args, kwargs])), expected)
+
+
+@every_case
+def test_a_rerun_repeats_it_and_leaves_no_mark(name):
+    model, args, kwargs = CASES[name]()
+    t = tracelab.trace(model, args, kwargs)
+    expected = [dense(each).detach().clone() for each in tensors_in(t.output)]
+    before = [each.detach().clone() for each in tensors_in(state_of(model, args, kwargs))]
+    assert_bit_equal(t.rerun({}).output, expected)
+    assert_bit_equal(state_of(model, args, kwargs), before)
 
 
 @every_case

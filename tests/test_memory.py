@@ -10,8 +10,10 @@ import pytest
 import torch
 from kernel import running_kernel
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import tracelab
+from tracelab.capture.backward.shares import Pass
 from tracelab.compat import allocator
 
 MB = 2**20
@@ -22,29 +24,22 @@ def wide(depth=6):
     return nn.Sequential(*(nn.Linear(512, 512) for _ in range(depth))), torch.randn(2, 512)
 
 
-def test_the_probe_reduces_each_large_gradient_as_it_arrives():
+def test_the_probe_reduces_each_large_gradient_as_it_arrives(monkeypatch):
     model, x = wide()
     tracelab.settings.memory_budget = MB
-    gradients, most_alive = [], 0
+    gradients, alive, visit = [], [], Pass.visit
 
-    def count_alive(outgoing, _):
-        nonlocal most_alive
-        gradients.append(
-            torch.multiprocessing.reductions.StorageWeakRef(outgoing[2].untyped_storage())
-        )
-        most_alive = max(most_alive, sum(not each.expired() for each in gradients))
+    def count_alive(self, note, name, outgoing, incoming):
+        if name == "AddmmBackward0":
+            gradients.append(StorageWeakRef(outgoing[2].untyped_storage()))
+            alive.append(sum(not each.expired() for each in gradients))
+        visit(self, note, name, outgoing, incoming)
 
-    def run():
-        h = x
-        for layer in model:
-            h = layer(h)
-            h.grad_fn.register_hook(count_alive)
-        return h.square().sum()
-
-    t = tracelab.trace(run)
-    assert len(gradients) == 6 and most_alive <= 2
+    monkeypatch.setattr(Pass, "visit", count_alive)
+    t = tracelab.trace(lambda: model(x).square().sum())
+    assert len(gradients) == 6 and max(alive) <= 2
     expected = torch.autograd.grad(model(x).square().sum(), [layer.weight for layer in model])
-    norms = [call.parameters["weight"].grad.stats.norm for call in t.calls]
+    norms = [call.parameters["weight"].grad.stats.norm for call in t.calls[1:]]
     torch.testing.assert_close(
         torch.tensor(norms), torch.stack([each.double().norm().float() for each in expected])
     )
@@ -59,18 +54,8 @@ def trace_over_the_budget(model, batches):
     tracelab.trace(lambda: [model(x) for x in batches])
 
 
-def watch_one_batch_again_and_again(model, batches):
-    x = next(batches)
-    with tracelab.watch(model):
-        model(x).sum().backward()
-        for _ in range(24):
-            model(x)
-
-
 @pytest.mark.parametrize("growth", [0, 16 * MB])
-@pytest.mark.parametrize(
-    "run", [trace_statistics, trace_over_the_budget, watch_one_batch_again_and_again]
-)
+@pytest.mark.parametrize("run", [trace_statistics, trace_over_the_budget])
 def test_freed_memory_goes_back_to_the_system_only_if_the_heap_grows(run, growth, monkeypatch):
     trims = []
     monkeypatch.setattr(allocator, "_malloc_trim", trims.append)
@@ -118,7 +103,7 @@ def test_an_older_output_holds_neither_its_model_nor_its_graph(tmp_path):
         assert kernel.value("len(_Output.live)") == 0
 
 
-def test_the_probe_does_not_rewind_what_another_thread_draws():
+def test_the_probe_does_not_rewind_what_another_thread_draws(monkeypatch):
     draws, x = [], torch.ones(2, requires_grad=True)
     may_draw, has_drawn = threading.Event(), threading.Event()
 
@@ -131,14 +116,10 @@ def test_the_probe_does_not_rewind_what_another_thread_draws():
         may_draw.set()
         has_drawn.wait()
 
-    def run():
-        h = x * 2
-        h.grad_fn.register_hook(in_the_probe)
-        return h.sum()
-
+    monkeypatch.setattr(Pass, "visit", in_the_probe)
     thread = threading.Thread(target=draw, daemon=True)
     thread.start()
-    tracelab.trace(run)
+    tracelab.trace(lambda: (x * 2).sum())
     thread.join(10)
     assert len(draws) == 1 and torch.rand(()) != draws[0]
 
@@ -157,4 +138,4 @@ def test_the_budget_bounds_arrays_and_lists(keep, monkeypatch):
     assert sum(array() is not None for array in arrays) <= 2
     assert not any(isinstance(data, list) for op in t._run.ops for data in (op.result, *op.args))
     with pytest.raises(tracelab.ReplayError):
-        t()
+        t.to_fx()

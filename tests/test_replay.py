@@ -1,232 +1,195 @@
-"""A replay gives eager's result, or says which line pinned it. It is never silently wrong."""
+"""`t(x)` gives eager's result whatever has changed, or names the line where the path departs."""
 
-import io
-import math
+import contextlib
 import random
 
-import numpy as np
 import pytest
 import torch
-from example import Example
+from IPython.core.interactiveshell import InteractiveShell
 from oracle import assert_bit_equal
 from torch import nn
 
 import tracelab
 from tracelab import ReplayError
 
-
-def test_other_shapes_and_dtypes_with_the_models_present_weights():
-    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Tanh()).eval()
-    t = tracelab.trace(model, torch.randn(3, 4))
-    model[0].weight.data.add_(1)
-    x = torch.randn(7, 4).double()
-    model.double()
-    assert torch.equal(t(x), model(x))
-    model.train()
-    with pytest.raises(ReplayError, match="eval mode"):
-        t(x)
+X = torch.arange(12.0).view(3, 4) / 7 - 1
+OFFSET = 1.0
 
 
-def test_fx_shares_parameters_and_keeps_names_sources_and_metadata():
-    model, x, mask = Example(), torch.randn(3, 4), torch.ones(4)
-    t = tracelab.trace(model, x, {"mask": mask}, metadata={"run": 7})
-    t["body"].metadata["why"] = "test"
-    module = t.to_fx()
-    module.graph.lint()
-    assert isinstance(module, torch.fx.GraphModule)
-    assert module.get_parameter("body.0.weight") is model.body[0].weight
-    assert [node.name for node in module.graph.find_nodes(op="placeholder")] == ["x", "mask"]
-    linear = next(node for node in module.graph.nodes if node.name == "linear")
-    assert list(linear.meta["nn_module_stack"]) == ["", "body", "body.0"]
-    assert "example.py" in linear.stack_trace and "self.body(x)" in linear.stack_trace
-    assert module.meta["run"] == 7 and linear.meta["metadata"] == {"body": {"why": "test"}}
-    assert_bit_equal(module(x * 2, mask), model(x * 2, mask=mask))
+def departs_at(line):
+    return pytest.raises(
+        ReplayError, match=rf"leaves the recorded path at .*test_replay\.py:\d+, `{line}"
+    )
 
 
-def test_a_block_takes_its_inputs_in_order_or_by_name():
-    layer, x, shift = nn.Linear(2, 2), torch.ones(2), torch.ones(2)
-    with tracelab.record() as t:
-        layer(x) + shift
-    assert torch.equal(t(x * 2, shift=shift * 3), layer(x * 2) + 3)
-    with pytest.raises(ReplayError, match=r"\(input, shift\)"):
-        t(x)
+def make_net():
+    class Net(nn.Module):
+        temperature = 1.0
 
+        def __init__(self):
+            super().__init__()
+            self.first, self.last = nn.Linear(4, 4), nn.LeakyReLU()
+            self.calls, self.options = 0, {"deep": [[[[[{"scale": 2}]]]]]}
 
-def test_no_grad_inside_the_code_is_replayed():
-    def function(x):
-        with torch.no_grad():
-            scale = x.sum()
-        return x * scale
+        def activate(self, x):
+            return self.last(x)
 
-    x = torch.ones(2, requires_grad=True)
-    tracelab.trace(function, torch.ones(2))(x).sum().backward()
-    assert x.grad.tolist() == [2, 2]
+        def forward(self, x, shift=0):
+            self.calls += 1
+            h = self.activate(self.first(x.view(len(x), -1))) / self.temperature
+            return h * self.options["deep"][0][0][0][0][0]["scale"] + OFFSET + shift + self.calls
 
-
-def branch(x):
-    if x.sum() > 0:
-        return x
-    return -x
+    torch.manual_seed(0)
+    return Net()
 
 
 FOLLOWED = {
-    "size": lambda x: x.view(x.size(0), -1),
-    "shape": lambda x: x.reshape(*x.shape[:-1], 2, x.shape[-1] // 2).expand(x.shape[0], -1, -1),
-    "zeros": lambda x: torch.zeros(x.shape) + torch.arange(x.shape[0])[:, None],
-    "numel": lambda x: x.sum() / x.numel(),
-    "float on the left": lambda x: 1.0 / x.size(0) * x,
-    "slice": lambda x: x[: x.size(0) - 1],
-    "item": lambda x: x * (x.max().item() + 1),
-    "returned": lambda x: (x + 1, x.size(0) * 2),
-    "guard that holds": lambda x: x + 1 if x.size(0) > 1 and isinstance(x.size(0), int) else x,
+    "weights": lambda m, _: m.first.weight.data.mul_(2),
+    "a new bias": lambda m, _: setattr(m.first, "bias", nn.Parameter(torch.ones(4))),
+    "a class attribute": lambda m, _: setattr(type(m), "temperature", 2.0),
+    "a layer's setting": lambda m, _: setattr(m.last, "negative_slope", 0.5),
+    "an item deep inside": lambda m, _: m.options["deep"][0][0][0][0][0].update(scale=3),
+    "a global": lambda _, patch: patch.setitem(globals(), "OFFSET", 5.0),
+    "a default": lambda m, _: setattr(type(m).forward, "__defaults__", (7,)),
 }
-PINNED = {
-    "branch": branch,
-    "guard that fails": lambda x: x + 1 if x.size(0) < 4 else x,
-    "range": lambda x: sum(x[i] for i in range(x.size(0))),
-    "len": lambda x: x / len(x),
-    "iteration": lambda x: sum(row for row in x),
-    "math": lambda x: x * math.sqrt(x.size(0)),
-    "list": lambda x: torch.cat([x] * x.size(0)),
-    "tolist": lambda x: torch.tensor(x.tolist()),
-    "numpy": lambda x: torch.from_numpy(x.numpy() * 2),
-    "nbytes": lambda x: x * x.nbytes,
-    "format": lambda x: x * float(f"{x.sum():.2f}"),
-    "numpy function": lambda x: x * float(np.sqrt(x.shape[0])),
-    "distribution": lambda x: torch.distributions.Categorical(logits=x).entropy(),
-    "vmap": lambda x: torch.vmap(torch.sum)(x),
-    "dict key": lambda x: x * {3: 1, 5: 2}[x.size(0)],
-}
-OLD, NEW = torch.ones(3, 4), -torch.arange(20.0).view(5, 4)
 
 
 @pytest.mark.parametrize("name", FOLLOWED)
-def test_sizes_are_followed_with_the_flag_and_pinned_without(name):
-    function = FOLLOWED[name]
-    t = tracelab.trace(function, OLD, symbolic=True)
-    torch.testing.assert_close(t.output, function(OLD), rtol=0, atol=0)
-    torch.testing.assert_close(t(NEW), function(NEW), rtol=0, atol=0)
-    with pytest.raises(ReplayError, match=r"test_replay\.py:\d+.*symbolic=True"):
-        tracelab.trace(function, OLD)(NEW)
+def test_a_change_on_the_same_path_is_followed(name, monkeypatch):
+    model, twin, x = make_net(), make_net(), torch.randn(5, 2, 2)
+    t, _ = tracelab.trace(model, X), twin(X)
+    for each in (model, twin):
+        FOLLOWED[name](each, monkeypatch)
+    found, expected = t(x), twin(x)
+    found.sum().backward()
+    expected.sum().backward()
+    assert_bit_equal([found, model.first.weight.grad], [expected, twin.first.weight.grad])
+    assert model.calls == twin.calls == 2 and tracelab.last() is t
 
 
-@pytest.mark.parametrize("symbolic", [False, True])
-@pytest.mark.parametrize("name", PINNED)
-def test_what_escapes_to_python_pins_the_trace(name, symbolic):
-    t = tracelab.trace(PINNED[name], OLD, symbolic=symbolic)
-    assert torch.equal(t.output, PINNED[name](OLD))
-    with pytest.raises(ReplayError, match=r"pinned by .*test_replay\.py:\d+"):
-        t(NEW)
+def test_another_layer_method_or_hook_is_named_at_its_line():
+    t = tracelab.trace(model := make_net(), X)
+    with model.first.register_forward_hook(lambda m, i, out: -out), departs_at("with model"):
+        t(X)
+    model.last = nn.Tanh()
+    with departs_at(r"return self.last\(x\)`: it runs tanh .* has leaky_relu"):
+        t(X)
+    type(model).activate = lambda self, x: x.exp()
+    with departs_at(r"type\(model\).activate"):
+        t(X)
 
 
-def test_shape_arithmetic_inside_torch_is_followed_or_pinned():
-    """Which of the two it is depends on the version of torch."""
-
-    def function(x):
-        return x.expand(torch.broadcast_shapes(x.shape, (1, 1, 1)))
-
-    t = tracelab.trace(function, OLD, symbolic=True)
-    assert torch.equal(t.output, function(OLD))
-    try:
-        assert torch.equal(t(NEW), function(NEW))
-    except ReplayError as error:
-        assert "pinned by" in str(error)
-
-
-def test_a_symbol_that_outlives_its_trace_acts_as_a_number():
-    kept = []
-    tracelab.trace(lambda x: kept.append(x.size(0)), OLD, symbolic=True)
-    assert kept[0] + 1 == 4 and list(range(kept[0])) == [0, 1, 2]
-    assert torch.equal(OLD.view(-1, kept[0]) * kept[0], OLD.view(-1, 3) * 3)
-    assert torch.zeros(kept[0]).shape == (3,)
-    if torch.__version__ < "2.7":  # Its arange does not ask the argument what it is.
-        with pytest.raises(TypeError, match="must be Number"):
-            torch.arange(kept[0])
+def branching(x):
+    if x.sum() > 0:
+        x = x * 2
     else:
-        assert torch.arange(kept[0]).shape == (3,)
+        x = x * 3
+    for row in x:
+        x = x + row
+    return x
 
 
-def test_a_tensor_as_a_fill_value_is_dataflow():
-    t = tracelab.trace(lambda x: torch.full((3, 4), x), torch.tensor(2.0))
-    assert t.ops[0].inputs == t.inputs
-    assert torch.equal(t(torch.tensor(5.0)), torch.full((3, 4), 5.0))
+def test_a_branch_and_a_loop_of_another_length():
+    t = tracelab.trace(branching, X.abs())
+    assert torch.equal(t(X + 9), branching(X + 9))
+    with departs_at(r"x = x \* 3"):
+        t(-X.abs())
+    with departs_at(r"x = x \+ row`: the code ended"):
+        t(X[:2].abs())
+    with departs_at(r"x = x \+ row`: it runs add, where the trace has ended"):
+        t(X.abs().repeat(2, 1))
 
 
-def test_arguments_that_are_not_tensors_are_pinned():
-    t = tracelab.trace(lambda batch, scale: batch["a"] * scale, ({"a": OLD}, 2))
-    assert torch.equal(t(scale=2, batch={"a": NEW}), NEW * 2)
-    with pytest.raises(ReplayError, match="scale being 2, but now it is 3"):
-        t({"a": NEW}, 3)
-    with pytest.raises(ReplayError, match="holding"):
-        t({"b": NEW}, 2)
+def test_code_that_catches_the_error_does_not_hide_it():
+    def careless(x):
+        with contextlib.suppress(Exception):
+            return branching(x)
+
+    with departs_at(r"x = x \* 3"):
+        tracelab.trace(careless, X.abs())(-X.abs())
 
 
-def test_what_the_trace_cannot_tell_apart_is_pinned():
-    with pytest.raises(ReplayError, match="a and b were one tensor"):
-        tracelab.trace(lambda a, b: a - b, (OLD, OLD))(OLD, OLD * 2)
-    with pytest.raises(ReplayError, match="returned its input"):
-        tracelab.trace(lambda x: (x.float(), x + 1), OLD)(OLD.double())
-    with pytest.raises(ReplayError, match="random numbers outside torch"):
-        tracelab.trace(lambda x: x * random.random(), OLD)(OLD)
+def test_other_arguments_and_random_numbers_of_any_kind():
+    def noisy(batch, scale):
+        return batch["a"] * scale * random.random() + torch.rand(4, generator=torch.manual_seed(3))
+
+    t = tracelab.trace(noisy, ({"a": X}, 2))
+    random.seed(0)
+    found = t(scale=3, batch={"a": -X, "b": None})
+    random.seed(0)
+    assert torch.equal(found, noisy({"a": -X}, 3))
 
 
-class Stateful(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.total = torch.zeros(4)
-
-    def forward(self, x):
-        self.total = self.total + x
-        return self.total
+@pytest.mark.parametrize("mode", [torch.no_grad, lambda: torch.autocast("cpu")])
+def test_the_callers_mode_may_pick_other_kernels(mode):
+    layer = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True).eval()
+    t = tracelab.trace(layer, X[None])
+    with mode():
+        assert torch.equal(t(X[None] * 2), layer(X[None] * 2))
 
 
-@pytest.mark.parametrize(
-    ("function", "cause"),
-    [
-        (Stateful(), "read total and then replaced it"),
-        (lambda x: torch.manual_seed(3) and torch.rand_like(x), "set torch's random state"),
-        (lambda x: torch.rand(4, generator=torch.Generator()) + x, "generator of its own"),
-    ],
-)
-def test_state_that_a_replay_cannot_repeat(function, cause):
-    with pytest.raises(ReplayError, match=cause):
-        tracelab.trace(function, OLD)(OLD)
+def test_a_training_step_runs_whole():
+    def train(run):
+        model = make_net()
+        optimizer = torch.optim.Adam(model.parameters())
+
+        def step(x):
+            optimizer.zero_grad()
+            model(x).sum().backward()
+            optimizer.step()
+
+        run(step)
+        return model.state_dict()
+
+    assert_bit_equal(train(lambda f: tracelab.trace(f, X)(-X)), train(lambda f: (f(X), f(-X))))
 
 
-def test_a_frozen_script_module():
-    with torch.jit.optimized_execution(True):
-        frozen = torch.jit.freeze(torch.jit.script(Scripted().eval()))
-    assert torch.equal(tracelab.trace(frozen, OLD)(NEW), frozen(NEW))
+def test_inside_another_trace():
+    t = tracelab.trace(branching, X.abs())
+    outer = tracelab.trace(lambda x: t(x).neg(), X + 9)
+    assert [op.name for op in outer.ops] == [*(op.name for op in t.ops), "neg"]
 
 
-class Scripted(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.inner = nn.Sequential(nn.Linear(4, 4), nn.ReLU())
+def test_a_cell_takes_its_inputs_and_reads_its_other_variables_as_they_are_now():
+    shell = InteractiveShell.instance()
+    for cell in (
+        "%load_ext tracelab\nimport torch, tracelab\nk, bias = 2, torch.zeros(2)",
+        "batch = {'x': torch.ones(2)}\ndef finish(): return h.view(len(h), -1) + bias.sum()",
+        "%%trace\nh = batch['x'] * k\nfinish()",
+        "t, k, batch = tracelab.last(), 7, None",
+    ):
+        shell.run_cell(cell, store_history=True).raise_error()
+    names = shell.user_ns
+    t, h, bias = names["t"], names["h"], names["bias"]
+    assert t(torch.ones(3), bias=torch.ones(2)).tolist() == [[9]] * 3
+    assert t.rerun({t.ops[0]: 5}).output.tolist() == [[5]] * 2
+    assert t.sweep([t.ops[0]], 5, lambda out: out.sum()).values.tolist() == [10]
+    assert names["h"] is h and names["bias"] is bias and names["batch"] is None
+    with pytest.raises(ReplayError, match="takes the tensors"):
+        t(torch.ones(3))
 
-    def forward(self, x):
-        return self.inner(x) * 2 + x
+
+def test_a_block_runs_its_own_code_while_its_variables_are_there():
+    def traced():
+        layer, x, shift, k = nn.Linear(2, 2), torch.ones(2), torch.ones(2), 2
+        with tracelab.record() as t:
+            y = layer(x) * k + shift
+        k, before = 3, y
+        assert torch.equal(t(x * 2, shift=shift * 3), layer(x * 2) * 3 + 3) and y is before
+        x = x + 1
+        with pytest.raises(ReplayError, match="does not take input from a variable"):
+            t(x * 2, shift)
+        return t
+
+    with pytest.raises(ReplayError, match=r"no code that could run.*to_fx"):
+        traced()(X, X)
 
 
-@pytest.mark.parametrize("reload", [False, True])
-def test_torchscript_opens_into_its_ops(reload, tmp_path):
-    script = torch.jit.script(Scripted())
-    if reload:
-        torch.jit.save(script, buffer := io.BytesIO())
-        script = torch.jit.load(io.BytesIO(buffer.getvalue()))
-    model, x = nn.Sequential(nn.Tanh(), script), torch.randn(3, 4, requires_grad=True)
-    t = tracelab.trace(model, x)
-    assert [(op.name, op.module) for op in t.ops] == [
-        *[("tanh", "0"), ("linear", "1.inner.0"), ("relu", "1.inner.1")],
-        *[("mul", "1"), ("add", "1"), ("script", "1")],
-    ]
-    assert t.ops[-2].source.text == "self.inner(x) * 2 + x"
-    assert [value.producer for value in t.ops[-2].inputs] == [t.ops[-3], t.ops[0]]
-    assert t["1"].outputs[0].producer is t.ops[-1]
-    assert t["1.inner.0"].type == "Linear" and t.ops[1].outputs[0].shape is None
-    t.output.sum().backward()
-    assert torch.equal(t["0"].grad_input[0].tensor, x.grad)
-    assert t["1"].grad_output[0].stats.mean == 1 and t["1"].grad_input[0].stats.norm > 0
-    assert torch.equal(t(x * 2), model(x * 2))
-    assert str(tracelab.load(t.save(tmp_path / "script"))) == str(t)
-    t.check()
+def test_traces_that_cannot_be_replayed():
+    t = tracelab.trace(torch.neg, X)
+    with pytest.raises(ReplayError, match="edits"):
+        t.rerun({t.ops[0]: 0})(X)
+    with pytest.raises(RuntimeError):
+        tracelab.trace(lambda x: x @ x, X)
+    with pytest.raises(ReplayError, match="did not reach the end"):
+        tracelab.last()(X)

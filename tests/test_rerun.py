@@ -18,7 +18,7 @@ import tracelab
 from tracelab import trace
 from tracelab.rerun.attribution import attribute
 
-pytestmark = pytest.mark.filterwarnings("error:The rerun differs")
+pytestmark = pytest.mark.filterwarnings("error:The weights have changed")
 X = torch.linspace(-2, 2, 24).view(6, 4)
 
 
@@ -201,7 +201,8 @@ def test_state_that_the_code_makes_or_rebinds():
 def test_the_baseline_has_the_weights_as_they_are_now():
     t = trace(model := build().eval(), X)
     model[6].bias.data += 1
-    swept = t.sweep([t["0"]], lambda h: h, torch.sum)
+    with pytest.warns(UserWarning, match="weights have changed since the trace: 6.bias"):
+        swept = t.sweep([t["0"]], lambda h: h, torch.sum)
     assert swept.baseline == swept.values[0] == model(X).sum()
 
 
@@ -262,7 +263,7 @@ def test_a_sweep_records_nothing_and_keeps_what_is_done(monkeypatch):
     t, calls = trace(lambda x: attention(x, x, x)[0].tanh(), X), []
     targets = [op for op in t.ops if op.name in ("softmax", "tanh", "linear")]
     expected = [t.rerun({op: 0.25}).output.sum().item() for op in targets[:2]]
-    monkeypatch.delattr(tracelab.rerun.sweep, "rerun")
+    monkeypatch.delattr(tracelab.rerun.sweep, "recorded")
 
     def metric(output):
         if len(calls) == 3:
@@ -274,17 +275,6 @@ def test_a_sweep_records_nothing_and_keeps_what_is_done(monkeypatch):
         swept = t.sweep(targets, 0.25, metric)
     assert swept.values[:2].tolist() == expected and swept.values[2:].isnan().all()
     assert not swept.is_complete and not torch._C._len_torch_function_stack()
-
-
-def test_a_mutated_cache_is_reported_and_not_mutated_further():
-    model, ids = ports.gpt2(), torch.randint(97, (1, 4))
-    cache = model(ids, use_cache=True).past_key_values
-    t = trace(model, ids[:, :1], {"past_key_values": cache})
-    with pytest.warns(UserWarning, match="differs from the original before any edit"):
-        again = t.rerun({t["lm_head"]: 0})
-    with pytest.warns(UserWarning, match="differs from the original"):
-        t.sweep([t["lm_head"]], 0, lambda output: output.logits.sum())
-    assert again.findings[0].kind == "rerun-differs" and cache.get_seq_length() == 5
 
 
 SEEN, COUNT = [], 0

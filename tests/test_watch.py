@@ -113,7 +113,7 @@ def test_the_failure_is_the_very_step_between_two_samples(loss, kind, text, tmp_
 def test_a_bad_batch_is_blamed_and_not_the_statistics_that_it_spoiled():
     with tracelab.watch(model := build()) as w:
         train(model, 5, poison=(3, 0))
-    assert "The input (6, 4) already holds 1 NaN" in w.failure.findings[0].message
+    assert w.failure.findings[0].source.text.startswith("x[0, 0]")
 
 
 def test_a_step_that_the_scaler_skips_is_no_failure():

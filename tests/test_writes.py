@@ -406,6 +406,22 @@ def test_gradients_are_summed_in_the_same_order_after_writes_through_views(seed)
     assert_bit_equal(*grads)
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_a_watch_sums_them_in_the_same_order_too(seed):
+    runs = {False: [], True: []}
+    for is_watched, grads in runs.items():
+        torch.manual_seed(0)
+        model = nn.Linear(4, 4)
+        optimizer = torch.optim.SGD(model.parameters(), 1e-4)
+        with tracelab.watch(model, every=2) if is_watched else nullcontext():
+            for _ in range(3):
+                optimizer.zero_grad()
+                with_last_uses(*sums_after_writes(seed, model(torch.randn(64, 4)))).backward()
+                optimizer.step()
+                grads.append(model.weight.grad)
+    assert_bit_equal(*runs.values())
+
+
 class Log(TorchDispatchMode):
     def __init__(self):
         super().__init__()

@@ -25,6 +25,8 @@ def pytest_configure(config):
 @pytest.fixture
 def device(request, monkeypatch):
     name = request.config.getoption("--device", "cuda")
+    if name == "sim":
+        monkeypatch.setattr("tracelab.compat.tracers._CUDA", torch.sim)
     if not torch.get_device_module(name).is_available():
         pytest.skip(f"There is no {name} device.")
     monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)

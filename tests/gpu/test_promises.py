@@ -144,7 +144,7 @@ def test_a_value_from_a_side_stream_is_read_when_it_is_complete(device, keep, si
 
 @pytest.mark.parametrize("is_watch", [False, True])
 def test_a_graph_can_be_captured(device, is_watch):
-    only_on(device, "cuda")
+    only_on(device, "cuda", "sim")
     backend, (model, x) = torch.get_device_module(device), build(device)
     graph, side = backend.CUDAGraph(), backend.Stream()
     with tracelab.watch(model, every=1) if is_watch else tracelab.record() as subject:

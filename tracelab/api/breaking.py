@@ -17,6 +17,7 @@ from tracelab.capture.recorder import running_recorder
 from tracelab.capture.stacks import user_frames
 from tracelab.checks.non_finite import births_in, has_infinite_argument
 from tracelab.compat.ipython import ipython_shell
+from tracelab.display.encoding import for_stdout
 from tracelab.ops import Tag, has_tag
 from tracelab.records import OpRecord
 from tracelab.tensors.snapshots import non_finite
@@ -36,7 +37,7 @@ class Breaker(OpObserver):
     def op_ended(self, op: OpRecord, frame: FrameType) -> None:
         __tracebackhide__ = True
         if self._is_met(op) and (user := next(user_frames(frame), None)):
-            print(f"tracelab stopped after {op_text(self.owner.run, op)}.")
+            print(for_stdout(f"tracelab stopped after {op_text(self.owner.run, op)}."))
             _debug(user)
 
     def backward_ended(self, frame: FrameType) -> None:
@@ -50,7 +51,8 @@ class Breaker(OpObserver):
         ):
             self._has_met_nan = True
             where = op_text(run, run.ops[births[0].node.op])
-            print(f"tracelab stopped after the backward pass, in which {where} made NaN or inf.")
+            stopped = f"tracelab stopped after the backward pass, in which {where} made NaN or inf."
+            print(for_stdout(stopped))
             _debug(user)
 
     def _is_met(self, op: OpRecord) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import weakref
 from collections.abc import Callable, Iterable, Mapping
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, final
 
@@ -22,7 +22,7 @@ from tracelab.display import text
 from tracelab.display.encoding import for_stdout
 from tracelab.errors import ReplayError
 from tracelab.records import Run
-from tracelab.rerun.what_if import rerun
+from tracelab.rerun.what_if import Rerun, rerun
 from tracelab.tensors.seals import reading_once
 
 if TYPE_CHECKING:
@@ -51,6 +51,9 @@ class Trace:
         """What the traced code returned. None for a block, and for a trace from a file."""
         self.error: BaseException | None = None
         """The exception that ended the traced code, if one did."""
+        self.control: Trace | None = None
+        """For a rerun: the same run without its edits. That is the trace that it came from, or a
+        new one if the weights have changed since."""
 
     @classmethod
     def _load(cls, run: Run) -> Trace:
@@ -194,16 +197,17 @@ class Trace:
             trace. A target is the Value of an op's result, an input or a parameter. An Op or a Call
             stands for its first output.
 
-        The run starts from the same inputs and random state, and leaves weights, buffers, `.grad`,
-        the random state and your variables as they were. Raises RuntimeError if the code cannot
-        safely run again or never reaches an edit, and ValueError for an edit of another shape.
+        The run starts from the state that the trace started from, and leaves weights, buffers,
+        `.grad`, the random state and your variables as they were. Raises RuntimeError if the code
+        cannot safely run again, if a run with no edit does not repeat the trace, or if an edit is
+        never reached. Raises ValueError for an edit of another shape.
         """
         __tracebackhide__ = True
         session = self._live("run again")
         done = rerun(session, what_if.edits_of(session, edits))
-        what_if.warn_of(done.difference)
-        trace = Trace(done.session.run, done.session)
-        trace.output = done.result
+        what_if.warn_of(done.note)
+        trace = _trace_of_rerun(done)
+        trace.control = _trace_of_rerun(done.control) if done.control else self
         return trace
 
     def sweep(
@@ -270,23 +274,24 @@ class Trace:
         return to_pandas(self._owner, rows)
 
     def to_fx(self) -> GraphModule:
-        """The ops as a GraphModule that shares the model's parameters.
+        """The recorded ops as a frozen program, which shares the model's parameters.
 
-        Raises ReplayError if they could not give what the code gives.
+        Raises ReplayError if the trace has work that is no op, such as NumPy's.
         """
         from tracelab.rerun.fx import to_fx
 
         return to_fx(self._live("be replayed", ReplayError).conditions)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """Run the recorded ops on new inputs. Raises ReplayError if the code might now differ."""
-        return self._replay(*args, **kwargs)
+        """Run the real code once more, on these arguments, and return its result.
 
-    @cached_property
-    def _replay(self) -> Any:
-        from tracelab.rerun.replay import Replay
+        Raises ReplayError at the line where it runs another op than the trace has. Shapes and
+        numbers may differ.
+        """
+        __tracebackhide__ = True
+        from tracelab.rerun.replay import replay
 
-        return Replay(self._live("be replayed", ReplayError).conditions)
+        return replay(self._live("be replayed", ReplayError), args, kwargs)
 
     def _live(self, action: str, error: type[Exception] = RuntimeError) -> Session:
         if self._session is None:
@@ -326,6 +331,12 @@ class Trace:
 
 
 _traces: weakref.WeakKeyDictionary[Run, weakref.ref[Trace]] = weakref.WeakKeyDictionary()
+
+
+def _trace_of_rerun(done: Rerun) -> Trace:
+    trace = Trace(done.session.run, done.session)
+    trace.output = done.result
+    return trace
 
 
 def trace_of(run: Run) -> Trace:

@@ -18,10 +18,12 @@ from tracelab.api.breaking import Breaker, BreakOn
 from tracelab.api.handles import Metadata
 from tracelab.api.traces import Trace
 from tracelab.capture import self_test
+from tracelab.capture.block import Block
 from tracelab.capture.recipe import Recipe
 from tracelab.capture.session import Session
 from tracelab.capture.source.names import closure_of
 from tracelab.capture.source.ranges import is_decorating
+from tracelab.capture.state.keeper import Changes
 from tracelab.capture.symbols import Symbols, plain
 from tracelab.capture.tracebacks import hide_own_frames
 from tracelab.capture.undo import ExitMethod, Undo
@@ -76,6 +78,7 @@ class Recording:
             "with tracelab.record()", frame.f_back, None, [locals_of(frame), frame.f_globals]
         )
         try:
+            self._session.block = Block(frame)
             self._session.start()
         except BaseException:
             self._undo.run()
@@ -123,7 +126,12 @@ class Recording:
         __tracebackhide__ = True
         with self._session.writer:
             recipe = recipe or Recipe(function, args, kwargs)
-            self._session.recipe = replace(recipe, backward=self._backward, symbolic=self._symbolic)
+            self._session.recipe = replace(
+                recipe,
+                backward=self._backward,
+                symbolic=self._symbolic,
+                changes=Changes(recipe.roots()),
+            )
         try:
             result = self._session.call(function, args, kwargs)
         except BaseException as error:
@@ -139,6 +147,9 @@ class Recording:
         del self._session
         trace.output, trace.error = plain(result) if self._symbolic else result, error
         breakers = [each for each in session.recorder.op_observers if isinstance(each, Breaker)]
+        with session.writer:
+            if session.recipe and session.recipe.changes:
+                session.recipe.changes.end()
         session.end(result, error, self._backward)
         if error is not None:
             hide_own_frames(error)
@@ -175,7 +186,7 @@ def trace(
     keep: "shapes", "stats", "auto" (tensors up to the memory budget), "all", or a list of globs
         for module paths.
     metadata: notes to show and to save with the trace.
-    symbolic: trace sizes and `.item()` too, so that a replay follows them.
+    symbolic: trace sizes and `.item()` too, so that `to_fx` follows them.
     break_on: enter the debugger at "nan", at a module path glob, or at a predicate on an Op.
     ignore: kinds of finding to leave out.
     diagnose: also test whether samples mix, a position sees its future, or padding matters.

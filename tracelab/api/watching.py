@@ -17,12 +17,13 @@ from tracelab.analysis.history import History
 from tracelab.api.findings import Finding, raise_for
 from tracelab.api.traces import Trace, trace_of
 from tracelab.capture import self_test
+from tracelab.capture.integrations.groups import has_other_ranks
 from tracelab.capture.integrations.wrappers import innermost
-from tracelab.capture.session import Session
 from tracelab.capture.source.names import variable_name
 from tracelab.capture.tracebacks import failure_in, hide_own_frames
 from tracelab.capture.undo import ExitMethod, Undo
 from tracelab.capture.watch import hooks
+from tracelab.capture.watch.failure import FailedStep
 from tracelab.capture.watch.follower import Follower
 from tracelab.capture.watch.loop import Loop
 from tracelab.checks.trends.verdict import Verdict, without_graph
@@ -81,7 +82,14 @@ class Watch:
 
     @property
     def failure(self) -> Trace | None:
-        """A full trace of the first step that was not finite, or that raised an exception."""
+        """A full trace of the first step that was not finite, or that raised an exception.
+
+        Where recorded ops cannot show it, as in compiled code, to read this runs that step's code.
+        """
+        if self._running:
+            self._running[0].aside(self._keeper.run_failed_code)
+        else:
+            self._keeper.run_failed_code()
         return self._keeper.failure
 
     @property
@@ -149,6 +157,8 @@ class Watch:
         (loop, follower), self._running = self._running, None
         self._undo.after(partial(loop.finish, follower, error))
         with loop:
+            if not has_other_ranks():  # The code might wait for ranks that are elsewhere by now.
+                loop.aside(self._keeper.run_failed_code)
             self._keeper.renew(follower.progress(), is_important=True)
         if error is not None:
             hide_own_frames(error)
@@ -192,6 +202,7 @@ class _Keeper:
         self.failure: Trace | None = None
         self.on_change: Callable[[bool], None] | None = None
         self.is_due, self.step_ended = history.is_due, history.add_step
+        self._failed: tuple[FailedStep | None, BaseException | None] = None, None
         self._verdict = Verdict(history)
         self._progress = Progress()
 
@@ -205,16 +216,36 @@ class _Keeper:
         self.history.forget_from(step)
         self._verdict.forget_from(step)
 
-    def failed(self, step: int, session: Session | None, error: BaseException | None) -> None:
+    def failed(self, step: int, traced: FailedStep | None, error: BaseException | None) -> None:
+        if traced and traced.is_waiting and error is not None and not has_other_ranks():
+            traced.run_code()  # The run has ended.
         if self.history.failure_step is None:
-            self.history.failure_step, self.history.failure = step, session and session.run
-            self.failure = session and Trace(session.run, session)
-            if self.failure and session:
-                self.failure.error = error
-                self.failure.output = session.probe and session.probe.result
+            self.history.failure_step, self._failed = step, (traced, error)
+            self._keep_trace()
         raised = None if error is None else failure_in(error)
-        self._verdict.add_failure(step, session and session.run, raised)
+        session = traced.session if traced else None
+        self._verdict.add_failure(
+            step, session and session.run, raised, traced.why if traced else ""
+        )
         self.renew(self._progress)
+
+    def run_failed_code(self) -> None:
+        """Make the trace of the failing step, if that has had to wait."""
+        (traced, error), step = self._failed, self.history.failure_step
+        if traced and traced.is_waiting and step is not None:
+            traced.run_code()
+            self._keep_trace()
+            if error is None:
+                self.failed(step, traced, None)
+
+    def _keep_trace(self) -> None:
+        traced, error = self._failed
+        if session := traced and traced.session:
+            self.history.failure, self.failure = session.run, Trace(session.run, session)
+            self.failure.error = error
+            self.failure.output = session.probe and session.probe.result
+        if traced and not traced.is_waiting:
+            self._failed = None, None
 
     def noted(self, step: int, note: FindingRecord) -> None:
         self._verdict.add_note(step, note)

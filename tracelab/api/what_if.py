@@ -73,7 +73,7 @@ def sweep(
         raise ValueError("sweep needs at least one value to edit.")
     edits = list(map(partial(_edit, sweeper.addresses), targets, _replacements(run, values, edit)))
     sizes = [1] * len(values) if dim is None else sizes_along(values, dim)
-    baseline = None if run.failures else sweeper.baseline()
+    baseline = sweeper.baseline()
     dtype = (
         baseline.dtype if baseline is not None and baseline.is_floating_point() else torch.float32
     )
@@ -85,7 +85,7 @@ def sweep(
             table[row, at], done = sweeper.measure(values[row], one), done + 1
     except KeyboardInterrupt:
         warnings.warn(f"The sweep was interrupted after {done} of {len(cells)} runs.", stacklevel=3)
-    warn_of(sweeper.difference)
+    warn_of(sweeper.note)
     title = count_text(done, "run") + (
         "" if done == len(cells) else f" of {len(cells):,}, interrupted"
     )
@@ -95,9 +95,9 @@ def sweep(
     return Sweep(table[:, 0] if dim is None else table, level, done == len(cells), plot)
 
 
-def warn_of(difference: FindingRecord | None) -> None:
-    if difference:
-        warnings.warn(difference.message, stacklevel=3)
+def warn_of(note: FindingRecord | None) -> None:
+    if note:
+        warnings.warn(note.message, stacklevel=3)
 
 
 def _edit(addresses: Addresses, target: Any, replacement: Replacement) -> Edit:

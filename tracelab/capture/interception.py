@@ -12,7 +12,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from tracelab.capture import functions, patches, switches
+from tracelab.capture import functions, patches
+from tracelab.capture.integrations.exporting import STAND_ASIDE
+from tracelab.capture.integrations.swapping import ALLOW_SWAPS
 from tracelab.capture.patches import Patch, Setting, Wrap
 from tracelab.capture.recorder import (
     FailedCall,
@@ -24,6 +26,7 @@ from tracelab.capture.recorder import (
 )
 from tracelab.capture.undo import Undo
 from tracelab.compat import torch_internals as internals
+from tracelab.compat.tracers import is_torch_tracing
 from tracelab.ops import Kind, OpInfo
 
 
@@ -35,7 +38,7 @@ def attach(recorder: Recorder, undo: Undo, more: Iterable[Patch] = ()) -> None:
     undo.push(recorder.direct_calls.stop)
     undo.push(recorder.calls.remove_hooks)
     undo.push(internals.remove_mode, recorder)
-    patches.hold(recorder, *_PATCHES, *functions.PATCHES, *switches.PATCHES, *more)
+    patches.hold(recorder, *_PATCHES, *functions.PATCHES, *more)
     if internals.is_compiler_loaded() and not recorder.is_background:
         patches.hold(recorder, FORCE_EAGER)
     if (outer := recorders.get(thread)) and outer.is_background:
@@ -63,7 +66,7 @@ def _call_module(original: Any, module: nn.Module, /, *args: Any, **kwargs: Any)
             call = recorder.calls.begin(module, caller, recorder.stack_at(caller), args, kwargs)
     if recorder is None or call is None:
         result = original(module, *args, **kwargs)
-        if running_recorder() is None:
+        if running_recorder() is None and not is_torch_tracing():
             _note_call_on_other_thread(module, (args, kwargs), result)
         return result
     try:
@@ -94,6 +97,13 @@ def _from_numpy(original: Any, array: Any, /) -> Any:
         info = OpInfo("from_numpy", Kind.IMPORT, qualified="torch.from_numpy")
         return recorder.record(info, original, (array,), {}, sys._getframe(1))
     return original(array)
+
+
+def _enter_saved_tensors_hooks(original: Any, block: Any, /) -> Any:
+    """The probe must know all the code that its pass will run, a checkpointed block too."""
+    if recorder := running_recorder():
+        recorder.operations.observations.note_unpack_hook(block.unpack_hook)
+    return original(block)
 
 
 def _compile(original: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -152,7 +162,10 @@ _PATCHES = (
     Wrap(nn.Module, "__call__", _call_module),
     Wrap(torch, "from_numpy", _from_numpy),
     Wrap(torch, "compile", _compile),
+    Wrap(torch.autograd.graph.saved_tensors_hooks, "__enter__", _enter_saved_tensors_hooks),
     KEEP_FAST_PATHS,
+    STAND_ASIDE,
+    ALLOW_SWAPS,
     Setting(gc.get_threshold, lambda limits: gc.set_threshold(*limits), _fewer_collections),
     Setting(sys.getrecursionlimit, sys.setrecursionlimit, _more_frames),
 )

@@ -9,10 +9,8 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
-from torch.nn.modules.lazy import LazyModuleMixin
 
 from tracelab.capture.integrations.wrappers import type_name, wrapped_by
-from tracelab.capture.portraits import Painter, Parts
 from tracelab.capture.source.definitions import Origin
 from tracelab.capture.source.names import index_names, variable_name
 from tracelab.capture.stacks import user_frames
@@ -50,8 +48,6 @@ class Modules:
         self.live: dict[int, nn.Module] = {}  # Held, so that no id is used twice.
         self.owners: dict[int, Ownership] = {}
         self.roots: list[nn.Module] = []
-        self.painter = Painter()
-        self.portraits: dict[int, Parts] = {}  # As first met. A lazy module has none.
         self._paths: set[str] = set()
         self._helpers: dict[int, dict[ModuleRecord, ModuleRecord]] = {}  # See `record_of`.
 
@@ -164,8 +160,6 @@ class Modules:
                 self.records[id(module)] = ModuleRecord(path, "", registered=registered, root=root)
                 self.writer.add_module(self.records[id(module)])
                 self.live[id(module)] = module
-                if LazyModuleMixin not in type(module).__mro__:
-                    self.portraits[id(module)] = self.painter.paint_module(module)
             record = self.records[id(module)]
             record.path, record.define, record.slots = path, origin, slots.get(id(module), ())
             self._paths.add(path)

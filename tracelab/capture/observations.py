@@ -1,4 +1,4 @@
-"""What the traced code does beside its ops, as far as a replay depends on it."""
+"""What the traced code does beside its ops, as far as `to_fx` and the probe depend on it."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import sys
 import weakref
 import zlib
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy
@@ -16,30 +17,18 @@ from tracelab.capture.stacks import is_hidden
 from tracelab.capture.values.tracker import Tracker
 from tracelab.config import settings
 from tracelab.records import SizeRead, Stack, ValueRecord
+from tracelab.tensors.references import TensorReference
 
-GRAD = "grad"  # The key of the grad mode in `Modes`. The other keys are device types.
-Modes = dict[str, Any]  # For a device type: the dtype of autocast, or None where it is off.
-GRAD_READERS = ("is_grad_enabled", "is_inference_mode_enabled")
-AUTOCAST_READERS = (
-    *("is_autocast_enabled", "is_autocast_cpu_enabled"),
-    *("get_autocast_dtype", "get_autocast_cpu_dtype", "get_autocast_gpu_dtype"),
-)
-MODE_READERS = (*GRAD_READERS, *AUTOCAST_READERS)
 AUTOGRAD_STATE = frozenset({"requires_grad", "grad_fn", "is_leaf", "grad"})
 _LARGEST_ARRAY = 2**16  # In bytes. A checksum of more would slow the op down.
 _SMALL_BYTES = 1024
 
 
 class Obstacle(NamedTuple):
-    """Why no replay can be right. `reason` follows the word "it"."""
+    """Why no frozen program can be right. `reason` follows the word "it"."""
 
     reason: str
     stack: Stack
-
-
-class ModeSwitch(NamedTuple):
-    before: int  # The index of the next op.
-    modes: Modes  # All that the code's own `with` blocks set from here on.
 
 
 class TensorHook(NamedTuple):
@@ -52,7 +41,7 @@ class TensorHook(NamedTuple):
 class OutsideRead(NamedTuple):
     """A read from a tensor that no op had used by then."""
 
-    tensor: weakref.ref[Tensor]
+    tensor: TensorReference
     before: int
     func: Callable[..., Any]
     args: Args
@@ -67,7 +56,7 @@ class OutsideRead(NamedTuple):
 
 
 class Observations:
-    """Notes reads, hooks and switches of mode. An ordinary op never comes here."""
+    """Notes reads and hooks. An ordinary op never comes here."""
 
     def __init__(self, tracker: Tracker) -> None:
         self.tracker = tracker
@@ -75,10 +64,9 @@ class Observations:
         self.obstacle: Obstacle | None = None  # The first one.
         self.outside_reads: list[OutsideRead] = []
         self.hooks: list[TensorHook] = []
-        self.switches: list[ModeSwitch] = []
-        self.bare_switches: dict[int, Stack] = {}  # `set_grad_enabled` with no `with`, by `id`.
-        self.mode_reads: dict[str, Stack] = {}  # The first use of each of `MODE_READERS`.
-        self._blocks: list[tuple[object, Modes]] = []  # The open ones, innermost last.
+        self.unpack_hooks: list[weakref.ref[Any]] = []  # Of saved tensors. The graph holds them.
+        self.has_read_node = False  # So there may be hooks on autograd's nodes.
+        self._outside: dict[int, TensorReference] = {}  # By the `id` of the tensor.
         self._data_bytes = 0
         self._asked: set[tuple[Any, ...]] = set()
         self._arrays: list[tuple[weakref.ref[Any], int, Stack]] = []
@@ -87,7 +75,7 @@ class Observations:
         self.obstacle = self.obstacle or Obstacle(reason, self._stack())
 
     def may_keep(self, nbytes: int) -> bool:
-        """Whether there is room for a list or an array that only a replay would need."""
+        """Whether there is room for a list or an array that only `to_fx` would need."""
         if nbytes <= _SMALL_BYTES:
             return True
         self._data_bytes += nbytes
@@ -99,6 +87,7 @@ class Observations:
     def note_query(self, name: str, func: Any, args: Args, kwargs: Kwargs, result: Any) -> None:
         """Python has read a size, a flag or the like from the tensor `args[0]`."""
         if name in AUTOGRAD_STATE:
+            self.has_read_node |= name == "grad_fn"
             # torch reads these to choose a kernel or to warn, and tracelab to keep its books.
             if _is_asked_by_library():
                 return
@@ -108,15 +97,18 @@ class Observations:
         if entry := self.tracker.find(args[0]):
             self.note_read(entry.value, func, args[1:], kwargs, result)
         elif self._has_room(self.outside_reads):
-            before, tensor = len(self.writer.run.ops), weakref.ref(args[0])
-            if len(args) > 1 or kwargs or self._is_new((id(tensor), func)):
-                read = OutsideRead(tensor, before, func, args[1:], kwargs, result, self._stack())
+            known = self._outside.get(id(args[0]))
+            if known is None or known() is not args[0]:
+                known = self._outside[id(args[0])] = TensorReference(args[0])
+            if len(args) > 1 or kwargs or self._is_new((id(known), func)):
+                before = len(self.writer.run.ops)
+                read = OutsideRead(known, before, func, args[1:], kwargs, result, self._stack())
                 self.outside_reads.append(read)
 
     def note_read(
         self, value: ValueRecord, func: Any, args: Args, kwargs: Kwargs, result: Any
     ) -> None:
-        """A replay must check that this call on the value still gives `result`."""
+        """The frozen program must check that this call on the value still gives `result`."""
         run = self.writer.run
         if (args or kwargs or self._is_new((value, func))) and self._has_room(run.size_reads):
             read = SizeRead(len(run.ops), value, func, args, kwargs, result, self._stack())
@@ -126,6 +118,10 @@ class Observations:
         entry = self.tracker.find(tensor)
         value = entry.value if entry else None
         self.hooks.append(TensorHook(len(self.writer.run.ops), value, hook, self._stack()))
+
+    def note_unpack_hook(self, hook: Any) -> None:
+        with suppress(TypeError):  # A built-in function takes no weak reference, and has no state.
+            self.unpack_hooks.append(weakref.ref(hook))
 
     def note_array(self, array: Any) -> None:
         """An op's record holds the array itself, so the code must not write to it afterwards."""
@@ -137,29 +133,6 @@ class Observations:
             if (array := ref()) is not None and zlib.crc32(array.tobytes()) != checksum:
                 return Obstacle("wrote to a NumPy array after this op had read it", stack)
         return None
-
-    def enter_block(self, block: object, modes: Modes) -> None:
-        self.bare_switches.pop(id(block), None)
-        self._blocks.append((block, self._modes() | modes))
-        self.switches.append(ModeSwitch(len(self.writer.run.ops), self._modes()))
-
-    def exit_block(self, block: object) -> None:
-        for place in reversed(range(len(self._blocks))):
-            if self._blocks[place][0] is block:
-                del self._blocks[place:]
-                self.switches.append(ModeSwitch(len(self.writer.run.ops), self._modes()))
-                return
-
-    def note_bare_switch(self, switch: object) -> None:
-        self.bare_switches.setdefault(id(switch), self._stack())
-
-    def note_mode_read(self, reader: str) -> None:
-        is_codes_own = reader == "is_grad_enabled" and GRAD in self._modes()
-        if not is_codes_own and reader not in self.mode_reads:
-            self.mode_reads[reader] = self._stack()
-
-    def _modes(self) -> Modes:
-        return self._blocks[-1][1] if self._blocks else {}
 
     def _is_new(self, question: tuple[Any, ...]) -> bool:
         """A Value never changes, so one guard serves for all reads of the same thing."""

@@ -10,10 +10,11 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import update_wrapper
-from types import CellType, CodeType
-from typing import Any, Literal
+from functools import partial, update_wrapper
+from types import BuiltinFunctionType, CellType, CodeType, FunctionType
+from typing import Any, Literal, TypeVar
 
+T = TypeVar("T")
 Handler = Callable[..., Any]
 Binding = Literal["function", "classmethod", "staticmethod", "property"]
 
@@ -65,6 +66,21 @@ def lift(*holders: object) -> Callable[[], None]:
             hold(holder, patch)
 
     return put_back
+
+
+def without_any(function: Callable[[], T]) -> T:
+    """Call a function with every patch undone."""
+    __tracebackhide__ = True
+    lifted = list(_holders)
+    try:
+        with _lock:
+            for patch in reversed(lifted):
+                patch.undo()
+        return function()
+    finally:
+        with _lock:
+            for patch in filter(_holders.__contains__, lifted):
+                patch.apply()
 
 
 @dataclass(eq=False)
@@ -139,6 +155,8 @@ class Wrap(Patch):
 
         update_wrapper(wrapper, getattr(self.owner, self.name), updated=())
         bind: Any = _DESCRIPTORS.get(self.binding)
+        if isinstance(below, BuiltinFunctionType):
+            bind = partial(_BuiltinWrapper.around, below)
         layer.wrapper = bind(wrapper) if bind else wrapper
         return layer
 
@@ -157,6 +175,44 @@ class Wrap(Patch):
             return found if binding == "property" else found(*args, **kwargs)
 
         return original
+
+
+class _BuiltinWrapper(partial[Any]):
+    """It pickles as the function that it wraps, so a data set can take it to a spawned worker."""
+
+    __wrapped__: Any
+
+    @classmethod
+    def around(cls, builtin: Any, wrapper: Any) -> Any:
+        return update_wrapper(cls(wrapper), builtin, updated=())
+
+    def __reduce__(self) -> Any:
+        return self.__wrapped__.__reduce__()
+
+
+class WrapBody(Patch):
+    """As `Wrap`, but it changes the function itself, and so reaches every name that this has."""
+
+    def __init__(self, function: Any, handler: Handler) -> None:
+        self.function = function
+        self._own = function.__code__, function.__kwdefaults__
+        original = FunctionType(
+            function.__code__, function.__globals__, None, function.__defaults__
+        )
+        original.__kwdefaults__ = function.__kwdefaults__
+        self._handler = partial(handler, original)
+
+    def apply(self) -> None:
+        self.function.__kwdefaults__ = {**(self._own[1] or {}), "handler_": self._handler}
+        self.function.__code__ = _call_handler.__code__
+
+    def undo(self) -> None:
+        self.function.__code__, self.function.__kwdefaults__ = self._own
+
+
+def _call_handler(*args: Any, handler_: Handler, **kwargs: Any) -> Any:
+    __tracebackhide__ = True
+    return handler_(*args, **kwargs)
 
 
 _DESCRIPTORS = {"classmethod": classmethod, "staticmethod": staticmethod, "property": property}

@@ -2,15 +2,74 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+from types import CodeType
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from tracelab.capture.observers import Args, Kwargs
-from tracelab.compat import torch_internals as internals
+from tracelab.capture.source.names import closure_of
+from tracelab.capture.state.keeper import Changes
+from tracelab.capture.state.parts import VARIABLE, Part, Variable
+from tracelab.capture.state.reach import globals_in_reach, names_in
+from tracelab.compat import hooks
+
+
+class Statements:
+    """Code that stands in a namespace, as a cell does. A call of it assigns to no variable there.
+
+    `codes` run in turn, and the last gives the result. `variables` are those that they name, as
+    they were when this was made.
+    """
+
+    def __init__(
+        self, codes: Sequence[CodeType], namespace: dict[str, Any], local: Mapping[str, Any]
+    ) -> None:
+        self._codes, self.namespace, self._local = codes, namespace, local
+        self.variables = self.variables_now()
+
+    def variables_now(self) -> dict[str, Any]:
+        names = {name for code in self._codes for name in names_in(code).variables}
+        return {n: each[n] for each in (self.namespace, self._local) for n in names if n in each}
+
+    @cached_property
+    def shared(self) -> set[str]:
+        """The globals that the functions which it calls read for themselves."""
+        found = globals_in_reach(self.variables.values(), self.namespace)
+        return found if self._local is self.namespace else found - self._local.keys()
+
+    def __call__(self, variables: Mapping[str, Any] | None = None) -> Any:
+        __tracebackhide__ = True
+        aside, result = _Aside(self.namespace, self.shared), None
+        try:
+            for name, item in (self.variables if variables is None else variables).items():
+                aside[name] = item
+            for code in self._codes:
+                result = eval(code, aside)
+        finally:
+            aside.restore()
+        return result
+
+
+class _Aside(dict[str, Any]):
+    """A copy of a namespace. A shared name is assigned in the real one too, until `restore`."""
+
+    def __init__(self, namespace: dict[str, Any], shared: set[str]) -> None:
+        super().__init__(namespace)
+        self._namespace, self._shared = namespace, shared
+        self._before: dict[str, Part] = {}
+
+    def __setitem__(self, name: str, item: Any) -> None:
+        super().__setitem__(name, item)
+        if name in self._shared:
+            variable = Variable(self._namespace, name)
+            self._before.setdefault(name, Part(variable, VARIABLE, VARIABLE.read(variable)))
+            self._namespace[name] = item
+
+    def restore(self) -> None:
+        for part in self._before.values():
+            part.restore()
 
 
 @dataclass(frozen=True)
@@ -18,32 +77,25 @@ class Recipe:
     """Made just before the code runs. `function(*args, **kwargs)` runs it again."""
 
     function: Callable[..., Any]
-    args: Args
-    kwargs: Kwargs
-    is_cell: bool = False
-    variables: Mapping[str, Any] = field(default_factory=dict)  # Those that a cell names.
+    args: Args = ()
+    kwargs: Kwargs = field(default_factory=dict)
     backward: bool = True
     symbolic: bool = False
     edits: tuple[Any, ...] = ()  # Those that this run makes, if it is a rerun itself.
-    random_states: Mapping[torch.device, Tensor] = field(default_factory=lambda: random_states())
+    changes: Changes | None = None  # What the traced run itself changed.
 
-    def restore_random_state(self) -> None:
-        for device, state in self.random_states.items():
-            if device.type == "cpu":
-                torch.set_rng_state(state)
-            else:
-                torch.get_device_module(device).set_rng_state(state, device)
+    @property
+    def statements(self) -> Statements | None:
+        return self.function if isinstance(self.function, Statements) else None
 
+    def namespaces(self) -> list[Mapping[str, Any]]:
+        """Where the tensors that the code takes from outside have their names."""
+        if cell := self.statements:
+            return [cell.variables, cell.namespace]
+        return [closure_of(self.function), getattr(self.function, "__globals__", {})]
 
-def random_states() -> dict[torch.device, Tensor]:
-    states = {torch.device("cpu"): torch.get_rng_state()}
-    for kind in ("cuda", "xpu", "mps", internals.custom_backend_name()):
-        backend = getattr(torch, kind, None)
-        # To ask a backend that is not in use would start it.
-        is_in_use = getattr(backend, "is_initialized", None) or getattr(
-            backend, "is_available", bool
-        )
-        if backend and hasattr(backend, "get_rng_state") and is_in_use():
-            for index in range(backend.device_count()):
-                states[torch.device(kind, index)] = backend.get_rng_state(torch.device(kind, index))
-    return states
+    def roots(self) -> list[Any]:
+        """The objects that the code starts from. It can change only what it reaches from these."""
+        cell = self.statements
+        given = cell.variables.values() if cell else (self.function, self.args, self.kwargs)
+        return [*given, *hooks.global_tables()]

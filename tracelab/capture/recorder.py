@@ -29,6 +29,7 @@ from tracelab.capture.values.writes import Write
 from tracelab.capture.writer import Writer
 from tracelab.compat import torch_internals as internals
 from tracelab.compat.torch_internals import in_transform, mode_count, no_torch_function
+from tracelab.compat.tracers import is_torch_tracing
 from tracelab.errors import message_of
 from tracelab.ops import Kind, OpInfo, describe
 from tracelab.records import CallRecord, OpRecord, Stack, ValueRecord
@@ -85,6 +86,8 @@ class Recorder(OwnMode):
         self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
         __tracebackhide__ = True
+        if is_torch_tracing():
+            return func(*args, **kwargs) if kwargs else func(*args)
         if self.suspension.depth:
             if func in SIDE_DOORS:
                 self.tracker.note_side_door(args[0])
@@ -268,10 +271,16 @@ def running_recorder() -> Recorder | None:
     return recorders.get(threading.get_ident())
 
 
+def is_traced_by_user() -> bool:
+    """Whether a recording other than a watch's own runs on this thread."""
+    recorder = recorders.get(threading.get_ident())
+    return recorder is not None and not recorder.is_background
+
+
 def listening() -> Recorder | None:
     """This thread's recorder, if it wants to hear of what happens now."""
     recorder = recorders.get(threading.get_ident())
-    if recorder is None or recorder.suspension.depth:
+    if recorder is None or recorder.suspension.depth or is_torch_tracing():
         return None
     if recorder.writer.deferred:
         recorder.writer.run_deferred()

@@ -17,15 +17,21 @@ from tracelab.capture.backward.listener import Listener
 from tracelab.capture.backward.probe import Probe
 from tracelab.capture.backward.shares import PassContext
 from tracelab.capture.backward.user_passes import UserPasses
-from tracelab.capture.conditions import Conditions
-from tracelab.capture.integrations import amp, checkpoint, distributed, offloading, torchscript
+from tracelab.capture.block import Block
+from tracelab.capture.conditions import GRAD, Conditions
+from tracelab.capture.integrations import (
+    amp,
+    checkpoint,
+    distributed,
+    offloading,
+    swapping,
+    torchscript,
+)
 from tracelab.capture.modules import matches
-from tracelab.capture.observations import GRAD
 from tracelab.capture.observers import Args, Kwargs
 from tracelab.capture.recipe import Recipe
-from tracelab.capture.recorder import Recorder, running_recorder
+from tracelab.capture.recorder import Recorder, is_traced_by_user
 from tracelab.capture.results import Template
-from tracelab.capture.source.names import positional_names
 from tracelab.capture.source.ranges import CallerCode
 from tracelab.capture.stacks import Scope, user_frames
 from tracelab.capture.tracebacks import failure_of
@@ -46,7 +52,7 @@ class Session:
     """Fills a Run: `call` (or `start`) records, and `end` restores torch and completes the Run.
 
     After `end` the recorder is gone. What remains serves the live trace: the listener hears later
-    backward passes, the probe can run, and `conditions` let the trace be replayed.
+    backward passes, the probe can run, and `recipe` and `conditions` let the trace run again.
 
     `stop` is the frame above the traced code. `caller`, if given, stands for that code.
     """
@@ -61,7 +67,7 @@ class Session:
         undo: Undo | None = None,
         is_background: bool = False,
     ) -> None:
-        if (outer := running_recorder()) and not outer.is_background:
+        if is_traced_by_user():
             raise RuntimeError(
                 "A trace is already running, and traces cannot be nested. "
                 "Remove the inner one: the outer one records that code too."
@@ -70,9 +76,10 @@ class Session:
         self.writer = Writer(run)
         self.store = Store(keep)
         self.undo = undo or Undo()
-        self.conditions = Conditions(run, namespaces)
+        self.conditions = Conditions(run)
         self.probe: Probe | None = None
-        self.recipe: Recipe | None = None  # None for a `with` block, which cannot run again.
+        self.recipe: Recipe | None = None  # None for a `with` block.
+        self.block: Block | None = None
         notes, globs = GraphNotes(), self.store.globs
         is_kept = None if globs is None else partial(_is_kept, run, globs)
         self.listener = Listener(self.writer, notes, PassContext(run, self.store, is_kept, []))
@@ -122,8 +129,6 @@ class Session:
                 self.recorder.modules.adopt_root(owner, sys._getframe())
             found = self.recorder.calls.read_arguments(function, args, kwargs)
             self.run.signature = Signature([entry.value for entry in found.entries], found.names)
-            named = dict(zip(positional_names(function, len(args)), args, strict=True)) | kwargs
-            self.conditions.read_call(function, named)
 
     def end(self, result: Any, error: BaseException | None, probe: bool) -> None:
         """`error` is what the traced code raised. With `probe`, run one if the code ran no pass."""
@@ -151,6 +156,8 @@ class Session:
         self._user_passes.error = None
         if probe and self.probe and not self.listener.context.positions:
             self.probe.run()
+        if self.probe:
+            self.probe.may_meet_node_hooks = True  # From now on no mode sees who reads a `grad_fn`.
         with self.writer:
             self.store.drop_unwanted()
             self.store.leave_devices()
@@ -177,13 +184,12 @@ class Session:
         conclusion.describe_run(recorder)
         if not recorder.is_background:  # Nobody replays a watch's sample.
             self.conditions.read(recorder)
+        swapping.allow_while_alive(self.store, recorder.tracker.externals.values())
         run.held = recorder.tracker.protect_reachable()
         retaining = recorder.retaining + conclusion.await_later_passes(recorder, self.listener)
         if is_whole:
             modules = list(recorder.modules.live.values())
-            self.probe = Probe(self.listener, result, modules, retaining)
-            if recorder.stacks.met_checkpoint or run.checkpoints:
-                self.probe.rewritten = recorder.tracker.written_unseen_by_autograd()
+            self.probe = Probe(self.listener, result, recorder.operations.observations, retaining)
             self.probe.obstacle = distributed.why_no_probe(run, self.listener.notes, modules)
 
 

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import inspect
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from types import CodeType, FrameType
-from typing import Any
 
 import torch
 from torch import nn
@@ -15,7 +14,7 @@ from torch import nn
 import tracelab
 from tracelab.capture.source.ranges import LiveCode
 from tracelab.compat.ipython import autoreloaded_file
-from tracelab.compat.torch_internals import is_compile_wrapper, is_in_checkpoint
+from tracelab.compat.torch_internals import is_compile_wrapper
 from tracelab.records import CallRecord, Code, Stack
 
 TRACELAB_DIR = os.path.dirname(tracelab.__file__) + os.sep
@@ -65,8 +64,7 @@ class Stacks:
 
     def __init__(self, top: Scope) -> None:
         self.scopes = [top]
-        self.met_compiled = self.met_checkpoint = False
-        self.user_codes: dict[CodeType, Mapping[str, Any]] = {}  # Each with its globals.
+        self.met_compiled = False
         self._codes: dict[int, LiveCode] = {}
 
     def read(self, start: FrameType | None, open_forward: OpenForward | None = None) -> Stack:
@@ -102,8 +100,5 @@ class Stacks:
     def _meet(self, frame: FrameType) -> LiveCode:
         code = frame.f_code
         self.met_compiled |= is_compile_wrapper(code)
-        self.met_checkpoint |= is_in_checkpoint(frame.f_globals)
         live = self._codes[id(code)] = LiveCode(code, frame.f_globals, is_hidden(frame))
-        if not live.hidden:
-            self.user_codes[code] = frame.f_globals
         return live

@@ -10,6 +10,7 @@ from tracelab.records import EventKind, Failure, FindingRecord, OpRecord, Severi
 
 # Autograd raises RuntimeError for all of these, so only its words tell them apart.
 _OVERWRITTEN, _FREED, _NO_DERIVATIVE = "inplace", "second time", "not implemented"
+_ONLY_IN_TRAINING = "can only be called in training mode"  # A cuDNN RNN says so.
 
 
 def failed_backward(flow: Dataflow) -> Findings:
@@ -36,6 +37,8 @@ def _in_torchs_words(flow: Dataflow, op: OpRecord | None, failure: Failure) -> F
     # A probe runs uninvited, and a model need not be differentiable to be healthy.
     if is_probe and (_NO_DERIVATIVE in failure.message or _FREED in failure.message):
         severity = "note"
+    elif is_probe and _ONLY_IN_TRAINING in failure.message:
+        severity, fix = "note", "Nothing is wrong. To see gradients, trace after model.train()."
     elif is_probe and is_out_of_memory(failure):
         severity, fix = "note", "Trace with backward=False (%trace --no-backward)."
     elif _FREED in failure.message:

@@ -67,7 +67,7 @@ def too_large(flow: Dataflow) -> Findings:
                 )
                 if len(losses) > 1:
                     evidence += (
-                        f" The loss then goes {' → '.join(f'{loss:.3g}' for loss in losses)}."
+                        f" The loss then goes {' -> '.join(f'{loss:.3g}' for loss in losses)}."
                     )
                 fix = (
                     "Lower the learning rate. If the inputs or targets are far from 1 in size, "

@@ -258,41 +258,6 @@ def own_children(module: nn.Module) -> dict[str, Any]:
     return module._modules
 
 
-def registries(module: nn.Module) -> tuple[Any, ...]:
-    return module._parameters, module._buffers, module._modules
-
-
-_MODULE_BOOKS = frozenset(vars(nn.Module())) | {"_compiled_call_impl"}
-_HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-_hook_tables = attrgetter(*_HOOK_TABLES)
-_global_hook_tables = attrgetter(*(f"_global{name}" for name in _HOOK_TABLES))
-
-
-def own_state(module: nn.Module) -> dict[str, Any]:
-    """A new dict of a module's parameters, buffers and attributes, without torch's bookkeeping."""
-    state = {name: item for name, item in vars(module).items() if name not in _MODULE_BOOKS}
-    state.update(module._parameters.items())
-    state.update(module._buffers.items())
-    return state
-
-
-def hook_ids(module: nn.Module) -> tuple[tuple[int, ...], ...]:
-    """The ids of the handles of its forward and backward hooks."""
-    return tuple(map(tuple, _hook_tables(module)))
-
-
-def global_hook_ids() -> tuple[tuple[int, ...], ...]:
-    return tuple(map(tuple, _global_hook_tables(nn.modules.module)))
-
-
-def forward_hooks(module: nn.Module) -> list[Any]:
-    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
-
-
-def has_backward_hooks(module: nn.Module) -> bool:
-    return any(hook_ids(module)[2:] + global_hook_ids()[2:])
-
-
 def wrapped_child(module: nn.Module) -> nn.Module | None:
     """The module inside FSDP's wrapper, or inside that of `checkpoint_wrapper`."""
     names = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module")

@@ -118,13 +118,14 @@ class WhatIf:
 
 
 class _EditAnswers(DiffAnswers):
-    """The edited run, laid against the original."""
+    """The edited run, laid against the same run without the edit."""
 
     def __init__(self, done: Rerun, original: Run, get_trace: Callable[[], object]) -> None:
         run = done.session.run
-        outcome = compare_structure(run, original, 0, 0)
-        outcome.backward, outcome.notes = [], [done.difference.message] if done.difference else []
-        super().__init__(run, original, get_trace, outcome)
+        control = done.control.session.run if done.control else original
+        outcome = compare_structure(run, control, 0, 0)
+        outcome.backward, outcome.notes = [], [done.note.message] if done.note else []
+        super().__init__(run, control, get_trace, outcome)
         self._edit_op = done.first_edit
 
     def _verdict(self, builder: TableBuilder) -> DiffVerdict:

@@ -77,7 +77,7 @@ class TraceMagics(Magics):
         --meta KEY=VALUE
             Add a note to the trace's metadata. It may be repeated.
         --symbolic
-            Trace sizes and .item() too, so that a replay follows them.
+            Trace sizes and .item() too, so that t.to_fx() follows them.
         --
             End the options, for code that begins like one.
         """

@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 
 from IPython.core.error import UsageError
 
-from tracelab.capture.recipe import Recipe
+from tracelab.capture.recipe import Recipe, Statements
 from tracelab.capture.source import texts
-from tracelab.capture.source.matching import code_within
 from tracelab.compat.ipython import newest_cell_number
 from tracelab.records import Document
 
@@ -70,16 +69,7 @@ class Program:
 
     def recipe(self, user_ns: dict[str, Any], local_ns: dict[str, Any]) -> Recipe:
         """Runs it again on the variables as they are now, and assigns to none of the notebook's."""
-        codes = [each for code in (self.body, self.result) if code for each in code_within(code)]
-        names = {name for code in codes for name in code.co_names}
-        variables = {n: each[n] for each in (user_ns, local_ns) for n in names if n in each}
-
-        def run_aside() -> Any:
-            __tracebackhide__ = True
-            namespace = user_ns | variables
-            return self.run(namespace, namespace)
-
-        return Recipe(run_aside, (), {}, is_cell=True, variables=variables)
+        return Recipe(Statements([*filter(None, (self.body, self.result))], user_ns, local_ns))
 
 
 def _calling_cell(running_cell: str) -> tuple[Document, int]:

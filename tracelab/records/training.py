@@ -83,6 +83,11 @@ class EventRecord:
     update: UpdateRecord | None = None
     keys: LoadedKeys | None = None
 
+    @property
+    def is_inferred(self) -> bool:
+        """An update by hand shows only afterwards, from what its ops write to."""
+        return self.update is not None and self.update.optimizer is None
+
 
 @dataclass(frozen=True, slots=True)
 class StepRecord:

@@ -18,7 +18,10 @@ def attribute(session: Session, value: ValueRecord, index: Sequence[int]) -> dic
     """By the index of a value. It takes a rerun, so the trace's own gradients stay as they are."""
     caught: list[Tensor] = []
     edit = Addresses(session.conditions).edit(value, caught.append)
-    again = rerun(session, [edit], "auto", lambda: caught[0][tuple(index)]).session.run
+    done = rerun(session, [edit], lambda: caught[0][tuple(index)])
+    if done.note:
+        raise ValueError("The weights have changed since the trace. Trace again.")
+    again = done.session.run
     if not again.gradients.passes:
         raise ValueError(
             "That element has no gradient. It must depend on something that requires grad."

@@ -13,7 +13,6 @@ from typing import Any
 from torch import Tensor, nn
 
 from tracelab.capture import patches
-from tracelab.capture.interception import FORCE_EAGER, KEEP_FAST_PATHS
 from tracelab.capture.observers import Args, Kwargs
 from tracelab.capture.recorder import OwnMode, Recorder
 from tracelab.capture.results import Template
@@ -76,6 +75,10 @@ class Progress:
     def substitute(self, old: Tensor, new: Tensor) -> None:
         earlier = [held for held, edited in self._substitutes.values() if edited is old]
         self._substitutes |= {id(each): (each, new) for each in (old, *earlier)}
+
+    def substitute_all(self, pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
+        for old, new in pairs:
+            self.substitute(old, new)
 
     def with_substitutes(self, obj: Any, apply: Apply) -> Any:
         """An input or a parameter is edited when it is first used."""
@@ -164,21 +167,18 @@ class RecordedEditor:
 
 
 class QuickEditor(OwnMode):
-    """Records nothing, and sees only the ops that a mode sees."""
+    """Records nothing, and sees only the ops that a mode sees. It runs inside `Start.prepared`."""
 
-    def __init__(
-        self, addresses: Addresses, edits: Sequence[Edit], before_write: Callable[[Tensor], None]
-    ) -> None:
+    def __init__(self, addresses: Addresses, edits: Sequence[Edit]) -> None:
         self.progress = Progress(edits)
-        self._addresses, self._before_write = addresses, before_write
+        self._addresses = addresses
         self._running: list[nn.Module] = []
         self._stop: FrameType | None = None
 
     def call(self, function: Callable[..., Any], args: Args, kwargs: Kwargs, undo: Undo) -> Any:
         __tracebackhide__ = True
         undo.push(patches.release, self)
-        patches.hold(self, KEEP_FAST_PATHS, patches.Wrap(nn.Module, "__call__", self._call_module))
-        patches.hold(self, *[FORCE_EAGER] * internals.is_compiler_loaded())
+        patches.hold(self, patches.Wrap(nn.Module, "__call__", self._call_module))
         undo.push(setattr, self, "_stop", None)
         undo.push(internals.remove_mode, self)
         self._stop = sys._getframe()
@@ -196,8 +196,6 @@ class QuickEditor(OwnMode):
                 return internals.call_past_modes(func, types, args, kwargs)
         if info.kind < Kind.IGNORE:
             args, kwargs = progress.with_substitutes((args, kwargs), self._apply)
-        for tensor in tensors_in(info.written(args, kwargs)) if info.written else ():
-            self._before_write(tensor)
         result = func(*args, **kwargs)
         if (
             progress.waiting

@@ -91,7 +91,7 @@ class Addresses:
         self.run = run = conditions.run
         is_remade = any(event.kind == EventKind.CONSTRUCT for event in run.events)
         lasting = {each.path for each in run.modules if each.registered and not is_remade}
-        self._ids = {p: id(s.module) for p, s in conditions.modules.items() if p in lasting}
+        self._ids = {p: id(m) for p, m in conditions.modules.items() if p in lasting}
         self.modules = frozenset(self._ids.values())
 
     def edit(self, value: ValueRecord, replacement: Replacement) -> Edit:
@@ -119,7 +119,7 @@ class Addresses:
         if path not in self._ids:
             raise ValueError(f"{path} only passes its input on. Edit that value instead.")
         nth = sum(each.module.path == path for each in self.run.calls[: call.index])
-        site = Site.of_return(self.conditions.modules[path].module)
+        site = Site.of_return(self.conditions.modules[path])
         return Edit(Address(site, nth, 0), replacement, f"the output of {path}")
 
     def site_of(self, op: OpRecord) -> Site:
@@ -159,6 +159,14 @@ def expression_of(stack: Stack) -> object:
     if stack is None or isinstance(stack[0], CallerCode) or not hasattr(stack[0], "code"):
         return None
     return expression_at(stack[0].code, stack[1])
+
+
+def place_of(stack: Stack) -> object:
+    """As `expression_of`, but the same also for code that was compiled anew from the same text."""
+    if expression_of(stack) is None:
+        return None
+    code, offset = stack[0].code, stack[1]  # type: ignore[index,union-attr]
+    return code.co_filename, _positions(code)[offset // 2]
 
 
 def expression_at(code: CodeType, offset: int) -> object:

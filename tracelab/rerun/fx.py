@@ -1,4 +1,4 @@
-"""Turns a live trace into a torch.fx.GraphModule."""
+"""Turns a live trace into a frozen program: a torch.fx.GraphModule with guards on its tensors."""
 
 from __future__ import annotations
 
@@ -6,8 +6,6 @@ import keyword
 import operator
 import re
 import sys
-import weakref
-from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -16,16 +14,16 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from tracelab.capture.conditions import Conditions
-from tracelab.capture.observations import GRAD, TensorHook
+from tracelab.capture.conditions import GRAD, Conditions, Modes
+from tracelab.capture.observations import TensorHook
+from tracelab.capture.operations import device_type_of
 from tracelab.checks.coverage import HIDDEN_BY
-from tracelab.compat.torch_internals import has_backward_hooks
+from tracelab.compat.hooks import has_backward_hooks
 from tracelab.errors import ReplayError
 from tracelab.ops import Kind, Tag, argument, describe, has_tag, spec_of
 from tracelab.records import OpRecord, SizeRead, Stack, ValueRecord, one_line, sources_of
 from tracelab.rerun import guards
 from tracelab.rerun.guards import AGAIN, SYMBOLIC, where
-from tracelab.rerun.state import State
 
 _STRIDE_READERS = ("stride", "is_contiguous", "storage_offset", "as_strided", "dim_order")
 _DEEPEST_NAME = 100  # fx nests a call for each part of a name, and Python parses only 200.
@@ -42,20 +40,16 @@ def replay_inputs(conditions: Conditions) -> tuple[list[ValueRecord], list[str]]
 
 
 def to_fx(conditions: Conditions) -> fx.GraphModule:
-    refuse_if_unrepeatable(State(conditions))
-    return build(conditions)
-
-
-def build(conditions: Conditions) -> fx.GraphModule:
-    """The graph of a trace that has passed `refuse_if_unrepeatable`."""
+    _refuse_if_unrepeatable(conditions)
     return _Builder(conditions).build()
 
 
-def refuse_if_unrepeatable(state: State) -> None:
-    run = state.run
-    if state.conditions.template is None:
+def _refuse_if_unrepeatable(conditions: Conditions) -> None:
+    run = conditions.run
+    if conditions.template is None:
         raise ReplayError("This trace cannot be replayed: its recording did not reach the end.")
-    state.check_own_changes()
+    if obstacle := conditions.obstacle:
+        guards.refuse(where(obstacle.stack), f"it {obstacle.reason}", "")
     written = {storage for op in run.ops for storage in op.writes}
     for op in run.ops:
         reason = None
@@ -195,8 +189,8 @@ class _Builder:
 
     def _guard_backward_hooks(self) -> None:
         for call in self.run.calls:
-            state = self.conditions.modules.get(call.module.path)
-            for value in call.outputs if state and has_backward_hooks(state.module) else ():
+            module = self.conditions.modules.get(call.module.path)
+            for value in call.outputs if module is not None and has_backward_hooks(module) else ():
                 if self.run.first_version(value).producer is not None:
                     name = call.module.path or "the model"
                     arguments = (self._node(value), name, where(call.stack))
@@ -246,16 +240,15 @@ class _Builder:
             self.graph.call_function(guards.expect_untouched, arguments)
 
     def _in_context(self, op: OpRecord) -> Any:
-        """The op's function, under the grad mode and autocast that the traced code itself set."""
-        func, ambient, switches = op.func, self.conditions.modes, self.conditions.switches
+        """The op's function, under its grad mode and autocast where those were not the caller's."""
+        func, ambient = op.func, self.conditions.modes
         assert func is not None
-        place = bisect_right(switches, op.index, key=lambda switch: switch.before)
-        modes = dict(switches[place - 1].modes) if place else {}
-        # These two catch a mode that was set by a plain call, and not by a `with` block.
-        if GRAD in modes or (op.grad_enabled != ambient[GRAD] and op.index not in self.deferred):
+        modes: Modes = {}
+        if op.grad_enabled != ambient[GRAD] and op.index not in self.deferred:
             modes[GRAD] = op.grad_enabled
-        if op.autocast and op.autocast[1] != ambient.get(op.autocast[0]):
-            modes.setdefault(*op.autocast)
+        device, dtype = op.autocast or (device_type_of(op.inputs), None)
+        if dtype != ambient.get(device):
+            modes[device] = dtype
         if not modes or not op.outputs or any(value.role == "number" for value in op.outputs):
             return func
 
@@ -273,10 +266,9 @@ class _Builder:
 
 def _early_reads(conditions: Conditions) -> list[SizeRead]:
     """The reads from tensors that became values only later, when an op took them."""
-    refs = {index: weakref.ref(tensor) for index, tensor in conditions.externals.items()}
-    values = {id(ref): conditions.run.values[index] for index, ref in refs.items()}
+    values = {id(t): conditions.run.values[index] for index, t in conditions.externals.items()}
     reads = conditions.outside_reads
-    return [read.of(values[id(read.tensor)]) for read in reads if id(read.tensor) in values]
+    return [read.of(values[id(read.tensor())]) for read in reads if id(read.tensor()) in values]
 
 
 def _stride_sensitive(ops: list[OpRecord], reads: list[SizeRead]) -> set[int]:

@@ -1,110 +1,181 @@
-"""`t(*args, **kwargs)`: checks that a call fits the trace, then runs its fx graph."""
+"""`t(*args, **kwargs)`: runs the real code once, and stops it where it leaves the recorded path.
+
+The result is what the code itself returns, so nothing that has changed since can make it stale.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import Any
+import sys
+from collections.abc import Callable
+from functools import partial
+from types import FrameType
+from typing import Any, NoReturn
 
 from torch import Tensor, nn
 
-from tracelab.capture.conditions import Conditions
-from tracelab.capture.portraits import Change, changes
-from tracelab.capture.source.names import index_names, positional_names
+from tracelab.analysis.describe import op_text
+from tracelab.capture.observers import Args, Kwargs, OpObserver
+from tracelab.capture.recipe import Statements
+from tracelab.capture.recorder import Recorder, running_recorder
+from tracelab.capture.results import Template
+from tracelab.capture.session import Session
+from tracelab.capture.tracebacks import hide_own_frames
 from tracelab.errors import ReplayError
-from tracelab.rerun.fx import build, refuse_if_unrepeatable, replay_inputs
-from tracelab.rerun.state import State, difference
-from tracelab.tensors.nesting import flatten, outline
+from tracelab.ops import Kind, spec_of
+from tracelab.records import OpRecord, Run
+from tracelab.rerun.edits import place_of
+from tracelab.rerun.fx import replay_inputs
+from tracelab.rerun.guards import where
+from tracelab.tensors.nesting import flatten
+
+# These pick their kernels by the grad mode and by their inputs. That is no other path.
+_CHOOSING = {
+    k.__name__ for k in (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
+}
+_FROZEN = "t.to_fx() gives the recorded ops as a program."
 
 
-class Replay:
-    def __init__(self, conditions: Conditions) -> None:
-        self.conditions = conditions
-        self._state = State(conditions)
-        self._held: list[int] | None = None  # The ids of the tensors that the graph was built with.
-        refuse_if_unrepeatable(self._state)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        conditions = self.conditions
-        self._state.check_later_changes()
-        values = (conditions.run.values[index] for index in conditions.externals)
-        held = [id(conditions.live_tensor(value)) for value in values]
-        if held != self._held:
-            self._module, self._held = build(conditions), held
-        if not conditions.run.signature:
-            return self._module.forward(*self._by_name(args, kwargs))
-        tensors = self._by_signature(args, kwargs)
-        self._state.check_inputs(*replay_inputs(conditions), tensors)
-        return self._module.forward(*tensors)
-
-    def _by_signature(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
-        conditions = self.conditions
-        names = positional_names(conditions.function, len(args))
-        given = dict(zip(names, args, strict=True)) | kwargs
-        if given.keys() != conditions.arguments.keys():
-            raise ReplayError(
-                f"The trace is pinned to the arguments ({', '.join(conditions.arguments)}), "
-                f"but it was given ({', '.join(given)})."
-            )
-        tensors: list[Tensor] = []
-        for name, recorded in conditions.arguments.items():
-            found = outline(given[name], name)
-            if list(found) != list(recorded):
-                raise ReplayError(
-                    f"The trace is pinned to {name} holding {', '.join(recorded) or 'nothing'}, "
-                    f"but now it holds {', '.join(found) or 'nothing'}."
-                )
-            for path, old in recorded.items():
-                _check_leaf(path, old, found[path])
-                if holder := conditions.objects.get(path):
-                    _check_contents(path, changes(holder.portrait, found[path]))
-            flatten(given[name], name, tensors, [])
-        for holder in conditions.bound:
-            _check_contents(holder.name, holder.changes())
-        return tensors
-
-    def _by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
-        """A cell has no signature, so it takes its inputs in order or by their names."""
-        _, names = replay_inputs(self.conditions)
-        tensors: list[Tensor] = []
-        given: list[str] = []
-        flatten(args, "", tensors, [])
-        count = len(tensors)
-        for name, item in kwargs.items():
-            flatten(item, name, tensors, given)
-        others = [leaf for leaf in outline([args, kwargs], "").values() if leaf is not Tensor]
-        if count > len(names) or sorted(given) != sorted(names[count:]) or others:
-            raise ReplayError(
-                f"This trace takes the tensors ({', '.join(names)}), and nothing else."
-            )
-        return tensors[:count] + [tensors[count + given.index(name)] for name in names[count:]]
+def replay(session: Session, args: Args, kwargs: Kwargs) -> Any:
+    __tracebackhide__ = True
+    recipe = session.recipe
+    if session.conditions.template is None:
+        raise ReplayError("This trace cannot be replayed: its recording did not reach the end.")
+    if recipe and recipe.edits:
+        raise ReplayError(f"The code does not make this trace's edits by itself. {_FROZEN}")
+    if recipe and not recipe.statements:
+        return _follow(_Path(session.run), partial(recipe.function, *args, **kwargs))
+    statements = recipe.statements if recipe else session.block and session.block.statements()
+    if not statements:
+        raise ReplayError(f"This trace has no code that could run by itself any more. {_FROZEN}")
+    path = _Path(session.run, _inputs_of(session, args, kwargs))
+    return _follow(path, partial(statements, _with_inputs(statements, path.inputs)))
 
 
-def _check_leaf(path: str, old: Any, new: Any) -> None:
-    if not isinstance(new, nn.Module) and new is not Tensor and index_names({"": new}):
-        raise ReplayError(
-            f"The trace is pinned by {path}: a replay cannot follow the tensors inside a "
-            f"{type(new).__name__}. Pass them in a list, a dict or a dataclass."
-        )
+def _follow(path: _Path, code: Callable[[], Any]) -> Any:
+    __tracebackhide__ = True
+    session = None
+    if (recorder := running_recorder()) is None or recorder.is_background:
+        session = Session(Run(), "shapes", sys._getframe(), None, [])
+        recorder = session.recorder
+        recorder.origins.is_quiet = True
+    call = partial(path.follow, recorder, code)
     try:
-        same = old is new or (
-            type(old) is type(new) and (equal := old == new) is not False and _all(equal)
+        return session.record(call, (), {}, probe=False) if session else call()
+    except BaseException as error:
+        hide_own_frames(error)
+        raise
+
+
+class _Path(OpObserver):
+    """The recorded ops, which `follow` expects in turn. Their shapes and arguments may differ."""
+
+    def __init__(self, run: Run, inputs: dict[str, tuple[Tensor, Tensor]] | None = None) -> None:
+        """Statements have `inputs`: by name, the tensor in the trace and the one in its place."""
+        self.inputs = inputs or {}
+        self._takes_last = inputs is not None
+        self._run = run
+        events = (event for event in run.events if not event.is_inferred)
+        inside = {index for event in events for index in range(event.start, event.end)}
+        self._expected = iter([op for op in run.ops if op.index not in inside and _counts(run, op)])
+        self._error: ReplayError | None = None
+
+    def follow(self, recorder: Recorder, code: Callable[[], Any]) -> Any:
+        __tracebackhide__ = True
+        self._recorder = recorder
+        recorder.op_observers.append(self)
+        try:
+            result = code()
+            recorder.writer.run_deferred()
+        finally:
+            recorder.op_observers.remove(self)
+        if self._error:  # The code has caught it.
+            raise self._error
+        if (expected := next(self._expected, None)) and not recorder.writer.run.truncated:
+            self._depart(expected, f"the code ended, where the trace has {expected.name}")
+        self._check_inputs()
+        return recorder.newest_result.result if result is None and self._takes_last else result
+
+    def op_ended(self, op: OpRecord, frame: FrameType) -> None:
+        __tracebackhide__ = True
+        run = self._recorder.writer.run
+        # An optimizer's first step differs from its second, and a loader's batches from each other.
+        if self._error or self._recorder.events.open or not _counts(run, op):
+            return
+        expected = next(self._expected, None)
+        if expected is None:
+            self._depart(op, f"it runs {op.name}, where the trace has ended")
+        if op.qualified != expected.qualified or place_of(expected.stack) not in (
+            None,
+            place_of(op.stack),
+        ):
+            reason = (
+                f"it runs {op_text(run, op)}, where the trace has {op_text(self._run, expected)}"
+            )
+            self._depart(op if op.stack else expected, reason)
+
+    def _check_inputs(self) -> None:
+        used = set(map(id, self._recorder.tracker.externals.values()))
+        given = {id(new) for _, new in self.inputs.values()}
+        for name, (old, new) in self.inputs.items():
+            if id(new) not in used or id(old) in used - given:
+                raise ReplayError(
+                    f"The code does not take {name} from a variable that could hold another "
+                    f"tensor in its place. {_FROZEN}"
+                )
+
+    def _depart(self, op: OpRecord, reason: str) -> NoReturn:
+        __tracebackhide__ = True
+        self._error = ReplayError(
+            f"The code leaves the recorded path at {where(op.stack)}: {reason}."
         )
-    except (ValueError, RuntimeError):
-        same = False
-    if not same or (type(old) is float and repr(old) != repr(new)):  # -0.0 equals 0.0.
-        was, now = ("a tensor" if item is Tensor else f"{item!r:.60}" for item in (old, new))
-        raise ReplayError(f"The trace is pinned to {path} being {was}, but now it is {now}.")
+        raise self._error
 
 
-def _check_contents(path: str, found: Iterable[Change]) -> None:
-    """An object can be the same as it was in the trace, and hold something else."""
-    for change in found:
-        name = path + "".join(map(str, change.path))
-        raise ReplayError(
-            f"The trace is pinned by its argument {path}: "
-            f"{name} {difference(change.old, change.new)}. Trace again."
-        )
+def _counts(run: Run, op: OpRecord) -> bool:
+    """To read a number is no step on the path. What the code then does with it may be."""
+    if op.func is None or op.error or op.opaque == "inlined" or not op.qualified:
+        return False
+    if op.call is not None and op.stack == run.calls[op.call].stack:
+        if any(call.module.type in _CHOOSING for call in run.enclosing(op.call)):
+            return False
+    return spec_of(op).kind is not Kind.EXTRACT
 
 
-def _all(equal: Any) -> bool:
-    return bool(equal.all() if hasattr(equal, "all") else equal)
+def _inputs_of(session: Session, args: Args, kwargs: Kwargs) -> dict[str, tuple[Tensor, Tensor]]:
+    """Statements have no signature, so they take their inputs in order or by their names."""
+    values, names = replay_inputs(session.conditions)
+    tensors: list[Tensor] = []
+    given: list[str] = []
+    nesting = [flatten(item, "", tensors, []) for item in args]
+    count = len(tensors)
+    nesting += [flatten(item, name, tensors, given) for name, item in kwargs.items()]
+    if count > len(names) or sorted(given) != sorted(names[count:]) or None in nesting:
+        raise ReplayError(f"This trace takes the tensors ({', '.join(names)}), and nothing else.")
+    tensors[count:] = [tensors[count + given.index(name)] for name in names[count:]]
+    olds = (session.conditions.externals[value.index] for value in values)
+    labels = (
+        f"{name} (input {at})" if names.count(name) > 1 else name for at, name in enumerate(names)
+    )
+    return dict(zip(labels, zip(olds, tensors, strict=True), strict=True))
+
+
+def _with_inputs(
+    statements: Statements, inputs: dict[str, tuple[Tensor, Tensor]]
+) -> dict[str, Any]:
+    """The variables as they are now, but those that held an input hold the new one in its place."""
+    new_for = {id(old): new for old, new in inputs.values()}
+    shared = {n: statements.namespace[n] for n in statements.shared if n in statements.namespace}
+    variables = statements.variables_now()
+    for name, held in (shared | statements.variables).items():
+        found: list[Tensor] = []
+
+        def note(item: Any, found: list[Tensor] = found) -> Any:
+            if id(item) not in new_for:
+                return None
+            found.append(new_for[id(item)])
+            return True
+
+        template = Template(held, note)
+        if found:
+            variables[name] = template.build(found)
+    return variables

@@ -16,7 +16,7 @@ from torch import Tensor
 from tracelab.analysis.dataflow import Dataflow
 from tracelab.analysis.describe import is_float, op_text, value_text
 from tracelab.analysis.sequences import dense
-from tracelab.capture.backup import save_random_state
+from tracelab.capture.state.keeper import State
 from tracelab.capture.undo import Undo
 from tracelab.ops import Kind, Tag, has_tag, spec_of
 from tracelab.records import OpRecord, ValueRecord
@@ -128,7 +128,7 @@ class Replica:
             with torch.autocast(*op.autocast) if op.autocast else nullcontext():
                 undo = Undo()
                 if not spec_of(op).name or has_tag(op, Tag.RECURRENT):  # It may draw numbers.
-                    save_random_state({value.device for value in op.inputs}, undo)
+                    undo.push(State().restore)
                 returned = tensors_in(undo.after(partial(function_for(op), *args, **kwargs)))
             written = [
                 self.tensor(self.flow.run.values[v.earlier])

@@ -2,47 +2,39 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cached_property, partial
-from typing import Any, NoReturn
+from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from tracelab.analysis.describe import op_text
-from tracelab.capture import patches
-from tracelab.capture.backup import save_random_state
-from tracelab.capture.backward.graph import walk
-from tracelab.capture.conditions import Holder, ambient_modes
-from tracelab.capture.isolation import Isolation
-from tracelab.capture.observations import GRAD
-from tracelab.capture.portraits import HeldTensor
+from tracelab.capture.conditions import GRAD, ambient_modes
 from tracelab.capture.recipe import Recipe
-from tracelab.capture.recorder import running_recorder
+from tracelab.capture.recorder import is_traced_by_user
 from tracelab.capture.results import Template
 from tracelab.capture.session import Session
+from tracelab.capture.state.guard import Guard, Refusal
+from tracelab.capture.state.keeper import State
 from tracelab.capture.undo import Undo
-from tracelab.capture.variables import Variable
 from tracelab.compat import torch_internals as internals
 from tracelab.records import EventKind, Run
 from tracelab.tensors.layouts import address_of, is_plain
-from tracelab.tensors.nesting import ATOMS
 
 _LASTING = {
-    EventKind.UPDATE: "it updates the weights",
-    EventKind.LOAD: "it loads weights",
-    EventKind.SCHEDULE: "it steps a scheduler",
-    EventKind.RESCALE: "it updates a GradScaler",
+    EventKind.UPDATE: "updates the weights",
+    EventKind.LOAD: "loads weights",
+    EventKind.SCHEDULE: "steps a scheduler",
+    EventKind.RESCALE: "updates a GradScaler",
 }
 
 
 def why_not_again(session: Session) -> str | None:
     """Why the code cannot run again, as a message for the user."""
-    run = session.run
-    if session.recipe is None:
+    run, recipe = session.run, session.recipe
+    if recipe is None:
         return (
             "The code of a `with tracelab.record()` block cannot run again. "
             "Put it in a function for tracelab.trace, or in a %%trace cell."
@@ -50,105 +42,101 @@ def why_not_again(session: Session) -> str | None:
     if run.truncated:
         return "The recording stopped early, so there is no telling what the code changes."
     if reason := lasting_change(run):
-        return f"The code cannot safely run again: {reason}. Trace it without the update."
+        return f"The code cannot safely run again: it {reason}. Trace it without the update."
+    if recipe.changes and recipe.changes.advanced:
+        return (
+            f"The code cannot safely run again: it draws from {recipe.changes.advanced}, which "
+            "nothing can rewind. Take the item first, and trace the code that uses it."
+        )
     return None
 
 
 class Start:
-    """Use `prepared` around each run. Afterwards all that the run has changed is undone."""
+    """Serves one call of `rerun` or `sweep`. Use `prepared` around each run.
+
+    Inside, all that the traced run changed is as it was before that run, and so are its inputs and
+    its modes. The weights are as they are now. Afterwards all is as it was when this was made.
+    """
 
     def __init__(self, session: Session) -> None:
         if reason := why_not_again(session):
             raise RuntimeError(reason)
-        if (outer := running_recorder()) and not outer.is_background:
+        if is_traced_by_user():
             raise RuntimeError("A trace is running, and a rerun cannot be a part of it.")
-        assert session.recipe is not None
+        assert session.recipe is not None and session.recipe.changes is not None
+        self.session, self.conditions = session, session.conditions
         self.recipe: Recipe = session.recipe
-        self.conditions = conditions = session.conditions
-        run = conditions.run
-        self._modules = [
-            each.module for each in [*conditions.modules.values(), *conditions.bystanders.values()]
-        ]
-        self._modes = {c.module.path: c.training for c in reversed(run.calls)}
-        self._has_passes = any(
-            event.kind in (EventKind.BACKWARD, EventKind.ZERO_GRAD) for event in run.events
-        )
+        self._changes = session.recipe.changes
+        run, externals = session.run, self.conditions.externals
+        held = [*self.conditions.modules.values(), *externals.values(), *self._changes.objects()]
+        self._present = State([*self.recipe.roots(), *held])
+        self._modes = {call.module.path: call.training for call in reversed(run.calls)}
         written = {storage for op in run.ops for storage in op.writes}
-        outside = [(run.values[index], tensor) for index, tensor in conditions.externals.items()]
+        outside = [(run.values[index], tensor) for index, tensor in externals.items()]
         self._written = [tensor for value, tensor in outside if value.storage in written]
-        # Weights are as they are now. Only what the run itself has spoiled is put back.
         self._inputs = [(v, t) for v, t in outside if v.role == "input" or v.storage in written]
 
     @contextmanager
-    def prepared(self) -> Iterator[Isolation]:
-        undo = Undo()
+    def prepared(self) -> Iterator[None]:
+        undo, guard = Undo(), Guard(self._present)
         try:
-            isolation = Isolation(self._modules, undo)
-            with internals.no_torch_function():
-                self._protect(isolation, undo)
-                self._rewind(isolation)
+            guard.start(undo)
+            self._rewind()
+            guard.on_write = self._refuse_weight
             with self._caller_modes():
-                yield isolation
+                yield
+        except Refusal as refusal:
+            raise RuntimeError(
+                f"An edit has sent the code down a branch that is not safe to run: it {refusal}."
+            ) from None
         finally:
             undo.after(lambda: None)
 
-    def refuse_weight(self, written: Tensor) -> None:
-        """For a run that is not recorded. Call it before each write."""
+    def stand_ins(self) -> list[tuple[Tensor, Tensor]]:
+        """A write would add to the graph of such a tensor for good, so the ops get a copy of it."""
         with internals.no_torch_function():
-            if address_of(written) in self._weights:
-                refuse_branch("it updates the weights")
+            return [(tensor, tensor.clone()) for tensor in self._written if not tensor.is_leaf]
+
+    def spared(self, result: Any) -> Any:
+        """The result, cut loose from all that is about to be restored, such as a cache in it."""
+        tensors: list[Tensor] = []
+
+        def note(item: Any) -> Any:
+            if not isinstance(item, Tensor):
+                return None
+            tensors.append(self._present.spared(item))
+            return True
+
+        return Template(result, note).build(tensors)
+
+    def _refuse_weight(self, written: Tensor) -> None:
+        if address_of(written) in self._weights:
+            raise Refusal("updates the weights")
 
     @cached_property
     def _weights(self) -> set[int | None]:
         """Where they lie, since `weight.data` is another tensor."""
-        weights = (each for module in self._modules for each in module.parameters(recurse=False))
+        if any(event.kind == EventKind.CONSTRUCT for event in self.session.run.events):
+            return set()  # The code initialises modules of its own. A recording tells them apart.
+        modules = self.conditions.modules.values()
+        weights = (each for module in modules for each in module.parameters(recurse=False))
         return {address_of(each) for each in weights if not nn.parameter.is_lazy(each)} - {None, 0}
 
-    def _protect(self, isolation: Isolation, undo: Undo) -> None:
-        recipe = self.recipe
-        save_random_state(set(recipe.random_states), undo)
-        for tensor in self._written:
-            isolation.before_write(tensor)
-        given = () if recipe.is_cell else (*recipe.args, *recipe.kwargs.values())
-        sources = (holder.source for holder in self.conditions.holders)
-        variables = (source.read() for source in sources if isinstance(source, Variable))
-        for item in [*given, *recipe.variables.values(), *variables]:
-            isolation.add(item)
-        for namespace in {id(each): each for each in self.conditions.codes.values()}.values():
-            undo.push(_restore_variables, namespace, dict(namespace))
-        for tensor in self.conditions.externals.values() if self._has_passes else ():
-            isolation.before_gradient(tensor)
-        undo.push(patches.release, isolation)
-        spare = patches.Wrap(torch.autograd, internals.RUN_ENGINE, partial(_spare_grads, isolation))
-        patches.hold(isolation, spare)
-        refuse = partial(_refuse_step, threading.get_ident())
-        undo.push(register_optimizer_step_pre_hook(refuse).remove)
-
-    def _rewind(self, isolation: Isolation) -> None:
-        conditions = self.conditions
-        for holder in conditions.holders:
-            if isinstance(holder.source, nn.Module):
-                _rewind_attributes(holder)
+    @internals.unobserved
+    def _rewind(self) -> None:
+        self._changes.rewind()
         for value, tensor in self._inputs:
             old = value.tensor
-            fits = (
-                old is not None
-                and is_plain(old)
-                and (old.shape, old.dtype) == (tensor.shape, tensor.dtype)
-            )
-            if (
-                fits
-                and not tensor.is_inference()
-                and not torch.equal(old.to(tensor.device), tensor)
-            ):
-                isolation.before_write(tensor)
-                if 0 not in tensor.stride():
-                    tensor.data.copy_(old)
+            if old is None or not is_plain(old) or 0 in tensor.stride():
+                continue
+            if (old.shape, old.dtype) == (tensor.shape, tensor.dtype):
+                if not torch.equal(old.to(tensor.device), tensor):
+                    self._present.tensors.before_write(tensor)
+                    with torch.inference_mode(tensor.is_inference()):
+                        tensor.data.copy_(old)
         for path, is_training in self._modes.items():
-            if path in conditions.modules and "training" in vars(conditions.modules[path].module):
-                conditions.modules[path].module.training = is_training
-        conditions.global_random.restore()
-        self.recipe.restore_random_state()
+            if "training" in vars(self.conditions.modules.get(path, object)):
+                self.conditions.modules[path].training = is_training
 
     def _caller_modes(self) -> ExitStack:
         stack, modes = ExitStack(), self.conditions.modes
@@ -158,20 +146,8 @@ class Start:
         return stack
 
 
-def spared(result: Any, isolation: Isolation) -> Any:
-    """The result, with a copy of each tensor that is about to be put back as it was."""
-    tensors: list[Tensor] = []
-
-    def note(item: Any) -> Any:
-        if isinstance(item, Tensor) and (kept := isolation.spared(item)) is not item:
-            tensors.append(kept)
-            return True
-        return None
-
-    return Template(result, note).build(tensors)
-
-
 def lasting_change(run: Run) -> str | None:
+    """What a run does that is meant to last. The words follow "it"."""
     for event in run.events:
         if event.kind in _LASTING:
             return f"{_LASTING[event.kind]} ({event.name})"
@@ -183,46 +159,5 @@ def lasting_change(run: Run) -> str | None:
                     weights.pop(storage, None)
     for op in run.ops:
         for storage in weights.keys() & op.writes:
-            return f"it updates the weights: {op_text(run, op)} writes to {weights[storage].name}"
-    return "it updates the weights in its backward pass" if run.has_unseen_updates else None
-
-
-def refuse_branch(reason: str) -> NoReturn:
-    raise RuntimeError(
-        f"An edit has sent the code down a branch that is not safe to run: {reason}."
-    )
-
-
-def _refuse_step(thread: int, optimizer: Optimizer, *_: Any) -> None:
-    if threading.get_ident() == thread:
-        refuse_branch(f"it updates the weights ({type(optimizer).__name__}.step)")
-
-
-def _spare_grads(isolation: Isolation, original: Any, ends: Any, *args: Any, **kwargs: Any) -> Any:
-    """An edit can bring leaves of its own, or lead to a backward pass that the trace had not."""
-    __tracebackhide__ = True
-    if kwargs.get("accumulate_grad"):
-        with internals.no_torch_function():
-            nodes = [end.grad_fn for end in ends if isinstance(end, Tensor)]
-            for node, _ in walk(nodes, lambda node: hasattr(node, "variable")):
-                isolation.before_gradient(node.variable)
-    return original(ends, *args, **kwargs)
-
-
-def _rewind_attributes(holder: Holder) -> None:
-    """Undo `self.mean = ...` in a module's forward, but only if all that it set can be undone."""
-    before = {}
-    for path, old, _ in holder.own_changes.values():
-        item = old.ref() if isinstance(old, HeldTensor) else old
-        if len(path) > 1 or not (isinstance(item, Tensor) or type(old) in ATOMS):
-            return
-        before[path[0].key] = item
-    for name, item in before.items():
-        setattr(holder.source, name, item)
-
-
-def _restore_variables(namespace: Any, before: dict[str, Any]) -> None:
-    """Other threads may read it, so it is never empty. What an import has added stays."""
-    for name, old in before.items():
-        if namespace.get(name, namespace) is not old:
-            namespace[name] = old
+            return f"updates the weights: {op_text(run, op)} writes to {weights[storage].name}"
+    return "updates the weights in its backward pass" if run.has_unseen_updates else None

@@ -16,49 +16,45 @@ from tracelab.records import FindingRecord, ValueRecord
 from tracelab.rerun.editors import QuickEditor
 from tracelab.rerun.edits import Addresses, Edit
 from tracelab.rerun.start import Start
-from tracelab.rerun.what_if import rerun
+from tracelab.rerun.what_if import control_run, recorded
 
 Metric = Callable[[Any], Any]
 
 
 class Sweeper:
-    """`measure` makes one edited run. `difference` is set if one differed before its edit."""
+    """Call `baseline` first, and then `measure` for each edit."""
 
     def __init__(self, session: Session, metric: Metric) -> None:
         self.session, self.metric = session, metric
         self.start = Start(session)
         self.addresses = Addresses(session.conditions)
-        self.difference: FindingRecord | None = None
+        self.note: FindingRecord | None = None  # Set if the weights have changed since the trace.
         self._need_recording: set[ValueRecord] = set()
+
+    def baseline(self) -> Tensor | None:
+        """From the control run. None if the code raises without an edit, as it did in the trace."""
+        __tracebackhide__ = True
+        with control_run(self.start, "stats") as control:
+            self.note = control.note
+            return None if control.error else self._number(control.result)
 
     def measure(self, value: ValueRecord, edit: Edit) -> Tensor:
         __tracebackhide__ = True
         op = None if value.producer is None else self.session.run.ops[value.producer]
         is_special = edit.is_in_place or (op and (op.writes or op.opaque))
-        is_plain = not self.start.recipe.edits and not is_special
-        if is_plain and value not in self._need_recording:
+        if not (self.start.recipe.edits or is_special or value in self._need_recording):
             if (found := self._quickly(value, edit)) is not None:
                 return found
             self._need_recording.add(value)
-        # Only a recording sees every op. It also tells where a run differs, if it does.
-        done = rerun(
-            self.session, [edit], keep="shapes" if self.difference or not is_plain else "stats"
-        )
-        self.difference = self.difference or done.difference
-        return self._number(done.result)
+        with recorded(self.start, [edit], "shapes") as done:  # Only a recording sees every op.
+            if done.error:
+                raise done.error
+            return self._number(done.result)
 
-    def baseline(self) -> Tensor:
-        """From a new run, since the weights may have changed since the trace."""
+    def _call(self, edit: Edit) -> Any:
         __tracebackhide__ = True
-        if self.start.recipe.edits:
-            return self._number(rerun(self.session, [], keep="shapes").result)
-        with self.start.prepared():
-            return self._number(self._call([]))
-
-    def _call(self, edits: list[Edit]) -> Any:
-        __tracebackhide__ = True
-        recipe, undo = self.start.recipe, Undo()
-        editor = QuickEditor(self.addresses, edits, self.start.refuse_weight)
+        recipe, undo, editor = self.start.recipe, Undo(), QuickEditor(self.addresses, [edit])
+        editor.progress.substitute_all(self.start.stand_ins())
         return undo.after(partial(editor.call, recipe.function, recipe.args, recipe.kwargs, undo))
 
     def _number(self, output: Any) -> Tensor:
@@ -83,7 +79,7 @@ class Sweeper:
             return edit.apply(tensor) if is_right else tensor
 
         with self.start.prepared():
-            result = self._call([replace(edit, replacement=checked)])
+            result = self._call(replace(edit, replacement=checked))
             return self._number(result) if is_right else None
 
 

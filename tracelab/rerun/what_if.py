@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from tracelab.analysis.describe import op_text
-from tracelab.analysis.diff.structure import first_difference
+from tracelab.analysis.describe import listing
 from tracelab.capture.session import Session
+from tracelab.capture.state.guard import Refusal
 from tracelab.capture.symbols import Symbols, plain
-from tracelab.records import FindingRecord, Run, source_of
+from tracelab.records import FindingRecord, Run
+from tracelab.rerun.control import changed_weights
 from tracelab.rerun.editors import RecordedEditor
 from tracelab.rerun.edits import Addresses, Edit
-from tracelab.rerun.start import Start, lasting_change, refuse_branch, spared
+from tracelab.rerun.start import Start, lasting_change
 
 _IN_CHECKPOINT = (
     "An edit lies in a checkpointed block, which the backward pass would run again without it."
@@ -29,58 +30,110 @@ class NotReachedError(RuntimeError):
     """The code ended without the op that an edit was for."""
 
 
-class Rerun(NamedTuple):
+@dataclass
+class Rerun:
+    """One more recorded run of a trace's code."""
+
     session: Session
     result: Any
-    first_edit: int | None  # The index of its op.
-    difference: FindingRecord | None  # From the original, before the first edit.
+    error: Exception | None  # What the code raised.
+    first_edit: int | None = None  # The index of its op.
+    note: FindingRecord | None = None  # Set if the weights have changed since the trace.
+    control: Rerun | None = None  # In that case, the same run with no edit.
 
 
 def rerun(
-    original: Session,
-    edits: Sequence[Edit],
-    keep: str | tuple[str, ...] | None = None,
-    differentiate: Callable[[], Any] | None = None,
+    original: Session, edits: Sequence[Edit], differentiate: Callable[[], Any] | None = None
 ) -> Rerun:
     """With `differentiate`, gradients are on, and the probe starts from what that returns."""
     __tracebackhide__ = True
-    start, old = Start(original), original.run
+    start = Start(original)
+    with control_run(start, "stats" if edits else None) as done:
+        note, control = done.note, None
+    if edits:
+        if note and not done.error:
+            with recorded(start, []) as control:
+                control.session.run.title += ", with the present weights"
+        with recorded(start, edits, differentiate and "auto", differentiate) as done:
+            done.note, done.control = note, control
+    if done.error:
+        raise done.error
+    if note:
+        done.session.writer.add_note(note)
+    return done
+
+
+@contextmanager
+def control_run(start: Start, keep: str | None) -> Iterator[Rerun]:
+    """A run with no new edit. Raises RuntimeError if more than the weights make it differ."""
+    __tracebackhide__ = True
+    with recorded(start, [], keep) as control:
+        if control.error and not start.session.run.failures:
+            error = control.error
+            raise RuntimeError(
+                f"A run with no edit raises {type(error).__name__}, and the trace did not. "
+                "Something has changed since. Trace again."
+            ) from error
+        if weights := changed_weights(start.session, control.session, control.result):
+            control.note = FindingRecord(
+                "rerun-differs",
+                "warning",
+                f"The weights have changed since the trace: {listing(weights)}.",
+                "Compare with `edited.control`, and not with the old trace. Or trace again.",
+                evidence="So the edit is compared with a new run that has no edit.",
+            )
+        yield control
+
+
+@contextmanager
+def recorded(
+    start: Start,
+    edits: Sequence[Edit],
+    keep: str | None = None,
+    differentiate: Callable[[], Any] | None = None,
+) -> Iterator[Rerun]:
+    """The block runs before the state is restored. With `keep`, the run gets no trial pass."""
+    __tracebackhide__ = True
+    original, old = start.session, start.session.run
     recipe = replace(start.recipe, edits=(*start.recipe.edits, *edits))
     title = old.title if not edits or start.recipe.edits else f"{old.title}, edited"
     run = Run(title, ignore=old.ignore, labels=old.labels, metadata=dict(old.metadata))
     run.metadata.pop("time", None)
     if edits:
         run.ignore |= {"dead", "vanishing", "constant-term"}  # An edit may well cause these.
-    with start.prepared() as isolation, torch.enable_grad() if differentiate else nullcontext():
-        namespaces = [recipe.variables, *original.conditions.codes.values()]
-        session = Session(run, keep or original.store.keep, sys._getframe(), None, namespaces)
+    with start.prepared(), torch.enable_grad() if differentiate else nullcontext():
+        session = Session(
+            run, keep or original.store.keep, sys._getframe(), None, recipe.namespaces()
+        )
         session.recipe, recorder = recipe, session.recorder
         session.caller_stack = recorder.stacks.scopes[0].stack = original.caller_stack
         recorder.origins.is_quiet = True
-        recorder.tracker.before_outside_write = isolation.before_write
-        recorder.editor = editor = RecordedEditor(
-            recorder, Addresses(original.conditions), recipe.edits
-        )
+        editor = RecordedEditor(recorder, Addresses(original.conditions), recipe.edits)
+        editor.progress.substitute_all(start.stand_ins())
+        recorder.editor = editor
         if recipe.symbolic:
             Symbols().join(recorder)
-        if not recipe.is_cell:
+        if not recipe.statements:
             session.read_arguments(recipe.function, recipe.args, recipe.kwargs)
         del recorder
         call = partial(_call, recipe.function, editor, differentiate)
-        result = session.record(call, recipe.args, recipe.kwargs, probe=False)
+        try:
+            result = session.record(call, recipe.args, recipe.kwargs, probe=False)
+        except Refusal:
+            raise
+        except Exception as error:
+            yield Rerun(session, None, error)
+            return
         if reason := lasting_change(run):
-            refuse_branch(reason)
+            raise Refusal(reason)
         for edit in editor.progress.waiting:
             raise NotReachedError(
                 f"The edit of {edit.name} was never reached. An earlier edit may have sent the "
                 "code down another branch, or the code has changed since the trace."
             )
         _add_gradients(session, editor, bool(differentiate) or (recipe.backward and not keep))
-        result = spared(plain(result) if recipe.symbolic else result, isolation)
-    first = min((editor.made_at[edit] for edit in edits), default=None)
-    if difference := None if differentiate else _difference(old, run, first):
-        session.writer.add_note(difference)
-    return Rerun(session, result, first, difference)
+        result = start.spared(plain(result) if recipe.symbolic else result)
+        yield Rerun(session, result, None, min((editor.made_at[e] for e in edits), default=None))
 
 
 def _call(
@@ -103,19 +156,3 @@ def _add_gradients(session: Session, editor: RecordedEditor, wants_probe: bool) 
         session.probe.run()
         session.store.drop_unwanted()
         session.store.leave_devices()
-
-
-def _difference(old: Run, new: Run, first_edit: int | None) -> FindingRecord | None:
-    if (found := first_difference(old, new, first_edit)) is None:
-        return None
-    op = found.b or (new.ops[-1] if new.ops else None)
-    where = f" at {op_text(new, op)}" if op else ""
-    return FindingRecord(
-        "rerun-differs",
-        "warning",
-        f"The rerun differs from the original before any edit{where}.",
-        "Make caches and other state inside the traced code. After changing weights, trace again.",
-        evidence=f"There {found.message}. So not all that follows is an effect of the edits.",
-        op=op and op.index,
-        source=op and source_of(op.stack),
-    )

@@ -22,6 +22,7 @@ from tracelab.tensors import devices
 from tracelab.tensors.layouts import NO_VERSION, is_plain
 from tracelab.tensors.offload import Offloader, has_failed, move_to_host
 from tracelab.tensors.raw import copy_of
+from tracelab.tensors.references import TensorReference
 from tracelab.tensors.seals import Memo, memo_of, seal_of
 from tracelab.tensors.snapshots import Snapshot, storage_bytes, summarise_all
 
@@ -70,7 +71,7 @@ class _Copy(Storage):
 class _Loan(NamedTuple):
     """A large weight, of which the store has an alias and no copy."""
 
-    weight: weakref.ref[Tensor]
+    weight: TensorReference
     storage: Storage
 
 
@@ -266,7 +267,7 @@ class Store:
     def _borrow(self, snapshot: Snapshot, weight: Tensor, storage: Storage) -> None:
         assert snapshot.data is not None
         if not storage.snapshots:
-            self.borrowed.append(_Loan(weakref.ref(weight), storage))
+            self.borrowed.append(_Loan(TensorReference(weight), storage))
         # `weight.T` may be taken a thousand times, and has the checksum that `weight` has.
         known = storage.snapshots[-1] if storage.snapshots and internals.is_view(weight) else None
         memo = memo_of(known.data, known.seal) if known else None

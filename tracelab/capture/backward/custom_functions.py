@@ -6,27 +6,30 @@ delete it, and the user's own backward pass would then get other numbers.
 
 from __future__ import annotations
 
+import math
 import threading
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
+from torch.nn import Parameter
 
 from tracelab.capture import patches
-from tracelab.capture.backup import Backup
 from tracelab.capture.backward.graph import Node
 from tracelab.capture.patches import Wrap
+from tracelab.capture.state.keeper import State
+from tracelab.capture.state.tensors import SavedTensors
 from tracelab.capture.undo import Undo
 from tracelab.compat import torch_internals as internals
 
-_protected: dict[int, Node] = {}  # The nodes of the probes that are running.
-_active = threading.local()  # Its `backups` are those of the backward functions on this thread.
+_protected: dict[int, State] = {}  # By node: the state of the probe that is running through it.
+_active = threading.local()  # Its `running` are the backward functions on this thread.
 
 
-def protect(nodes: Iterable[Node], undo: Undo) -> None:
-    """Until `undo` runs, put each of these nodes back as it was after its backward has run."""
-    found = {id(node): node for node in nodes}
-    if found:
+def protect(nodes: Iterable[Node], state: State, undo: Undo) -> None:
+    """`state` has what these nodes hold as attributes. This looks after what they have saved."""
+    if found := dict.fromkeys(map(id, nodes), state):
         undo.push(lambda: [_protected.pop(key, None) for key in found])
         undo.push(patches.release, undo)
         _protected.update(found)
@@ -35,43 +38,49 @@ def protect(nodes: Iterable[Node], undo: Undo) -> None:
 
 class _Running(NamedTuple):
     context: Any
-    backup: Backup
+    saved: list[SavedTensors]
 
 
-def _backups() -> list[_Running]:
-    return vars(_active).setdefault("backups", [])  # type: ignore[no-any-return]
+def _running() -> list[_Running]:
+    return vars(_active).setdefault("running", [])  # type: ignore[no-any-return]
 
 
 def _run_backward(original: Any, context: Any, *grads: Any) -> Any:
     __tracebackhide__ = True
-    if id(context) not in _protected:
+    if (state := _protected.get(id(context))) is None:
         return original(context, *grads)
-    backup = Backup()
-    backup.add(vars(context))
-    _backups().append(_Running(context, backup))
+    _running().append(running := _Running(context, []))
+
+    def spared(item: Any) -> Any:
+        """A gradient must not lie in memory that is about to be put back."""
+        is_saved = isinstance(item, Tensor) and any(s.will_restore(item) for s in running.saved)
+        return item.clone() if is_saved else state.spared(item)
+
     try:
         result = original(context, *grads)
-        return tuple(map(backup.spared, result)) if type(result) is tuple else backup.spared(result)
+        return tuple(map(spared, result)) if type(result) is tuple else spared(result)
     finally:
-        _backups().pop()
-        backup.restore()
+        _running().pop()
+        for saved in reversed(running.saved):
+            saved.restore()
 
 
 def _read_saved_tensors(original: Any, context: Any) -> Any:
     """They cannot be read beforehand: a checkpoint lets each be unpacked only once."""
     __tracebackhide__ = True
     tensors = original(context)
-    for running in _backups()[-1:]:
+    for running in _running()[-1:]:
         if running.context is context:
-            for tensor in tensors:
-                running.backup.add(tensor)
+            present = [tensor for tensor in tensors if tensor is not None]
+            running.saved.append(SavedTensors(present, room=math.inf))
+            _protected[id(context)].tensors.add_all(t for t in present if isinstance(t, Parameter))
     return tensors
 
 
 def _run_nested_pass(original: Any, *args: Any, **kwargs: Any) -> Any:
     """A backward may differentiate a graph that its forward built, and that must stay whole."""
     __tracebackhide__ = True
-    return original(*(internals.retaining_graph(args) if _backups() else args), **kwargs)
+    return original(*(internals.retaining_graph(args) if _running() else args), **kwargs)
 
 
 _PATCHES = [

@@ -9,7 +9,6 @@ graph, and they never hold a node.
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple, final
 
@@ -18,6 +17,7 @@ from torch import Tensor
 from tracelab.compat import torch_internals as internals
 from tracelab.records import BoundaryKey
 from tracelab.tensors.layouts import Layout
+from tracelab.tensors.references import TensorReference
 
 Node = Any  # An autograd node. Their classes share no base that has a type.
 OUTSIDE = -1  # Stands for the op of a leaf, or of a node from before the trace.
@@ -38,7 +38,7 @@ class Edge:
 
     boundaries: tuple[Boundary, ...] = ()
     returned_by: tuple[int, ...] = ()  # The ops that returned its tensor untouched.
-    leaf: weakref.ref[Tensor] | None = None  # The tensor whose `.grad` takes this gradient.
+    leaf: TensorReference | None = None  # The tensor whose `.grad` takes this gradient.
     # Autograd gives a view a new node after any write to its storage. If the write did not change
     # the view's history, the new node's edge only stands for the old one.
     stands_for: Edge | None = None
@@ -92,7 +92,7 @@ class NodeNote:
 
 
 class Leaf(NamedTuple):
-    tensor: weakref.ref[Tensor]  # Weak, so that an old trace does not keep its model alive.
+    tensor: TensorReference  # Weak, so that an old trace does not keep its model alive.
     note: NodeNote
 
 
@@ -158,8 +158,8 @@ class GraphNotes:
         note = self.find_leaf(tensor)
         if note is None:
             note = self._new(OUTSIDE)
-            note.edge(0).leaf = weakref.ref(tensor)
-            self.leaves[id(tensor)] = Leaf(weakref.ref(tensor), note)
+            note.edge(0).leaf = TensorReference(tensor)
+            self.leaves[id(tensor)] = Leaf(TensorReference(tensor), note)
         return note
 
     def _new(self, op: int) -> NodeNote:

@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-import threading
-import weakref
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.autograd.graph import GradientEdge
 from torch.utils.checkpoint import CheckpointFunction
 
-from tracelab.capture.backup import Backup, save_random_state
 from tracelab.capture.backward import custom_functions
 from tracelab.capture.backward.graph import OUTSIDE, Edge, Node, NodeNote, walk
 from tracelab.capture.backward.listener import Listener
+from tracelab.capture.observations import Observations
+from tracelab.capture.state.guard import Guard, Refusal
+from tracelab.capture.state.keeper import State
 from tracelab.capture.undo import Undo
+from tracelab.compat import hooks
 from tracelab.compat import torch_internals as internals
 from tracelab.records import FindingRecord
 from tracelab.tensors.nesting import result_tensors
@@ -35,20 +36,25 @@ class _Start(NamedTuple):
 class Probe:
     """Differentiates the traced code's result, and then leaves everything as it found it.
 
-    `.grad`, buffers, the random state and the graph are the same afterwards, so the user's own
-    backward pass gives what it would have given. A pass that raises becomes a finding.
+    Only Python code can leave a mark: a hook, a custom Function or a checkpointed block. All that
+    such code can reach is put back, so the user's own backward pass gives what it would have given.
+    Where that cannot be done there is no pass, and a note says why. One that raises is a finding.
     """
 
     def __init__(
-        self, listener: Listener, result: Any, modules: list[nn.Module], retaining: list[Tensor]
+        self, listener: Listener, result: Any, observations: Observations, retaining: list[Tensor]
     ) -> None:
         self.listener = listener
         self.result = result
-        self.modules = modules
-        self.retaining = retaining  # Tensors with retain_grad(), whose `.grad` a pass would set.
-        # A checkpoint runs its block again, and the block may write to these as it did before.
-        self.rewritten: list[weakref.ref[Tensor]] | None = None  # None if there is no checkpoint.
         self.obstacle: FindingRecord | None = None  # Why it must not run, if there is a reason.
+        self.may_meet_node_hooks = observations.has_read_node
+        self._retaining = retaining  # Tensors with retain_grad(), whose `.grad` a pass would set.
+        self._outside = observations.tracker.externals.values()
+        # A checkpointed block runs again, and may write to these as it did before.
+        self._rewritten = observations.tracker.written_unseen_by_autograd()
+        self._tensor_hooks = [each.hook for each in observations.hooks if each.hook]
+        observations.note_unpack_hook(hooks.ambient_unpack_hook())
+        self._unpack_hooks = observations.unpack_hooks
 
     def run(self) -> bool:
         """False if no output needs gradients."""
@@ -62,7 +68,13 @@ class Probe:
                 listener.notify()
             else:
                 with internals.outside_inference_mode():
-                    undo.after(partial(self._differentiate, start, undo))
+                    differentiate = partial(self._differentiate, start, undo)
+                    internals.without_dispatch_modes(partial(undo.after, differentiate))
+        except Refusal as refusal:
+            listener.writer.forget_backward_failures()
+            message = f"No trial backward pass ran: it {refusal}."
+            listener.writer.note("probe", message, "Call backward() yourself to see gradients.")
+            listener.notify()
         except Exception as error:
             listener.writer.note_fault(error, "This trace has no gradients.")
         return True
@@ -88,13 +100,15 @@ class Probe:
         nodes = [root.grad_fn for root in roots]
         listener.hook(nodes)
         custom: list[Node] = []
-
+        node_hooks: list[Any] = []
         senders: Counter[Edge] = Counter()
         counted: set[NodeNote] = set()
 
         def is_end(node: Node) -> bool:
             if isinstance(node, internals.FunctionContext):
                 custom.append(node)
+            if self.may_meet_node_hooks:
+                node_hooks.extend(hooks.on_node(node))
             if notes.has_nested_passes:  # Then the pass cannot be told where to stop.
                 return type(node) is internals.AccumulateGrad
             note = notes.note_on(node, OUTSIDE)
@@ -104,22 +118,25 @@ class Probe:
             return note.op == OUTSIDE
 
         ends = list(walk(nodes, is_end))
-        changing = list(self.retaining)
-        if custom:  # Their backward may run a pass of its own, which sets `.grad` on any leaf.
-            changing += notes.live_leaves()
-            changing += [node.variable for node, _ in ends if hasattr(node, "variable")]
-            changing += [p for module in self.modules for p in module.parameters(recurse=False)]
-        _set_grads_aside(changing, undo)
-        if self.rewritten is not None:
-            _save_model(self.modules, self.rewritten, undo)
-        # To put the random state back would also rewind any other thread that draws meanwhile.
-        has_hooks = any(edge and edge.is_exposed for note in counted for edge in note.targets or ())
-        has_own_code = bool(custom) or has_hooks or self.rewritten is not None
-        if has_own_code or threading.active_count() == 1:
-            save_random_state({value.device for value in listener.writer.run.values}, undo)
-        # A checkpoint builds its graph anew each time, so it uses nothing up.
-        fragile = [n for n in custom if internals.function_of(n) is not CheckpointFunction]
-        custom_functions.protect(fragile, undo)
+        leaves = [node.variable for node, _ in ends if hasattr(node, "variable")]
+        hooked = [
+            tensor for tensor in [*roots, *leaves, *self._outside] if internals.has_hooks(tensor)
+        ]
+        unpackers = filter(None, (reference() for reference in self._unpack_hooks))
+        functions = map(internals.function_of, custom)
+        reached = [*self._tensor_hooks, *node_hooks, *unpackers, *custom, *functions, *hooked]
+        if reached or self._retaining or notes.has_nested_passes:
+            state = State([*reached, *self._retaining])
+            rewritten = (reference() for reference in self._rewritten)
+            state.tensors.add_all([*self._outside, *(t for t in rewritten if t is not None)])
+            if iterator := state.irreversible():
+                raise Refusal(
+                    f"would run code that can draw from {iterator}, which nothing can rewind"
+                )
+            Guard(state, is_alone=True, hides_grads=True).start(undo)
+            # A checkpoint builds its graph anew each time, so it uses nothing up.
+            fragile = [n for n in custom if internals.function_of(n) is not CheckpointFunction]
+            custom_functions.protect(fragile, state, undo)
         undo.push(setattr, listener, "probe_seed", None)
         listener.probe_seed, listener.awaited = start.description, senders
         self._run_pass(roots, _first_gradients(roots), ends)
@@ -137,6 +154,8 @@ class Probe:
                 grads = internals.gradients_of(roots, inputs, first)
         except Exception as error:
             listener.fail(error, roots)
+            if isinstance(error, Refusal):
+                raise
         else:
             edges = [notes.note_on(node, OUTSIDE).edge(output_nr) for node, output_nr in ends]
             listener.end_probe(dict(zip(edges, grads, strict=False)))
@@ -186,26 +205,3 @@ def _random_like(root: Tensor, generator: torch.Generator) -> Tensor:
     for part in gradient.unbind() if root.is_nested else [gradient.values()]:
         part.copy_(draw(part))
     return gradient
-
-
-def _set_grads_aside(tensors: list[Tensor], undo: Undo) -> None:
-    """Hide each `.grad`, and the hooks that would step an optimizer when it changes."""
-    for tensor in {id(tensor): tensor for tensor in tensors}.values():
-        if tensor.requires_grad and (tensor.is_leaf or tensor.retains_grad):
-            hooks = internals.accumulation_hooks(tensor)
-            undo.push(setattr, tensor, "grad", tensor.grad)
-            undo.push(hooks.update, dict(hooks))
-            tensor.grad = None
-            hooks.clear()
-
-
-def _save_model(modules: list[nn.Module], tensors: list[weakref.ref[Tensor]], undo: Undo) -> None:
-    backup = Backup()
-    undo.push(backup.restore)
-    for module in modules:
-        for registry in (vars(module), internals.own_buffers(module)):
-            if type(registry) is dict:
-                backup.add_items(registry)
-    for reference in tensors:
-        if (tensor := reference()) is not None:
-            backup.add_tensor(tensor)

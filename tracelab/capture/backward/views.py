@@ -18,9 +18,10 @@ from tracelab.capture.backward.graph import OUTSIDE, Bypass, Edge, GraphNotes, N
 from tracelab.compat.torch_internals import base_of, is_early, node_of, number_as_new
 from tracelab.records import ValueRecord
 from tracelab.tensors.layouts import layout_of
+from tracelab.tensors.references import TensorReference
 
 
-class EarlyNodes(dict[ValueRecord, tuple[Node, weakref.ref[Tensor]]]):
+class EarlyNodes(dict[ValueRecord, tuple[Node, TensorReference]]):
     """The nodes of views that tracelab has asked for before autograd needed them.
 
     Each gets its place in autograd's order when the code first uses its view. See `node_of`.
@@ -29,7 +30,7 @@ class EarlyNodes(dict[ValueRecord, tuple[Node, weakref.ref[Tensor]]]):
     def note(self, view: Tensor, value: ValueRecord) -> None:
         if is_early(node := node_of(view)):
             forget = partial(_forget, weakref.ref(self), value.original)
-            self[value.original] = node, weakref.ref(view, forget)
+            self[value.original] = node, TensorReference(view, forget)
 
     def use(self, values: Iterable[ValueRecord]) -> None:
         for value in values:

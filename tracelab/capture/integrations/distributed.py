@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from tracelab.capture.backward.graph import GraphNotes
+from tracelab.capture.integrations.groups import on_collectives
 from tracelab.capture.integrations.wrappers import is_sharded
 from tracelab.capture.observers import CallObserver
 from tracelab.capture.patches import Patch, Wrap, hold
@@ -44,13 +45,7 @@ def _start_patches() -> list[Patch]:
 
 @cache
 def _group_patches() -> list[Patch]:
-    group = torch.distributed.ProcessGroup
-    collectives = [
-        Wrap(group, method, partial(_collective, name))
-        for method, name in internals.COLLECTIVES.items()
-        if method in vars(group)
-    ]
-    return [*collectives, Wrap(torch.distributed.Work, "wait", _wait)]
+    return [*on_collectives(_collective), Wrap(torch.distributed.Work, "wait", _wait)]
 
 
 def _start(original: Any, /, *args: Any, **kwargs: Any) -> Any:

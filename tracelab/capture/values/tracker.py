@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import sys
-import weakref
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -32,6 +30,7 @@ from tracelab.tensors.layouts import (
     shape_of,
     version_or_none,
 )
+from tracelab.tensors.references import TensorReference
 from tracelab.tensors.snapshots import Snapshot
 from tracelab.tensors.store import BORROW_ABOVE, PRIVATE, Sharing, Storage, Store
 
@@ -64,7 +63,7 @@ class TrackedStorage(Storage):
         self.writes.append(write)
 
 
-class Entry(weakref.ref[Tensor]):
+class Entry(TensorReference):
     """A weak reference to a tracked tensor, with the state in which it was last seen."""
 
     __slots__ = ("edge", "storage", "value", "version", "writes_seen")
@@ -101,7 +100,6 @@ class Tracker:
         self.wrappers: dict[int | None, Tensor] = {}  # Results inside torch.func, by address.
         self.aliases: list[Alias] = []  # Those that were made inside the open module calls.
         self.has_visitors = False  # See `add_visitor`.
-        self.before_outside_write: Callable[[Tensor], None] | None = None
         self.transfers = Transfers(store)
         self.early_nodes = views.EarlyNodes()
         # By value, for those in storages that are open to unseen writes.
@@ -372,10 +370,10 @@ class Tracker:
         self.store.protect_shared()
         return held
 
-    def written_unseen_by_autograd(self) -> list[weakref.ref[Tensor]]:
+    def written_unseen_by_autograd(self) -> list[TensorReference]:
         """The live tensors that an op changed behind autograd's back, such as batch statistics."""
         return [
-            weakref.ref(tensor)
+            TensorReference(tensor)
             for entry in self.entries.values()
             if (
                 entry.storage in self._same_counter

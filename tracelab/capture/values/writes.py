@@ -72,8 +72,6 @@ def before_writes(tracker: Tracker, writes: list[Write], op: OpRecord) -> None:
         # This op may or may not write. Copying a large weight just in case costs too much.
         if is_sure or entry.storage.sharing is PRIVATE:
             tracker.before_write(entry)
-        if tracker.before_outside_write and entry.storage.sharing is not PRIVATE:
-            tracker.before_outside_write(tensor)
         if entry.edge and _goes_through_view(tensor, op):
             views.note_hidden_base(tracker.notes, tensor, entry.edge)
 

@@ -1,131 +1,232 @@
-"""Runs the step on the tape again under a trace, and leaves the training as it was."""
+"""Makes a trace of a step that has gone wrong, and leaves the training as it was.
+
+While the training goes on, only recorded ops run again, and none of the user's code. Ops cannot
+show all: compiled code, a kernel of the user's own, the backward of a custom Function. Then the
+weights are copied, and the code itself runs when the training has ended or the user asks.
+"""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from tracelab.capture.integrations.wrappers import is_sharded
-from tracelab.capture.isolation import Isolation
-from tracelab.capture.observers import Args, Kwargs
 from tracelab.capture.session import Session
-from tracelab.capture.source.ranges import LiveCode
+from tracelab.capture.stacks import user_frames
+from tracelab.capture.state.guard import Guard
+from tracelab.capture.state.keeper import Changes, State
 from tracelab.capture.tracebacks import failure_in
 from tracelab.capture.undo import Undo
-from tracelab.capture.watch.tape import Entry, Place, ancestors, results_of
+from tracelab.capture.watch.entries import Entry, Outside, Place, ancestors, sources_of
+from tracelab.capture.watch.playback import Playback
+from tracelab.compat import hooks
 from tracelab.compat import torch_internals as internals
-from tracelab.ops import Kind
+from tracelab.compat.python import locals_of
+from tracelab.config import settings
+from tracelab.ops import Tag, describe
+from tracelab.ops.catalogue import entry_of
 from tracelab.records import Run
-from tracelab.tensors.nesting import tensors_in
+from tracelab.tensors.layouts import is_plain
 from tracelab.tensors.snapshots import non_finite
 
+_WAITING = (
+    "The recorded ops do not show where it began. So your code will run this step once more, "
+    "when the watch has ended or you read `failure`."
+)
+_NOT_REPEATED = "Run again, the step gave another loss: it depends on something that was not kept."
+_WAS_FINITE = "Run again, the step was finite: it depends on something that was not kept."
+# Where the graph is cut, or only a part of the step is played, these would be said of the playback.
+_ABOUT_THE_WHOLE = frozenset({"gradient-cut", "unused", "constant-term", "dropped-result", "dead"})
 
-class _ReachedBackward(BaseException):
-    """Ends a call that holds a whole step. No handler of the user's may catch it."""
 
+class FailedStep:
+    """`session` has the step's trace. If there is none, `why` says so to the user.
 
-def trace_again(
-    title: str, models: Sequence[nn.Module], ends: Sequence[Place], error: BaseException | None
-) -> Session | None:
-    """A trace of all that leads to `ends`. `error` is what the step raised, if it did.
-
-    None where the forward pass would wait for other ranks.
+    While `is_waiting`, `run_code` can still make one.
     """
-    modules = (module for model in models for module in model.modules())
-    if not ends or any(is_sharded(m) or isinstance(m, nn.SyncBatchNorm) for m in modules):
-        return None
-    frame, undo = sys._getframe(), Undo()
-    session = Session(Run(title), "auto", frame, frame, [])
-    undo.after(partial(_record, session, models, ends, undo))
-    run = session.run
-    if error is None:
-        run.losses = [value for value in run.outputs if value.numel == 1][: len(ends)]
-    if error is not None and not run.failures:
-        session.writer.add_failure(failure_in(error))
-    if not run.failures and not non_finite([*run.outputs, *run.gradients.newest.values()]):
-        message = "Run again, the step was finite: it depends on state outside the model."
-        session.writer.note("unseen", message)
-    return session
 
+    def __init__(
+        self,
+        title: str,
+        models: Mapping[str, nn.Module],
+        ends: Sequence[Place],
+        losses: Sequence[Tensor],
+        error: BaseException | None,
+    ) -> None:
+        """`losses` are the tensors at `ends`, if known. `error` is what the step raised."""
+        self.session: Session | None = None
+        self.why, self.is_waiting = "It could not run again.", False
+        self._title, self._models, self._ends, self._error = title, models, ends, error
+        self._losses = [loss.detach() for loss in losses]
+        self._start: Changes | None = None
+        self._copies: list[tuple[Tensor, Tensor]] = []  # A tensor, and its numbers on the host.
+        if not ends or any(is_sharded(m) for model in models.values() for m in model.modules()):
+            return
+        entries = ancestors(ends, opens_calls=True)
+        places = _places_in(entries, ends, opens_calls=True)
+        is_cut = any(place.is_cut for place in places)
+        if _is_whole(places) and all(map(_is_harmless, entries)):
+            if not is_cut or error or not all(loss.isfinite().all() for loss in self._losses):
+                if self._trace(entries, places, opens_calls=True, wants_probe=not is_cut):
+                    return
+        self._wait()
 
-def _record(
-    session: Session, models: Sequence[nn.Module], ends: Sequence[Place], undo: Undo
-) -> None:
-    entries = ancestors(each for end in ends for each in (end.entry, end.written_by) if each)
-    isolation, recorder = Isolation(models, undo), session.recorder
-    with internals.no_torch_function():
-        for state in filter(None, (entry.state for entry in entries)):
-            for tensor, _ in state.tensors:
-                isolation.before_write(tensor)
-    recorder.origins.is_quiet = True
-    recorder.tracker.before_outside_write = isolation.before_write
-    recorder.handlers[Kind.BACKWARD] = _stop_at_backward
-    del recorder
-    with suppress(Exception), torch.enable_grad():  # The trace holds the error.
-        session.record(_Replay(session).run, (entries, ends), {}, probe=True)
+    def run_code(self) -> None:
+        """Call the models as they were called, with the weights and the state that they had."""
+        self.is_waiting, self.why = False, _NOT_REPEATED
+        entries = ancestors(self._ends)
+        self._trace(entries, _places_in(entries, self._ends, False), False, wants_probe=True)
+        self._start, self._copies, self._ends = None, [], ()
 
+    @internals.unobserved
+    def _wait(self) -> None:
+        entries = ancestors(self._ends)
+        places = _places_in(entries, self._ends, opens_calls=False)
+        if not _is_whole(places) or not any(e.is_code or not _is_harmless(e) for e in entries):
+            return
+        if self._error is None:  # Otherwise the run has ended, and nothing will change any more.
+            held: list[Any] = [
+                t for m in self._models.values() for t in (*m.parameters(), *m.buffers())
+            ]
+            held += [each.tensor for each in _outsides(places) if each.copy is None]
+            if not self._copy(list({id(tensor): tensor for tensor in held}.values())):
+                self.why = "Its weights are too large to keep until your code can run it again."
+                return
+            self._start = Changes(_roots_of(entries, self._models))
+        self.is_waiting, self.why = True, _WAITING
 
-def _stop_at_backward(recorder: Any, info: Any, func: Any, args: Args, kwargs: Kwargs) -> None:
-    raise _ReachedBackward(tensors_in(args[0]))
+    def _copy(self, tensors: list[Any]) -> bool:
+        """Those that are trained come first. A large frozen one is most likely to stay as it is."""
+        room = 4 * settings.memory_budget
+        for tensor in sorted(tensors, key=lambda t: (not t.requires_grad, t.numel())):
+            if is_plain(tensor.detach()) and not tensor.is_inference() and tensor.nbytes <= room:
+                room -= tensor.nbytes
+                self._copies.append((tensor, tensor.detach().to("cpu", copy=True)))
+            elif tensor.requires_grad:
+                self._copies = []
+                return False
+        return True
 
-
-class _Replay:
-    """Runs entries, and keeps their results for the later ones."""
-
-    def __init__(self, session: Session) -> None:
-        self._top = session.recorder.stacks.scopes[0]
-        self._results: dict[Entry, list[Tensor]] = {}
-        self._leaves: dict[int, Tensor] = {}
-
-    def run(self, entries: list[Entry], ends: Sequence[Place]) -> Any:
-        try:
-            for entry in entries:
-                self._run_entry(entry)
-        except _ReachedBackward as reached:
-            found = reached.args[0]
-        else:
-            with internals.no_torch_function():
-                found = [tensor for end in ends for tensor in self._candidates(end)]
-        return found[0] if len(found) == 1 else found
-
-    def _run_entry(self, entry: Entry) -> None:
+    def _trace(
+        self, entries: list[Entry], places: list[Place], opens_calls: bool, wants_probe: bool
+    ) -> bool:
+        """Whether the trace shows what went wrong."""
+        frame, undo = sys._getframe(), Undo()
+        variables = [locals_of(each) for each in islice(user_frames(frame), 3)]
+        run = Run(self._title, ignore=settings.ignore | _ABOUT_THE_WHOLE)
+        session = Session(run, "auto", frame, frame, variables)
+        session.recorder.origins.is_quiet = session.recorder.origins.is_in_background = True
         with internals.no_torch_function():
-            args, kwargs = entry.arguments([self._tensor(source) for source in entry.sources])
-            if entry.state:
-                entry.state.restore()
-        code, namespace, offset = entry.position
-        self._top.stack = (LiveCode(code, namespace), offset, None)
-        with ExitStack() as stack:
-            for kind in filter(torch.amp.is_autocast_available, {"cpu", *entry.autocast}):
-                dtype = entry.autocast.get(kind)
-                stack.enter_context(torch.autocast(kind, dtype, bool(dtype), cache_enabled=False))
-            self._results[entry] = results_of(entry.func, args, kwargs)
+            for name, model in self._models.items():
+                session.recorder.modules.adopt_root(model, None, name)
+        playback = Playback(session.recorder, opens_calls)
+        del variables, frame
 
-    def _tensor(self, source: Place | Tensor) -> Tensor:
-        if isinstance(source, Place):
-            return self._candidates(source)[0]
-        if source.is_leaf:
-            return source
-        return self._leaves.setdefault(id(source), source.detach().requires_grad_())
+        def record() -> Any:
+            self._prepare(entries, places, opens_calls, undo)
+            with suppress(Exception), torch.enable_grad():  # The trace holds the error.
+                return session.record(playback.run, (entries, self._ends), {}, wants_probe)
 
-    def _candidates(self, place: Place) -> list[Tensor]:
-        results, wanted = self._results[place.entry], place.likeness
-        if place.number is not None:
-            return [results[place.number]]
-        if wanted is None:
-            return results
-        alike = [
-            each for each in results if (each.shape, each.dtype) == (wanted.shape, wanted.dtype)
-        ]
-        distance = partial(_distance, wanted)
-        return [min(alike, key=distance)] if alike else [wanted.detach().requires_grad_()]
+        with internals.with_torch_function(), internals.outside_inference_mode():
+            found = internals.without_dispatch_modes(partial(undo.after, record))
+        return self._judge(session, found, is_exact=opens_calls)
+
+    @internals.unobserved
+    def _prepare(
+        self, entries: list[Entry], places: list[Place], opens_calls: bool, undo: Undo
+    ) -> None:
+        tensors = [each.tensor for each in _outsides(places) if each.tensor is not None]
+        generators = [part.owner for entry in entries for part in entry.random or ()]
+        if opens_calls:
+            for table in filter(None, (hooks.tables_of(tensor)[0] for tensor in tensors)):
+                undo.push(table.update, dict(table))  # A hook on a weight is the user's code.
+                table.clear()
+            Guard(State([*generators, *tensors]), is_alone=True).start(undo)
+            return
+        earlier = self._start.objects() if self._start else []
+        roots = [*_roots_of(entries, self._models), *earlier, *(t for t, _ in self._copies)]
+        Guard(State([*generators, *tensors, *roots]), is_alone=True).start(undo)
+        if self._start:
+            self._start.rewind()
+        for tensor, copy in self._copies:
+            tensor.data = copy.to(
+                tensor.device
+            )  # The memory with the present numbers is not touched.
+
+    @internals.unobserved
+    def _judge(self, session: Session, found: Any, is_exact: bool) -> bool:
+        run = session.run
+        if self._error is not None:
+            if not run.failures:
+                session.writer.add_failure(failure_in(self._error))
+            elif run.failures[0].type != type(self._error).__name__:
+                return False
+            self.session = session
+            return True
+        again = found if isinstance(found, list) else [found]
+        pairs = zip(self._losses, again, strict=False)
+        if found is None or not all(_is_like(old, new, is_exact) for old, new in pairs):
+            self.why = _NOT_REPEATED
+            return False
+        self.session = session
+        run.losses = [value for value in run.outputs if value.numel == 1][: len(self._ends)]
+        if non_finite([*run.outputs, *run.gradients.newest.values()]):
+            return True
+        session.writer.note("unseen", _WAS_FINITE)
+        self.why = _WAS_FINITE
+        return False
 
 
-def _distance(first: Tensor, second: Tensor) -> float:
-    return float((first.nan_to_num(0, 0, 0) - second.detach().nan_to_num(0, 0, 0)).abs().sum())
+def _places_in(entries: list[Entry], ends: Sequence[Place], opens_calls: bool) -> list[Place]:
+    found, calls = [*ends], set()
+    for entry in entries:
+        found += sources_of(entry, opens_calls)
+        call = entry.inside
+        while call and call not in calls:
+            calls.add(call)
+            found += call.sources
+            call = call.parent
+    return found
+
+
+def _outsides(places: list[Place]) -> list[Outside]:
+    return list(dict.fromkeys(p.origin for p in places if isinstance(p.origin, Outside)))
+
+
+@internals.unobserved
+def _is_whole(places: list[Place]) -> bool:
+    return not any(each.is_lost() for each in _outsides(places))
+
+
+def _is_harmless(entry: Entry) -> bool:
+    """Whether it can run in the middle of the training, and leave no mark."""
+    if entry.is_code:
+        return entry.returned is not None
+    known = entry_of(describe(entry.func).qualified)
+    if Tag.RECURRENT in known.spec.tags and any(
+        type(p.owner) is torch.device for p in entry.random or ()
+    ):
+        # cuDNN keeps a random state of its own for this dropout, and nothing can put that back.
+        return not any(type(each) is float and each for each in entry.args)
+    return True
+
+
+def _roots_of(entries: list[Entry], models: Mapping[str, nn.Module]) -> list[Any]:
+    called = ([entry.func, entry.args, entry.kwargs] for entry in entries if entry.is_code)
+    return [*models.values(), *called, *hooks.global_tables()]
+
+
+def _is_like(old: Tensor, new: Tensor, is_exact: bool) -> bool:
+    """Compiled code draws other random numbers than eager code does, so only its NaN must agree."""
+    if old.shape != new.shape or not is_plain(old):
+        return True
+    if is_exact:
+        return torch.allclose(old, new.detach().to(old), rtol=1e-2, atol=1e-5, equal_nan=True)
+    return bool(old.isfinite().all()) == bool(new.isfinite().all())

@@ -9,9 +9,9 @@ from typing import Protocol
 import torch
 from torch import nn
 
-from tracelab.capture.session import Session
 from tracelab.capture.training.updates import learning_rates
 from tracelab.capture.watch.counter import Call, StepCounter, Weights
+from tracelab.capture.watch.failure import FailedStep
 from tracelab.capture.watch.memory import Survivors, memory_in_use
 from tracelab.capture.watch.sampler import Recording
 from tracelab.capture.watch.weights import WatchedWeights
@@ -33,8 +33,8 @@ class Audience(Protocol):
     def rewound(self, step: int) -> None:
         """This step is still running. What was said of it and of later ones does not hold."""
 
-    def failed(self, step: int, session: Session | None, error: BaseException | None) -> None:
-        """Something was not finite, or `error` ended the run. `session` has the step's trace."""
+    def failed(self, step: int, traced: FailedStep | None, error: BaseException | None) -> None:
+        """Something was not finite, or `error` ended the run."""
 
     def noted(self, step: int, note: FindingRecord) -> None: ...
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Callable, Iterator
 from functools import cache, partial
@@ -16,6 +17,9 @@ from torch.optim import Optimizer
 
 from tracelab.capture import patches
 from tracelab.capture.integrations import amp
+from tracelab.capture.integrations.exporting import STAND_ASIDE
+from tracelab.capture.integrations.groups import on_collectives
+from tracelab.capture.integrations.swapping import ALLOW_SWAPS
 from tracelab.capture.integrations.wrappers import innermost
 from tracelab.capture.interception import KEEP_FAST_PATHS
 from tracelab.capture.observers import Args, Kwargs
@@ -26,6 +30,7 @@ from tracelab.capture.watch import compiled
 from tracelab.capture.watch.follower import Follower
 from tracelab.capture.watch.loop import Loop
 from tracelab.compat import torch_internals as internals
+from tracelab.compat.tracers import is_torch_tracing
 from tracelab.tensors.nesting import tensors_in
 
 _SEVERAL = (list, tuple, Iterator)
@@ -61,14 +66,47 @@ def _detach(thread: int, loop: Loop, follower: Follower) -> None:
 
 def _call_module(original: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     __tracebackhide__ = True
-    loop = _loops.get(get_ident())
-    if loop is None or loop.depth or not loop.is_listening:
+    if is_torch_tracing() or (loop := _loops.get(get_ident())) is None or not loop.is_listening:
         return original(module, *args, **kwargs)
-    if loop.is_watched(module) or (
-        internals.uncompiled(module) is not None and loop.is_watched(innermost(module))
+    if not loop.depth and (
+        loop.is_watched(module)
+        or (internals.uncompiled(module) is not None and loop.is_watched(innermost(module)))
     ):
         return loop.call_module(original, module, args, kwargs)
+    if loop.tape.is_on:
+        return loop.tape.call_module(original, module, args, kwargs)
     return original(module, *args, **kwargs)
+
+
+def _fetch(original: Any, iterator: Any, /) -> Any:
+    """A loader runs a few ops for every sample. Its batch counts as data."""
+    __tracebackhide__ = True
+    if (loop := _loops.get(get_ident())) is None or not loop.tape.is_on:
+        return original(iterator)
+    try:
+        loop.tape.switch(False)
+        return original(iterator)
+    finally:
+        loop.tape.switch(not loop.is_broken)
+
+
+def _collective(name: str, original: Any, group: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """One rank alone cannot repeat it, so what arrives counts as data."""
+    __tracebackhide__ = True
+    if (loop := _loops.get(get_ident())) and name != "send":
+        with loop:
+            loop.tape.note_untaped_write(args[:1])
+    return original(group, *args, **kwargs)
+
+
+def _stop_in_child() -> None:
+    """A loader's worker is a copy of this process, and must not touch the device."""
+    for loop in _loops.values():
+        loop.is_broken, loop.tape.is_on = True, False
+
+
+if hasattr(os, "register_at_fork"):  # Windows has no fork.
+    os.register_at_fork(after_in_child=_stop_in_child)
 
 
 def _backward(original: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -98,7 +136,7 @@ def _grad(original: Any, /, outputs: Any, inputs: Any, *args: Any, **kwargs: Any
 
 
 def _before_step(optimizer: Optimizer, args: Args, kwargs: Kwargs) -> None:
-    if (loop := _loops.get(get_ident())) is None or loop.is_broken:
+    if (loop := _loops.get(get_ident())) is None or loop.is_broken or is_torch_tracing():
         return
     # An optimizer may hand the work to another, or to its base class. The outer one counts.
     frame: FrameType | None = sys._getframe(1)
@@ -178,8 +216,7 @@ class _CompiledCall:
                 with internals.no_torch_function():
                     is_model = not any(t.requires_grad for t in tensors_in([args, kwargs]))
                 call = loop.begin_call(function, True) if is_model else None
-                with internals.no_torch_function():
-                    loop.tape.begin_compiled(function, args, kwargs, call)
+                loop.tape.begin_compiled(function, args, kwargs, call)
                 undo.push(self._end_outermost)
             elif is_taping:
                 undo.push(loop.tape.switch, True)
@@ -222,9 +259,13 @@ _PATCHES = (
     Wrap(GradScaler, "scale", _scale),
     Wrap(GradScaler, "step", _scaler_step),
     Wrap(nn.Module, "__call__", _call_module),
+    Wrap(internals.DataLoaderIterator, "__next__", _fetch),
     Wrap(Tensor, "backward", _backward),
     Wrap(torch.autograd, "backward", _backward),
     Wrap(torch.autograd, "grad", _grad),
     Wrap(torch, "compile", _compile),
+    *on_collectives(_collective),
     KEEP_FAST_PATHS,
+    STAND_ASIDE,
+    ALLOW_SWAPS,
 )

@@ -1,7 +1,7 @@
 """Hears what a training loop does: calls of the models, backward passes and updates.
 
 One `Loop` serves all the watches of a thread. It fills the tape at every step, starts and ends the
-sampler between steps, and runs a step again if that goes wrong.
+sampler between steps, and has a step traced if that goes wrong.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from types import FrameType, TracebackType
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor, is_grad_enabled, nn
 from torch.optim import Optimizer
@@ -22,16 +22,19 @@ from tracelab.capture.integrations.wrappers import innermost
 from tracelab.capture.modules import is_training
 from tracelab.capture.observers import Args, Kwargs
 from tracelab.capture.patches import Patch
-from tracelab.capture.recorder import running_recorder
+from tracelab.capture.recorder import is_traced_by_user
 from tracelab.capture.watch.counter import Call
-from tracelab.capture.watch.failure import trace_again
+from tracelab.capture.watch.entries import Place, calls_behind
+from tracelab.capture.watch.failure import FailedStep
 from tracelab.capture.watch.follower import Follower
 from tracelab.capture.watch.sampler import Sampler
-from tracelab.capture.watch.tape import Place, Tape, ancestors
+from tracelab.capture.watch.tape import Raised, Tape
 from tracelab.compat import torch_internals as internals
+from tracelab.compat.tracers import is_torch_tracing
 from tracelab.errors import fault_note
 from tracelab.tensors.stats import are_finite
 
+T = TypeVar("T")
 _MOST_SKIPS = 20  # A GradScaler halves its scale at each skip, so so many in a row are a fault.
 _REMEMBERED_STEPS = 8
 
@@ -45,7 +48,7 @@ class Loop:
     def __init__(self, stop: FrameType | None, on_top: tuple[Patch, ...]) -> None:
         """`stop` is the frame above the loop. `on_top` are for `Sampler.start`."""
         self.followers: list[Follower] = []
-        self.tape = Tape()
+        self.tape = Tape(self.give_up)
         self.sampler: Sampler | None = None
         self.is_broken = False
         self.depth = 0  # Above 0 in a call of a model, in a backward pass, and in the loop's work.
@@ -76,15 +79,14 @@ class Loop:
 
     @property
     def is_listening(self) -> bool:
-        """False while a trace of the user's own runs."""
-        recorder = running_recorder()
-        return not self.is_broken and (recorder is None or recorder.is_background)
+        """False while a trace of the user's own runs, or one of torch's."""
+        return not (self.is_broken or is_traced_by_user() or is_torch_tracing())
 
     def call_module(self, original: Any, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
         """An outermost call of a watched module, or of its compiled form."""
         __tracebackhide__ = True
         inner = innermost(module) if internals.uncompiled(module) is not None else module
-        call, sampler, was_taping = None, self.sampler, self.tape.is_on
+        call, sampler, result, raised = None, self.sampler, None, None
         with self:
             if is_grad_enabled():
                 call = self.begin_call(inner, is_training(inner))
@@ -94,20 +96,32 @@ class Loop:
                 self._is_late = True
             if self.sampler and inner is not module:
                 self.sampler.note_compiled_module(module, inner)
+            if call:
+                self.tape.begin_model(inner, args, kwargs, call)
+            # Validation and rollouts are not worth the tape's time.
+            self._set_taping(call is not None)
         # If a sampler has just begun, its patch lies outside `original`.
         dispatch = original if self.sampler is sampler else nn.Module.__call__
-        run = partial(dispatch, module, *args, **kwargs)
-        self.tape.switch(False)
         self.depth += 1
         try:
-            return self.tape.call(run, inner, args, kwargs, call) if call else run()
+            if self.tape.is_on:
+                result = self.tape.call_module(dispatch, module, args, kwargs)
+            else:
+                result = dispatch(module, *args, **kwargs)
+            return result
         except Exception as error:
-            if call is None:
-                self.tape.note_raised(inner, args, kwargs, error)
+            raised = error
             raise
         finally:
             self.depth -= 1
-            self.end_call(was_taping or call is not None)
+            with self:
+                if call:
+                    self.tape.end_model(result, raised)
+                elif raised:
+                    entry = self.tape.begin_code(inner, args, kwargs, None)
+                    self.tape.raised = Raised(entry, (id(raised), type(raised)))
+            del raised  # It refers back to this frame.
+            self.end_call(is_taping=True)
 
     def begin_call(self, callee: Any, is_in_training: bool) -> Call:
         """A call with gradients is about to run. A new step may begin with it."""
@@ -116,7 +130,7 @@ class Loop:
             if "__tracebackhide__" not in frame.f_code.co_varnames:
                 offsets.append((id(frame.f_code), frame.f_lasti))
             frame = frame.f_back  # type: ignore[assignment]
-        call = Call((id(callee), is_in_training, *offsets), self.tape.serial + 1)
+        call = Call((id(callee), is_in_training, *offsets), self.tape.places.serial + 1)
         owners = [each for each in self.followers if id(callee) in each.weights.paths]
         owners = owners or self.followers  # A compiled function may call any of the models.
         if not self.closure_passes:
@@ -160,7 +174,9 @@ class Loop:
         with self:
             with internals.no_torch_function():
                 self._after_pass(losses, factor, is_scaled)
-            self.end_call(is_kept or bool(self._unused_calls))
+            # What follows a closure's pass is the optimizer's own work.
+            is_over = self.closure_passes is not None and self._calls_models
+            self.end_call(not is_over or is_kept or bool(self._unused_calls))
         return result
 
     def after_grad(self, losses: list[Tensor], inputs: Args, gradients: list[Tensor]) -> None:
@@ -172,7 +188,9 @@ class Loop:
                 if any(id(each) in follower.weights.weights for each in inputs):
                     follower.after_grad(_number(losses[0]))
                     if not follower.has_failed and not are_finite([*losses, *gradients]):
-                        self._fail(follower, self.newest_places(), None)
+                        self._fail(
+                            follower, [*filter(None, map(self.tape.place_of, losses))], losses
+                        )
 
     def before_update(self, optimizer: Optimizer, has_closure: bool) -> None:
         with self:
@@ -183,13 +201,16 @@ class Loop:
             if has_closure or any(follower.has_ended for follower in self.followers):
                 self.settle()
             if not (has_closure or self._is_checked or self.is_in_scaler or self.is_in_pass):
-                self._check([], self.newest_places())  # The gradients come from `autograd.grad`.
+                self._check(
+                    [], self.newest_places(), []
+                )  # The gradients come from `autograd.grad`.
             self._set_taping(has_closure and not self._calls_models)
         self.closure_passes = 0
 
     def after_update(self, optimizer: Optimizer) -> None:
         self.closure_passes, self._is_checked = None, False
         with self:
+            self.tape.places.forget_weights()
             for follower in self.followers:
                 self._needs_new_sampler |= not follower.after_update(optimizer)
             self.settle()
@@ -211,7 +232,7 @@ class Loop:
         self._needs_new_sampler = False
         if not self.sampler and any(follower.is_sampling for follower in self.followers):
             self._start_sampler()
-        self._set_taping(not self._calls_models or bool(self._unused_calls))
+        self._set_taping(True)
 
     def finish(self, follower: Follower, error: BaseException | None) -> None:
         """The `with` block of one watch ends."""
@@ -224,7 +245,9 @@ class Loop:
             step = follower.counter.step
             is_error = isinstance(error, Exception)
             sampler = self.sampler
-            self._end_sampler(error=error if is_error else None)
+            # Ctrl-C may have struck in the middle of a record.
+            is_whole = not isinstance(error, KeyboardInterrupt)
+            self._end_sampler(is_whole, error if is_error else None)
             if not step.updates:
                 self._check_unused_result(follower)
             if error is not None and is_error:
@@ -253,7 +276,7 @@ class Loop:
             self.settle()
         places = [] if self.tape.running else list(filter(None, map(self.tape.place_of, losses)))
         self._losses = places or self.newest_places()
-        calls = [e.call for e in ancestors(place.entry for place in self._losses) if e.call]
+        calls = calls_behind(self._losses)
         self._unused_calls.difference_update(call.serial for call in calls)
         for follower in self.followers:
             follower.before_pass(calls, bool(self.closure_passes))
@@ -277,15 +300,17 @@ class Loop:
             or self._bad_losses > _MOST_SKIPS
             or self.skipped_updates > 2 * _MOST_SKIPS
         ):
-            self._check(detached, self._losses)
+            self._check(detached, self._losses, losses)
         self._is_checked = True
         self.tape.end_pass()
 
-    def _check(self, losses: list[Tensor], ends: list[Place]) -> None:
-        """A failing step runs again now, before the optimizer spoils the weights."""
+    def _check(self, doubtful: list[Tensor], ends: list[Place], losses: list[Tensor]) -> None:
+        """A failing step is traced now, before the optimizer spoils the weights."""
         for follower in self.followers:
-            if not follower.has_failed and not are_finite([*losses, *follower.weights.gradients()]):
-                self._fail(follower, ends, None)
+            if not follower.has_failed and not are_finite(
+                [*doubtful, *follower.weights.gradients()]
+            ):
+                self._fail(follower, ends, losses)
 
     def _has_bad_unused_loss(self) -> bool:
         result = self.tape.unused_result
@@ -304,7 +329,7 @@ class Loop:
         if (result := self.tape.unused_result) is not None:
             follower.note_unused_loss(_number(result))
         if not follower.has_failed and self._unused_result_is_bad():
-            self._fail(follower, self.newest_places(), None)
+            self._fail(follower, self.newest_places(), [result])
 
     def _report_error(
         self, follower: Follower, error: BaseException, sampler: Sampler | None
@@ -312,31 +337,40 @@ class Loop:
         raised, number = self.tape.raised, follower.counter.number
         if follower.has_failed:
             follower.audience.failed(number, None, error)
-        elif raised and any(raised.error is e for e in (error, error.__cause__, error.__context__)):
-            self._fail(follower, [Place(raised.entry, None)], error)
+        elif raised and raised.is_behind(error):
+            self._fail(follower, [Place(raised.entry, None)], [], error)
         elif self.tape.newest:
             is_after_pass = self.tape.unused_result is None
-            self._fail(follower, self._losses if is_after_pass else self.newest_places(), error)
+            self._fail(follower, self._losses if is_after_pass else self.newest_places(), [], error)
         else:
-            has_ops = sampler and sampler.session.run.ops
-            follower.audience.failed(
-                number, sampler.session if sampler and has_ops else None, error
-            )
+            failed = FailedStep("", {}, [], [], error)
+            failed.session = sampler.session if sampler and sampler.session.run.ops else None
+            follower.audience.failed(number, failed, error)
 
-    def _fail(self, follower: Follower, ends: list[Place], error: BaseException | None) -> None:
-        number, models = follower.counter.number, list(follower.weights.models.values())
-        follower.failed_at, was_in_pass = number, self.is_in_pass
-        was_taping = self.tape.is_on
+    def _fail(
+        self,
+        follower: Follower,
+        ends: list[Place],
+        losses: list[Any],
+        error: BaseException | None = None,
+    ) -> None:
+        number, models = follower.counter.number, follower.weights.models
+        follower.failed_at = number
+        failed = self.aside(partial(FailedStep, f"step {number}", models, ends, losses, error))
+        with internals.no_torch_function():
+            follower.audience.failed(number, failed, error)
+
+    def aside(self, work: Callable[[], T]) -> T:
+        """Do some work of which the loop hears nothing."""
+        __tracebackhide__ = True
+        was_taping, was_in_pass = self.tape.is_on, self.is_in_pass
         self.depth, self.is_in_pass = self.depth + 1, True
         try:
             self.tape.switch(False)
-            with internals.with_torch_function():
-                session = trace_again(f"step {number}", models, ends, error)
+            return work()
         finally:
             self.depth, self.is_in_pass = self.depth - 1, was_in_pass
-            self.tape.switch(was_taping)
-        with internals.no_torch_function():
-            follower.audience.failed(number, session, error)
+            self.tape.switch(was_taping and not self.is_broken)
 
     def _end_step(self, follower: Follower) -> None:
         if follower.counter.step.updates or follower.has_failed:
@@ -361,7 +395,6 @@ class Loop:
             for name, model in follower.weights.models.items():
                 models[f"{name}#{len(models) + 1}" if name in models else name] = model
             self.tape.devices |= follower.weights.devices
-        self.tape.forget_models()
         self.sampler = Sampler(models, self._stop, self._is_late)
         self._is_late = False
         self.sampler.start(self._on_top)
@@ -384,15 +417,20 @@ class Loop:
         pass
 
     def __exit__(self, kind: object, error: BaseException | None, _: TracebackType | None) -> bool:
-        if not isinstance(error, Exception):
-            return False
+        if isinstance(error, Exception):
+            self.give_up(error)
+        return isinstance(error, Exception)
+
+    def give_up(self, error: Exception) -> None:
+        """tracelab's own work has failed."""
+        if self.is_broken:
+            return
         self.is_broken = True
         self.abandon()
         note = fault_note(error, "The watch stopped here, and the training went on.")
         for follower in self.followers:
             with suppress(Exception):  # The fault may lie in the display.
                 follower.audience.noted(follower.counter.number, note)
-        return True
 
 
 @internals.unobserved

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Iterable
-from contextlib import suppress
 from typing import NamedTuple
 
+import psutil
 import torch
-from torch import Tensor
 
 from tracelab.capture.source.ranges import LiveCode
-from tracelab.capture.watch.tape import Position, Tape
+from tracelab.capture.watch.entries import Position
+from tracelab.capture.watch.tape import Tape
 from tracelab.compat import torch_internals as internals
 from tracelab.compat.allocator import process_size
 from tracelab.records import KeptGraphs
+from tracelab.tensors.references import TensorReference
 
 _MOST_SURVIVORS = 1_000
 
@@ -29,18 +29,13 @@ def memory_in_use(devices: Iterable[torch.device]) -> int | None:
     return sum(filter(None, counts)) or None
 
 
-def _resident_bytes() -> int | None:
-    if size := process_size():
-        return size.resident
-    with suppress(ImportError):
-        import psutil  # Jupyter's kernel brings it.
-
-        return int(psutil.Process().memory_info().rss)
-    return None
+def _resident_bytes() -> int:
+    size = process_size()
+    return size.resident if size else int(psutil.Process().memory_info().rss)
 
 
 class _Survivor(NamedTuple):
-    tensor: weakref.ref[Tensor]
+    tensor: TensorReference
     step: int
     position: Position
 
@@ -56,7 +51,10 @@ class Survivors:
             self._alive = [each for each in self._alive if each.tensor() is not None]
         if len(self._alive) < _MOST_SURVIVORS:
             results = tape.live_results()[-8:]
-            self._alive += [_Survivor(tensor, step, entry.position) for tensor, entry in results]
+            self._alive += [
+                _Survivor(TensorReference(tensor), step, entry.position)
+                for tensor, entry in results
+            ]
 
     @internals.unobserved
     def kept_graphs(self) -> KeptGraphs | None:

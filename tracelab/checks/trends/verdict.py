@@ -40,7 +40,8 @@ _COMPILED = FindingRecord(
     "Compiled code stays compiled in a watch, so each call of it shows as one node.",
     "To check its inside, watch a few steps without torch.compile.",
     evidence="The watch sees the loss, and each weight's gradient and update. It does not see the "
-    "activations and ops in there, except in a step that fails, which runs again eagerly.",
+    "activations and ops in there, except in a step that fails. That runs again eagerly, when "
+    "the watch has ended.",
 )
 
 
@@ -51,6 +52,7 @@ class Verdict:
         self._history = history
         self._ignore = settings.ignore
         self._fixed: list[WatchFinding] = []  # Of the failure, and the watch's own notes.
+        self._unexplained: WatchFinding | None = None  # Of a failure that has no trace yet.
         self._seen: dict[Hashable, WatchFinding] = {}  # In samples, each as it first showed.
         self._readings: list[Reading] = []
         self._newest: Sample | None = None
@@ -77,17 +79,20 @@ class Verdict:
             if len(self._readings) > _MOST_READINGS:
                 del self._readings[1:-3:2]
 
-    def add_failure(self, step: int, run: Run | None, raised: Failure | None) -> None:
+    def add_failure(self, step: int, run: Run | None, raised: Failure | None, why: str) -> None:
+        """`why` is for a step without a trace. It is added again once it has one."""
+        if not raised:
+            self._fixed = [each for each in self._fixed if each is not self._unexplained]
         errors = [f for f in findings_of(run) if f.severity == "error"] if run else []
         self._fixed += [WatchFinding(step, each, step) for each in errors]
         if raised and not errors:
             record = FindingRecord("exception", "error", said(raised), source=raised.source)
             self._fixed.append(WatchFinding(step, record))
         elif not errors:
-            why = " ".join(note.message for note in run.notes) if run else "It could not run again."
             headline = "The loss or a gradient is not finite."
             record = FindingRecord("non-finite", "error", headline, evidence=why)
-            self._fixed.append(WatchFinding(step, record, step))
+            self._unexplained = WatchFinding(step, record, step)
+            self._fixed.append(self._unexplained)
 
     def add_note(self, step: int, note: FindingRecord) -> None:
         self._fixed.append(WatchFinding(step, note))

@@ -22,6 +22,7 @@ const OPAQUE: Record<string, string> = {
   script: "A TorchScript call as a whole. The ops before it are read from its graph.",
   inlined: "Read from a TorchScript graph. It has no values, and in a branch it may not have run.",
   compiled: "torch.cond and its like run through the compiler, so each is one node.",
+  collective: "It exchanges data with other ranks. What arrives from them is a new value.",
   numpy: "Data passes through NumPy, where tracelab cannot follow it. The edges are a guess.",
   thread: "This ran on another thread, which tracelab does not record.",
   "torch.func": "The border of a torch.func transform. Inside, tracelab records shapes only.",

@@ -1,0 +1,1 @@
+"""The one keeper of state. It lets the user's code run once more and leave no mark."""

@@ -1,0 +1,119 @@
+"""Stands between a `State` and code that runs once more, to save large tensors just in time."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim.optimizer import Optimizer
+
+from tracelab.capture import patches
+from tracelab.capture.backward.graph import walk
+from tracelab.capture.integrations.groups import has_other_ranks, on_collectives
+from tracelab.capture.interception import FORCE_EAGER, KEEP_FAST_PATHS
+from tracelab.capture.observers import Args, Kwargs
+from tracelab.capture.recorder import OwnMode
+from tracelab.capture.state.keeper import State
+from tracelab.capture.undo import Undo
+from tracelab.compat import torch_internals as internals
+from tracelab.ops import describe
+from tracelab.ops.effects import written_by
+
+
+class Refusal(RuntimeError):
+    """The code was about to do something that cannot be undone. The message follows "it"."""
+
+
+class Guard(OwnMode):
+    """A mode that tells a `State` of each write, also inside a backward pass, and of each `.grad`.
+
+    With `is_alone` it raises Refusal at a collective, for which the other ranks would never come.
+    """
+
+    def __init__(self, state: State, is_alone: bool = False, hides_grads: bool = False) -> None:
+        self.state, self._hides_grads = state, hides_grads
+        self._is_alone = is_alone and has_other_ranks()
+        self.on_write: Callable[[Tensor], None] | None = None
+        self._with_own_grad: set[int] = set()
+        self._undo = Undo()
+        self._threads = {threading.get_ident()}  # Autograd runs hooks on a thread for each device.
+
+    def start(self, undo: Undo) -> None:
+        """When `undo` runs, the guard ends and the state is restored."""
+        undo.push(self.state.restore)
+        undo.push(self._undo.run)
+        undo.push(patches.release, self)
+        undo.push(internals.remove_mode, self)
+        patches.hold(
+            self,
+            KEEP_FAST_PATHS,
+            patches.Wrap(torch.autograd, internals.RUN_ENGINE, self._run_pass),
+            patches.Item(internals.OPTIMIZER_PRE_HOOKS, self._refuse_update),
+            *[FORCE_EAGER] * internals.is_compiler_loaded(),
+        )
+        if self._is_alone:
+            patches.hold(self, *on_collectives(self._refuse_collective, "barrier"))
+        internals.push_mode_below(self)
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
+        __tracebackhide__ = True
+        info, kwargs = describe(func), kwargs or {}
+        self._threads.add(threading.get_ident())
+        if self._is_alone and info.opaque == "collective":
+            raise Refusal(f"would have to communicate with other ranks, in {info.name}")
+        if info.written or info.touched or kwargs:
+            with internals.no_torch_function():
+                for tensor in written_by(info, args, kwargs):
+                    self.state.tensors.before_write(tensor)
+                    if self.on_write:
+                        self.on_write(tensor)
+                # This op may or may not write. To copy every weight just in case costs too much.
+                for tensor in info.touched(args, kwargs) if info.touched else ():
+                    if not isinstance(tensor, nn.Parameter):
+                        self.state.tensors.before_write(tensor)
+        return func(*args, **kwargs)
+
+    def _run_pass(self, original: Any, ends: Any, *args: Any, **kwargs: Any) -> Any:
+        """A pass can reach leaves that nothing else does, and its hooks run outside every mode."""
+        __tracebackhide__ = True
+        if kwargs.get("accumulate_grad") and self._is_running_here():
+            with internals.no_torch_function():
+                nodes = [end.grad_fn for end in ends if isinstance(end, Tensor)]
+                for node, _ in walk(nodes, lambda node: hasattr(node, "variable")):
+                    self._set_grad_aside(node.variable)
+        if self in internals.modes() or not self._is_running_here():
+            return original(ends, *args, **kwargs)
+        try:
+            internals.push_mode(self)
+            return original(ends, *args, **kwargs)
+        finally:
+            internals.remove_mode(self)
+
+    def _is_running_here(self) -> bool:
+        """Another thread's own training is none of its business."""
+        return threading.get_ident() in self._threads
+
+    def _refuse_update(self, optimizer: Optimizer, *_: Any) -> None:
+        if self._is_running_here():
+            raise Refusal(f"updates the weights ({type(optimizer).__name__}.step)")
+
+    def _refuse_collective(self, name: str, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if self._is_running_here():
+            raise Refusal(f"would have to communicate with other ranks, in {name}")
+        return original(*args, **kwargs)
+
+    def _set_grad_aside(self, leaf: Tensor) -> None:
+        """The pass gets a `.grad` of its own, and no hook that would step an optimizer with it."""
+        if id(leaf) not in self._with_own_grad:
+            self._with_own_grad.add(id(leaf))
+            self.state.tensors.add_all([leaf])
+            table = internals.accumulation_hooks(leaf)
+            self._undo.push(table.update, dict(table))
+            table.clear()
+            if leaf.grad is not None:
+                leaf.grad = None if self._hides_grads else leaf.grad.clone()

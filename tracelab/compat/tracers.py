@@ -1,0 +1,23 @@
+"""Whether torch itself is recording the running code. tracelab's own work must stay out of that."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.compiler import is_compiling
+
+_C: Any = torch._C
+_is_jit_tracing = _C._is_tracing
+_CUDA: Any = torch.cuda
+_TORCH = vars(torch)
+
+
+def is_torch_tracing() -> bool:
+    """In `jit.trace`, in the compiler and in the capture of a CUDA graph. Each op asks this."""
+    if is_compiling() or _is_jit_tracing():
+        return True
+    if _CUDA._initialized:
+        return bool(_CUDA.is_current_stream_capturing())
+    backend = _TORCH.get(_C._get_privateuse1_backend_name())
+    return backend is not None and getattr(backend, "is_current_stream_capturing", bool)()
