@@ -17,7 +17,7 @@ from tracelab.capture.stacks import is_hidden
 from tracelab.capture.values.tracker import Tracker
 from tracelab.config import settings
 from tracelab.records import SizeRead, Stack, ValueRecord
-from tracelab.tensors.references import TensorReference
+from tracelab.tensors.references import TensorReference, reference_to
 
 AUTOGRAD_STATE = frozenset({"requires_grad", "grad_fn", "is_leaf", "grad"})
 _LARGEST_ARRAY = 2**16  # In bytes. A checksum of more would slow the op down.
@@ -99,7 +99,7 @@ class Observations:
         elif self._has_room(self.outside_reads):
             known = self._outside.get(id(args[0]))
             if known is None or known() is not args[0]:
-                known = self._outside[id(args[0])] = TensorReference(args[0])
+                known = self._outside[id(args[0])] = reference_to(args[0])
             if len(args) > 1 or kwargs or self._is_new((id(known), func)):
                 before = len(self.writer.run.ops)
                 read = OutsideRead(known, before, func, args[1:], kwargs, result, self._stack())

@@ -6,7 +6,7 @@ import inspect
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from types import CodeType, FrameType
+from types import FrameType
 
 import torch
 from torch import nn
@@ -18,19 +18,15 @@ from tracelab.compat.torch_internals import is_compile_wrapper
 from tracelab.records import CallRecord, Code, Stack
 
 TRACELAB_DIR = os.path.dirname(tracelab.__file__) + os.sep
-_HIDDEN = (os.path.dirname(torch.__file__) + os.sep, TRACELAB_DIR, "<eval_with_key>")
+HIDDEN = (os.path.dirname(torch.__file__) + os.sep, TRACELAB_DIR, "<eval_with_key>")
 # Given a running `forward` and its module, it opens a call for it, and says whether it did.
 OpenForward = Callable[[FrameType, nn.Module], bool]
 
 
-def is_hidden_code(code: CodeType) -> bool:
-    return code.co_filename.startswith(_HIDDEN)
-
-
 def is_hidden(frame: FrameType) -> bool:
-    if not frame.f_code.co_filename.startswith(_HIDDEN):
+    if not frame.f_code.co_filename.startswith(HIDDEN):
         return False
-    return (autoreloaded_file(frame.f_globals) or TRACELAB_DIR).startswith(_HIDDEN)
+    return (autoreloaded_file(frame.f_globals) or TRACELAB_DIR).startswith(HIDDEN)
 
 
 def user_frames(frame: FrameType | None, stop: FrameType | None = None) -> Iterator[FrameType]:

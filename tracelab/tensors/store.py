@@ -22,7 +22,7 @@ from tracelab.tensors import devices
 from tracelab.tensors.layouts import NO_VERSION, is_plain
 from tracelab.tensors.offload import Offloader, has_failed, move_to_host
 from tracelab.tensors.raw import copy_of
-from tracelab.tensors.references import TensorReference
+from tracelab.tensors.references import TensorReference, reference_to
 from tracelab.tensors.seals import Memo, memo_of, seal_of
 from tracelab.tensors.snapshots import Snapshot, storage_bytes, summarise_all
 
@@ -267,7 +267,7 @@ class Store:
     def _borrow(self, snapshot: Snapshot, weight: Tensor, storage: Storage) -> None:
         assert snapshot.data is not None
         if not storage.snapshots:
-            self.borrowed.append(_Loan(TensorReference(weight), storage))
+            self.borrowed.append(_Loan(reference_to(weight), storage))
         # `weight.T` may be taken a thousand times, and has the checksum that `weight` has.
         known = storage.snapshots[-1] if storage.snapshots and internals.is_view(weight) else None
         memo = memo_of(known.data, known.seal) if known else None

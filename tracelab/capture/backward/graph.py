@@ -17,7 +17,7 @@ from torch import Tensor
 from tracelab.compat import torch_internals as internals
 from tracelab.records import BoundaryKey
 from tracelab.tensors.layouts import Layout
-from tracelab.tensors.references import TensorReference
+from tracelab.tensors.references import TensorReference, reference_to
 
 Node = Any  # An autograd node. Their classes share no base that has a type.
 OUTSIDE = -1  # Stands for the op of a leaf, or of a node from before the trace.
@@ -158,8 +158,8 @@ class GraphNotes:
         note = self.find_leaf(tensor)
         if note is None:
             note = self._new(OUTSIDE)
-            note.edge(0).leaf = TensorReference(tensor)
-            self.leaves[id(tensor)] = Leaf(TensorReference(tensor), note)
+            note.edge(0).leaf = reference_to(tensor)
+            self.leaves[id(tensor)] = Leaf(reference_to(tensor), note)
         return note
 
     def _new(self, op: int) -> NodeNote:

@@ -30,7 +30,7 @@ class EarlyNodes(dict[ValueRecord, tuple[Node, TensorReference]]):
     def note(self, view: Tensor, value: ValueRecord) -> None:
         if is_early(node := node_of(view)):
             forget = partial(_forget, weakref.ref(self), value.original)
-            self[value.original] = node, TensorReference(view, forget)
+            self[value.original] = node, weakref.ref(view, forget)
 
     def use(self, values: Iterable[ValueRecord]) -> None:
         for value in values:

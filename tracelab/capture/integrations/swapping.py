@@ -18,17 +18,12 @@ from tracelab.capture import patches
 from tracelab.capture.patches import Wrap
 from tracelab.capture.recorder import running_recorder
 from tracelab.compat.torch_internals import is_wrapper, no_torch_function
-from tracelab.tensors.references import TensorReference
-
-
-def _references_of_others(tensor: Tensor) -> list[Any]:
-    return [each for each in weakref.getweakrefs(tensor) if not isinstance(each, TensorReference)]
-
+from tracelab.tensors.references import references_of_others
 
 _SWAP = torch.utils.swap_tensors
 _swap = FunctionType(
     _SWAP.__code__,
-    _SWAP.__globals__ | {"weakref": SimpleNamespace(getweakrefs=_references_of_others)},
+    _SWAP.__globals__ | {"weakref": SimpleNamespace(getweakrefs=references_of_others)},
 )
 
 

@@ -38,6 +38,7 @@ class State:
         reach = Reach([*_global_generators(), *roots])
         self.parts = reach.parts + _array_parts(reach, math.inf) + _torch_parts()
         self.tensors = SavedTensors(reach.tensors, room=settings.memory_budget / 8)
+        self._empty = reach.empty
         self._has_arrays = bool(reach.arrays)
 
     @unobserved
@@ -45,7 +46,7 @@ class State:
         """It goes on to the end also after Ctrl-C."""
         undo = Undo()
         undo.push(self.tensors.restore)
-        undo.push(_restore_all, self.parts)
+        undo.push(lambda: _restore_all(self.parts + _filled(self._empty)))
         undo.after(lambda: None)
 
     @unobserved
@@ -77,24 +78,30 @@ class Changes:
         reach = Reach([*_global_generators(), *roots], is_quick=True)
         self.parts = reach.parts + _array_parts(reach, _START_ARRAY_BYTES) + _torch_parts()
         self.parts += [part for tensor in reach.tensors for part in grad_and_flag(tensor)]
+        self._empty = reach.empty
         self.advanced: str | None = None  # The name of an iterator that the run drew from.
 
     @unobserved
     def end(self) -> None:
         everything, self.parts = self.parts, [part for part in self.parts if part.has_changed()]
+        self.parts, self._empty = self.parts + _filled(self._empty), []
         if lost := next((part for part in self.parts if part.access.write is None), None):
             self.advanced = _name_of(lost.owner, everything)
 
     @unobserved
     def rewind(self) -> None:
-        _restore_all(self.parts)
+        _restore_all(self.parts + _filled(self._empty))
 
     def objects(self) -> list[Any]:
         """All that `rewind` writes to, or brings back into reach."""
         held = (
             item for part in self.parts for item in part.contents if not part.access.is_by_value
         )
-        return [*(part.owner for part in self.parts), *held]
+        return [*(part.owner for part in self.parts), *self._empty, *held]
+
+
+def _filled(once_empty: list[Any]) -> list[Part]:
+    return [Part(each, parts.BY_BASE[type(each)], ()) for each in once_empty if each]
 
 
 def _restore_all(saved: list[Part]) -> None:

@@ -14,7 +14,7 @@ import socket
 import sys
 import threading
 import weakref
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable
 from functools import cached_property, lru_cache, partial
 from types import (
@@ -40,6 +40,7 @@ from tracelab.tensors.nesting import ATOMS
 Home = Literal["user", "library", "runtime", "closed"]
 Visit = Callable[[Any], None]
 
+_TABLES = frozenset({dict, OrderedDict, list, set})
 _QUICK_WIDEST, _QUICK_MOST = 2_000, 50_000
 _LEAVES = ATOMS | {complex, range, object, torch.dtype, torch.device, torch.Size}
 # Their objects serve the whole process, or mirror something outside it, as a widget does.
@@ -71,6 +72,7 @@ class Reach:
 
     def __init__(self, roots: Iterable[Any], is_quick: bool = False) -> None:
         self.parts: list[Part] = []
+        self.empty: list[Any] = []  # Every module has a dozen empty tables. They need no part.
         self.tensors: list[Tensor] = []
         self.arrays: list[numpy.ndarray[Any, Any]] = []
         self._widest = _QUICK_WIDEST if is_quick else math.inf
@@ -86,6 +88,9 @@ class Reach:
             obj = waiting.popleft()
             kind = type(obj)
             if kind in _LEAVES:
+                continue
+            if kind in _TABLES and not obj:
+                self.empty.append(obj)
                 continue
             key = (id(obj.namespace), obj.name) if kind is Variable else id(obj)
             if key not in seen:
@@ -130,7 +135,6 @@ class Reach:
             return [self._visit_native_iterator]
         if issubclass(kind, jit.ScriptModule):  # Its tensors are attributes of a C++ object.
             found.append(lambda script: self._follow((*script.parameters(), *script.buffers())))
-        # Every module has a dozen of these, so their own empty `__dict__` is not worth a visit.
         if kind not in parts.BY_BASE and (kind.__dictoffset__ or hasattr(kind, "__slots__")):
             found.append(partial(self._visit_instance, parts.instance_access(kind)))
         return found
@@ -142,8 +146,8 @@ class Reach:
             self._follow(contents)
 
     def _follow(self, items: tuple[Any, ...]) -> None:
-        if len(items) <= self._widest and not _LEAVES.issuperset(map(type, items)):
-            self._waiting.extend(items)
+        if len(items) <= self._widest:
+            self._waiting.extend([item for item in items if type(item) not in _LEAVES])
 
     def _follow_links(self, names: tuple[str, ...], obj: Any) -> None:
         self._waiting.extend(getattr(obj, name) for name in names)

@@ -18,7 +18,7 @@ from tracelab.compat import torch_internals as internals
 from tracelab.records import CallRecord, Role, ValueRecord, source_of
 from tracelab.tensors.layouts import address_of
 from tracelab.tensors.nesting import tensors_in
-from tracelab.tensors.references import TensorReference
+from tracelab.tensors.references import TensorReference, reference_to
 
 
 class _GradRead(NamedTuple):
@@ -94,7 +94,7 @@ class Origins:
     def note_thread_call(self, module: nn.Module, inputs: Any, result: Any) -> None:
         for tensor in tensors_in(result):
             self._from_threads[id(tensor)] = _ThreadCall(
-                TensorReference(tensor), module, tensors_in(inputs)
+                reference_to(tensor), module, tensors_in(inputs)
             )
 
     def note_compiled_call(self, inputs: list[Tensor]) -> None:
@@ -103,7 +103,7 @@ class Origins:
 
     def note_grad(self, owner: Tensor, grad: Tensor) -> None:
         """Reading `.grad` becomes an op only if the gradient is used. `zero_grad` just looks."""
-        self._grads[id(grad)] = _GradRead(TensorReference(grad), owner)
+        self._grads[id(grad)] = _GradRead(reference_to(grad), owner)
 
     def forget_grads(self) -> None:
         """A backward pass is about to add to them in place."""

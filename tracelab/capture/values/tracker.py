@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import weakref
 from typing import NamedTuple
 
 import torch
@@ -30,7 +31,7 @@ from tracelab.tensors.layouts import (
     shape_of,
     version_or_none,
 )
-from tracelab.tensors.references import TensorReference
+from tracelab.tensors.references import MARK, TensorReference, reference_to
 from tracelab.tensors.snapshots import Snapshot
 from tracelab.tensors.store import BORROW_ABOVE, PRIVATE, Sharing, Storage, Store
 
@@ -63,7 +64,7 @@ class TrackedStorage(Storage):
         self.writes.append(write)
 
 
-class Entry(TensorReference):
+class Entry(weakref.ref[Tensor]):
     """A weak reference to a tracked tensor, with the state in which it was last seen."""
 
     __slots__ = ("edge", "storage", "value", "version", "writes_seen")
@@ -162,7 +163,7 @@ class Tracker:
             shape, is_fresh = shape_of(tensor), False
         if not is_fresh and (address is None or internals.is_wrapper(tensor)):
             self._note_container(tensor, storage)
-        entry = Entry(tensor)
+        entry = Entry(tensor, MARK)
         entry.value = value = self.writer.add_value(
             shape, tensor.dtype, tensor.device, requires_grad, producer, storage.number
         )
@@ -206,7 +207,7 @@ class Tracker:
     def add_visitor(self, tensor: Tensor, on_host: Tensor, role: Role, name: str) -> ValueRecord:
         """A weight that is on its device for one call. Nothing here may keep it there."""
         storage = TrackedStorage(len(self.run.values), Sharing.BORROWED)
-        entry = Entry(tensor)
+        entry = Entry(tensor, MARK)
         entry.value = value = self.writer.add_value(
             tensor.shape, tensor.dtype, tensor.device, tensor.requires_grad, None, storage.number
         )
@@ -236,7 +237,7 @@ class Tracker:
 
     def add_stand_in(self, tensor: Tensor, original: Entry) -> Entry:
         """Track another tensor object as the same value, with the autograd edge that it has."""
-        entry = Entry(tensor)
+        entry = Entry(tensor, MARK)
         entry.value, entry.storage = original.value, original.storage
         entry.writes_seen, entry.version = original.writes_seen, version_or_none(tensor)
         entry.edge = self.notes.edge_of(tensor, len(self.run.ops)) if tensor.requires_grad else None
@@ -373,7 +374,7 @@ class Tracker:
     def written_unseen_by_autograd(self) -> list[TensorReference]:
         """The live tensors that an op changed behind autograd's back, such as batch statistics."""
         return [
-            TensorReference(tensor)
+            reference_to(tensor)
             for entry in self.entries.values()
             if (
                 entry.storage in self._same_counter
@@ -450,7 +451,7 @@ class Tracker:
     def _add_wrapped(self, tensor: Tensor, producer: int | None) -> Entry:
         """Inside torch.func a tensor stands for a batch or a tangent, so only its shape is kept."""
         inner, index = internals.unwrapped(tensor), len(self.run.values)
-        entry = Entry(tensor)
+        entry = Entry(tensor, MARK)
         entry.value = self.writer.add_value(
             tensor.shape, tensor.dtype, tensor.device, inner.requires_grad, producer, index
         )

@@ -1,146 +1,157 @@
 """What the tape holds of a step: its ops, its module calls, and the tensors that came from outside.
 
-Each entry refers to those that it depends on, and to no later one. So, as in autograd's own graph,
-an entry lives only while a tensor depends on it.
+An entry is made for every op of every step, so it holds raw facts. What depends on what is worked
+out only when a step fails.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+import math
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
+from weakref import ref
 
 import torch
 from torch import Tensor, nn
 
-from tracelab.capture.observers import Args, Kwargs
-from tracelab.capture.stacks import is_hidden_code
+from tracelab.capture.observers import Kwargs
+from tracelab.capture.stacks import HIDDEN
 from tracelab.capture.state.parts import Part
 from tracelab.capture.watch.counter import Call
+from tracelab.compat.torch_internals import storage_address
 from tracelab.tensors.layouts import version_or_none
+from tracelab.tensors.references import MARK
+
+Position = tuple[CodeType, dict[str, Any], int]  # The user's code, its globals, and an offset.
+Writes = Mapping[int | None, Sequence["Entry"]]  # By the address of a storage, oldest first.
 
 
-class Position(NamedTuple):
-    """An instruction in the user's code."""
-
-    code: CodeType
-    namespace: dict[str, Any]
-    offset: int
-
-    @staticmethod
-    def of(frame: FrameType) -> Position:
-        while is_hidden_code(frame.f_code) and frame.f_back:
-            frame = frame.f_back
-        return Position(frame.f_code, frame.f_globals, frame.f_lasti)
+def position_of(frame: FrameType) -> Position:
+    while frame.f_code.co_filename.startswith(HIDDEN) and frame.f_back:
+        frame = frame.f_back
+    return frame.f_code, frame.f_globals, frame.f_lasti
 
 
-class Outside:
+class Place:
+    """A tensor as the result of an entry. It stays valid when the tensor is gone."""
+
+    __slots__ = ("address", "entry", "is_simple", "number", "reference", "serial")
+
+    def __init__(
+        self, tensor: Tensor, entry: Entry | None, number: int | None, serial: int
+    ) -> None:
+        self.reference = ref(tensor, MARK)
+        self.entry = entry
+        self.number = number  # Among the entry's results. None stands for all of them.
+        self.serial = serial  # Writes after this entry are not in the result.
+        # Otherwise an op must ask `Places.of`, since a custom Function may have made the tensor.
+        self.is_simple = entry is None or entry.grad_enabled
+        try:
+            self.address: int | None = storage_address(tensor)
+        except RuntimeError:  # A sparse tensor has no storage.
+            self.address = None
+
+
+class Outside(Place):
     """A tensor that no entry made, with the numbers that it had when an entry first took it."""
 
-    __slots__ = ("copy", "is_overwritten", "tensor", "version")
-
-    def __init__(self, tensor: Tensor | None) -> None:
-        self.tensor = tensor  # None for the result of unseen work inside a model.
-        self.version = None if tensor is None else version_or_none(tensor)
-        self.copy: Tensor | None = None  # Made just before a write.
-        self.is_overwritten = False
+    __slots__ = ("copy", "tensor", "version")
+    tensor: Tensor | None  # None if it is not held, or was overwritten with no copy.
+    version: int
+    copy: Tensor | None  # Made just before a write.
 
     def is_lost(self) -> bool:
         if self.tensor is None:
             return True
-        has_changed = self.is_overwritten or version_or_none(self.tensor) != self.version
-        return has_changed and self.copy is None
+        return self.copy is None and version_or_none(self.tensor) != self.version
 
 
-@dataclass(eq=False, slots=True)
-class Place:
-    """A tensor as an entry took it: where it came from, and what had been written to it by then."""
+class Cut(Place):
+    """A custom Function has returned it. So only the user's code can take a gradient through it."""
 
-    origin: Entry | Outside
-    number: int | None = (
-        0  # Among the entry's results. None for all, or for the one like `likeness`.
-    )
-    writer: Entry | None = None  # The last that wrote to its memory, perhaps through another view.
-    is_cut: bool = False  # A custom Function returned it, so its gradient takes the user's code.
-    likeness: Tensor | None = None
+    __slots__ = ()
+
+
+class Alike(Place):
+    """One of the results of compiled code, which cannot be seen. `likeness` tells which."""
+
+    __slots__ = ("likeness",)
+    likeness: Tensor
+
+
+class Nested(NamedTuple):
+    """An argument with tensors in it that is no list, tuple or dict, such as a named tuple."""
+
+    build: Callable[[list[Tensor]], Any]
+    places: list[Place]
 
 
 @dataclass(eq=False, slots=True)
 class ModuleCall:
-    """A call of a module, around some entries. Its arguments have a Place for each tensor."""
+    """A call of a module, around some entries. Of its arguments it has only the tensors."""
 
     module: nn.Module
     parent: ModuleCall | None
-    args: Args
+    args: list[Any]
     kwargs: Kwargs
-    sources: list[Place]
     position: Position
-    # For each tensor that it returned, the serial of the entry and the number among its results.
-    results: list[tuple[int, int | None]] | None = None
+    serial: int  # Of the last entry before it.
+    # The serial and the number of each result. A Place would lead back here, and form a cycle.
+    results: Sequence[tuple[int, int | None]] = ()
 
 
 @dataclass(eq=False, slots=True)
 class Entry:
-    """One op. Or, if it `is_code`, a call of the user's code. Its arguments hold `sources`."""
+    """One op. Its arguments have a Place for each tensor."""
 
     serial: int
     func: Callable[..., Any]
-    args: Args
-    kwargs: Kwargs
-    sources: list[Place]
-    position: Position
+    args: list[Any]
+    kwargs: Kwargs | None
+    position: Position | None  # None in one of torch's own layers, where that of the call counts.
     inside: ModuleCall | None
     grad_enabled: bool
     autocast: dict[str, torch.dtype | None] | None  # By type of device.
-    oldest: int  # The lowest serial among all that it depends on.
     random: list[Part] | None = None  # The generators that it may draw from, as they were before.
-    has_graph: bool = True  # A gradient can pass through it.
-    is_code: bool = False
-    call: Call | None = None  # Set if it is a call of a watched model.
-    returned: list[Place] | None = None  # What such a call returned, if the tape saw its ops.
+    is_code: bool = False  # To run it again would run code of the user's.
+    # The rest is set only for an entry outside the models.
+    has_graph: bool = False
+    oldest: int = 0  # The lowest serial among all that it depends on.
 
 
-def ancestors(places: Iterable[Place], opens_calls: bool = False) -> list[Entry]:
-    """All that these depend on, oldest first. With `opens_calls`, the ops inside the models too."""
-    found: set[Entry] = set()
-    calls: set[ModuleCall] = set()
-    waiting = list(places)
-    while waiting:
-        place = waiting.pop()
-        for entry in (place.origin, place.writer):
-            if isinstance(entry, Entry) and entry not in found:
-                found.add(entry)
-                waiting += sources_of(entry, opens_calls)
-                call = entry.inside
-                while call and call not in calls:
-                    calls.add(call)
-                    waiting += call.sources
-                    call = call.parent
-    return sorted(found, key=lambda entry: entry.serial)
+@dataclass(eq=False, slots=True)
+class CodeEntry(Entry):
+    """A call of a watched model or of compiled code, as a whole. It follows its own ops."""
+
+    start: int = 0  # The serial at which it took its arguments.
+    call: Call | None = None
+    returned: list[Place] | None = None  # Set if the tape has its ops.
 
 
-def calls_behind(places: Iterable[Place]) -> list[Call]:
-    """The calls of watched models that a gradient from these places reaches, oldest first."""
-    found: set[Entry] = set()
-    waiting = list(places)
-    while waiting:
-        place = waiting.pop()
-        for entry in (place.origin, place.writer):
-            if isinstance(entry, Entry) and entry.has_graph and entry not in found:
-                found.add(entry)
-                waiting += entry.sources
-    return sorted((entry.call for entry in found if entry.call), key=lambda call: call.serial)
+_NOTHING = torch.empty(0)
 
 
-def sources_of(entry: Entry, opens_calls: bool) -> list[Place]:
-    return entry.returned if opens_calls and entry.returned is not None else entry.sources
+def results_of(entry: Entry) -> Place:
+    return Place(_NOTHING, entry, None, entry.serial)
+
+
+def places_in(obj: Any) -> Iterator[Place]:
+    if isinstance(obj, Place):
+        yield obj
+    elif type(obj) in (list, tuple, Nested, dict, slice):
+        parts: Any = (obj.start, obj.stop, obj.step) if type(obj) is slice else obj
+        for part in parts.values() if type(obj) is dict else parts:
+            yield from places_in(part)
 
 
 def with_tensors(obj: Any, tensor_at: Callable[[Place], Any]) -> Any:
     """Arguments from the tape, with a tensor for each Place."""
     kind = type(obj)
-    if kind is Place:
+    if isinstance(obj, Place):
         return tensor_at(obj)
     if kind is tuple or kind is list:
         return kind([with_tensors(item, tensor_at) for item in obj])
@@ -151,8 +162,67 @@ def with_tensors(obj: Any, tensor_at: Callable[[Place], Any]) -> Any:
     return obj.build(with_tensors(obj.places, tensor_at)) if kind is Nested else obj
 
 
-class Nested(NamedTuple):
-    """An argument of another type with tensors in it, such as a named tuple."""
+class Ancestry:
+    """All that some places depend on: `entries`, oldest first, and the `places` that those take.
 
-    build: Callable[[list[Tensor]], Any]
-    places: list[Place]
+    With `opens_calls` a model's call is its ops. Otherwise it is one entry.
+    """
+
+    def __init__(self, ends: Iterable[Place], writes: Writes, opens_calls: bool) -> None:
+        self.opens_calls = opens_calls
+        self.places: list[Place] = []
+        found: set[Entry | ModuleCall] = set()
+        waiting: list[tuple[Place, float]] = [(end, math.inf) for end in ends]
+        while waiting:
+            place, read_at = waiting.pop()
+            self.places.append(place)
+            for entry in (place.entry, *_last_write(place, read_at, writes)):
+                if entry is None or entry in found:
+                    continue
+                found.add(entry)
+                if not isinstance(entry, CodeEntry):
+                    taken, at = [entry.args, entry.kwargs], entry.serial
+                elif opens_calls and entry.returned is not None:
+                    taken, at = [entry.returned], entry.serial
+                else:
+                    taken, at = [entry.args, entry.kwargs], entry.start
+                waiting += ((each, at) for each in places_in(taken))
+                call = entry.inside
+                while call and call not in found:
+                    found.add(call)
+                    waiting += (
+                        (each, call.serial + 1) for each in places_in([call.args, call.kwargs])
+                    )
+                    call = call.parent
+        self.entries = sorted((e for e in found if isinstance(e, Entry)), key=_serial_of)
+
+    @property
+    def outsides(self) -> list[Outside]:
+        return [each for each in dict.fromkeys(self.places) if isinstance(each, Outside)]
+
+
+_serial_of = attrgetter("serial")
+
+
+def _last_write(place: Place, read_at: float, writes: Writes) -> Sequence[Entry]:
+    """The tensor was alive from its birth to the read, so no other storage had its address then.
+
+    That write has read the storage itself, and so leads to those before it.
+    """
+    all_writes = writes.get(place.address, ())
+    count = bisect_right(all_writes, read_at - 1, key=_serial_of)
+    return [each for each in all_writes[max(count - 1, 0) : count] if each.serial > place.serial]
+
+
+def calls_behind(ends: Iterable[Place], writes: Writes) -> list[Call]:
+    """The calls of watched models that a gradient from these places reaches, oldest first."""
+    found: set[Entry] = set()
+    waiting: list[tuple[Place, float]] = [(end, math.inf) for end in ends]
+    while waiting:
+        place, read_at = waiting.pop()
+        for entry in (place.entry, *_last_write(place, read_at, writes)):
+            if entry and entry.has_graph and entry not in found:
+                found.add(entry)
+                waiting += ((each, entry.serial) for each in places_in([entry.args, entry.kwargs]))
+    calls = (entry.call for entry in found if isinstance(entry, CodeEntry) and entry.call)
+    return sorted(calls, key=_serial_of)

@@ -24,7 +24,7 @@ from tracelab.capture.state.guard import Guard
 from tracelab.capture.state.keeper import Changes, State
 from tracelab.capture.tracebacks import failure_in
 from tracelab.capture.undo import Undo
-from tracelab.capture.watch.entries import Entry, Outside, Place, ancestors, sources_of
+from tracelab.capture.watch.entries import Ancestry, CodeEntry, Cut, Entry, Place, Writes
 from tracelab.capture.watch.playback import Playback
 from tracelab.compat import hooks
 from tracelab.compat import torch_internals as internals
@@ -57,50 +57,53 @@ class FailedStep:
         title: str,
         models: Mapping[str, nn.Module],
         ends: Sequence[Place],
+        writes: Writes,
         losses: Sequence[Tensor],
         error: BaseException | None,
     ) -> None:
         """`losses` are the tensors at `ends`, if known. `error` is what the step raised."""
         self.session: Session | None = None
-        self.why, self.is_waiting = "It could not run again.", False
+        self.why = "It could not run again."
+        self._calls: Ancestry | None = None
         self._title, self._models, self._ends, self._error = title, models, ends, error
         self._losses = [loss.detach() for loss in losses]
         self._start: Changes | None = None
         self._copies: list[tuple[Tensor, Tensor]] = []  # A tensor, and its numbers on the host.
         if not ends or any(is_sharded(m) for model in models.values() for m in model.modules()):
             return
-        entries = ancestors(ends, opens_calls=True)
-        places = _places_in(entries, ends, opens_calls=True)
-        is_cut = any(place.is_cut for place in places)
-        if _is_whole(places) and all(map(_is_harmless, entries)):
+        ops = Ancestry(ends, writes, opens_calls=True)
+        is_cut = any(isinstance(place, Cut) for place in ops.places)
+        if _is_whole(ops) and all(map(_is_harmless, ops.entries)):
             if not is_cut or error or not all(loss.isfinite().all() for loss in self._losses):
-                if self._trace(entries, places, opens_calls=True, wants_probe=not is_cut):
+                if self._trace(ops, wants_probe=not is_cut):
                     return
-        self._wait()
+        self._wait(Ancestry(ends, writes, opens_calls=False))
+
+    @property
+    def is_waiting(self) -> bool:
+        return self._calls is not None
 
     def run_code(self) -> None:
         """Call the models as they were called, with the weights and the state that they had."""
-        self.is_waiting, self.why = False, _NOT_REPEATED
-        entries = ancestors(self._ends)
-        self._trace(entries, _places_in(entries, self._ends, False), False, wants_probe=True)
+        calls, self._calls, self.why = self._calls, None, _NOT_REPEATED
+        if calls:
+            self._trace(calls, wants_probe=True)
         self._start, self._copies, self._ends = None, [], ()
 
     @internals.unobserved
-    def _wait(self) -> None:
-        entries = ancestors(self._ends)
-        places = _places_in(entries, self._ends, opens_calls=False)
-        if not _is_whole(places) or not any(e.is_code or not _is_harmless(e) for e in entries):
+    def _wait(self, calls: Ancestry) -> None:
+        if not _is_whole(calls) or not any(e.is_code or not _is_harmless(e) for e in calls.entries):
             return
         if self._error is None:  # Otherwise the run has ended, and nothing will change any more.
             held: list[Any] = [
                 t for m in self._models.values() for t in (*m.parameters(), *m.buffers())
             ]
-            held += [each.tensor for each in _outsides(places) if each.copy is None]
+            held += [each.tensor for each in calls.outsides if each.copy is None]
             if not self._copy(list({id(tensor): tensor for tensor in held}.values())):
                 self.why = "Its weights are too large to keep until your code can run it again."
                 return
-            self._start = Changes(_roots_of(entries, self._models))
-        self.is_waiting, self.why = True, _WAITING
+            self._start = Changes(_roots_of(calls.entries, self._models))
+        self._calls, self.why = calls, _WAITING
 
     def _copy(self, tensors: list[Any]) -> bool:
         """Those that are trained come first. A large frozen one is most likely to stay as it is."""
@@ -114,9 +117,7 @@ class FailedStep:
                 return False
         return True
 
-    def _trace(
-        self, entries: list[Entry], places: list[Place], opens_calls: bool, wants_probe: bool
-    ) -> bool:
+    def _trace(self, played: Ancestry, wants_probe: bool) -> bool:
         """Whether the trace shows what went wrong."""
         frame, undo = sys._getframe(), Undo()
         variables = [locals_of(each) for each in islice(user_frames(frame), 3)]
@@ -126,25 +127,24 @@ class FailedStep:
         with internals.no_torch_function():
             for name, model in self._models.items():
                 session.recorder.modules.adopt_root(model, None, name)
-        playback = Playback(session.recorder, opens_calls)
+        playback = Playback(session.recorder, played.opens_calls)
         del variables, frame
 
         def record() -> Any:
-            self._prepare(entries, places, opens_calls, undo)
+            self._prepare(played, undo)
             with suppress(Exception), torch.enable_grad():  # The trace holds the error.
-                return session.record(playback.run, (entries, self._ends), {}, wants_probe)
+                return session.record(playback.run, (played.entries, self._ends), {}, wants_probe)
 
         with internals.with_torch_function(), internals.outside_inference_mode():
             found = internals.without_dispatch_modes(partial(undo.after, record))
-        return self._judge(session, found, is_exact=opens_calls)
+        return self._judge(session, found, is_exact=played.opens_calls)
 
     @internals.unobserved
-    def _prepare(
-        self, entries: list[Entry], places: list[Place], opens_calls: bool, undo: Undo
-    ) -> None:
-        tensors = [each.tensor for each in _outsides(places) if each.tensor is not None]
+    def _prepare(self, played: Ancestry, undo: Undo) -> None:
+        entries = played.entries
+        tensors = [each.tensor for each in played.outsides if each.tensor is not None]
         generators = [part.owner for entry in entries for part in entry.random or ()]
-        if opens_calls:
+        if played.opens_calls:
             for table in filter(None, (hooks.tables_of(tensor)[0] for tensor in tensors)):
                 undo.push(table.update, dict(table))  # A hook on a weight is the user's code.
                 table.clear()
@@ -184,31 +184,15 @@ class FailedStep:
         return False
 
 
-def _places_in(entries: list[Entry], ends: Sequence[Place], opens_calls: bool) -> list[Place]:
-    found, calls = [*ends], set()
-    for entry in entries:
-        found += sources_of(entry, opens_calls)
-        call = entry.inside
-        while call and call not in calls:
-            calls.add(call)
-            found += call.sources
-            call = call.parent
-    return found
-
-
-def _outsides(places: list[Place]) -> list[Outside]:
-    return list(dict.fromkeys(p.origin for p in places if isinstance(p.origin, Outside)))
-
-
 @internals.unobserved
-def _is_whole(places: list[Place]) -> bool:
-    return not any(each.is_lost() for each in _outsides(places))
+def _is_whole(played: Ancestry) -> bool:
+    return not any(each.is_lost() for each in played.outsides)
 
 
 def _is_harmless(entry: Entry) -> bool:
     """Whether it can run in the middle of the training, and leave no mark."""
     if entry.is_code:
-        return entry.returned is not None
+        return isinstance(entry, CodeEntry) and entry.returned is not None
     known = entry_of(describe(entry.func).qualified)
     if Tag.RECURRENT in known.spec.tags and any(
         type(p.owner) is torch.device for p in entry.random or ()

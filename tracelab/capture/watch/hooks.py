@@ -78,14 +78,14 @@ def _call_module(original: Any, module: nn.Module, /, *args: Any, **kwargs: Any)
     return original(module, *args, **kwargs)
 
 
-def _fetch(original: Any, iterator: Any, /) -> Any:
-    """A loader runs a few ops for every sample. Its batch counts as data."""
+def _untaped(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A loader runs ops for every sample, and clipping for every weight. Those are not taped."""
     __tracebackhide__ = True
     if (loop := _loops.get(get_ident())) is None or not loop.tape.is_on:
-        return original(iterator)
+        return original(*args, **kwargs)
     try:
         loop.tape.switch(False)
-        return original(iterator)
+        return original(*args, **kwargs)
     finally:
         loop.tape.switch(not loop.is_broken)
 
@@ -95,7 +95,8 @@ def _collective(name: str, original: Any, group: Any, /, *args: Any, **kwargs: A
     __tracebackhide__ = True
     if (loop := _loops.get(get_ident())) and name != "send":
         with loop:
-            loop.tape.note_untaped_write(args[:1])
+            for tensor in tensors_in(args[:1]):
+                loop.tape.places.spoil(tensor)
     return original(group, *args, **kwargs)
 
 
@@ -259,7 +260,8 @@ _PATCHES = (
     Wrap(GradScaler, "scale", _scale),
     Wrap(GradScaler, "step", _scaler_step),
     Wrap(nn.Module, "__call__", _call_module),
-    Wrap(internals.DataLoaderIterator, "__next__", _fetch),
+    Wrap(internals.DataLoaderIterator, "__next__", _untaped),
+    Wrap(internals.body_cell(nn.utils.clip_grad_norm_), "cell_contents", _untaped),
     Wrap(Tensor, "backward", _backward),
     Wrap(torch.autograd, "backward", _backward),
     Wrap(torch.autograd, "grad", _grad),

@@ -24,7 +24,7 @@ from tracelab.capture.observers import Args, Kwargs
 from tracelab.capture.patches import Patch
 from tracelab.capture.recorder import is_traced_by_user
 from tracelab.capture.watch.counter import Call
-from tracelab.capture.watch.entries import Place, calls_behind
+from tracelab.capture.watch.entries import Place, calls_behind, results_of
 from tracelab.capture.watch.failure import FailedStep
 from tracelab.capture.watch.follower import Follower
 from tracelab.capture.watch.sampler import Sampler
@@ -118,7 +118,7 @@ class Loop:
                 if call:
                     self.tape.end_model(result, raised)
                 elif raised:
-                    entry = self.tape.begin_code(inner, args, kwargs, None)
+                    entry = self.tape.code_entry(inner, args, kwargs, None)
                     self.tape.raised = Raised(entry, (id(raised), type(raised)))
             del raised  # It refers back to this frame.
             self.end_call(is_taping=True)
@@ -266,7 +266,7 @@ class Loop:
 
     def newest_places(self) -> list[Place]:
         entry = self.tape.running or self.tape.newest
-        return [Place(entry, None)] if entry else []
+        return [results_of(entry)] if entry else []
 
     def _before_pass(self, losses: list[Tensor]) -> None:
         for follower in self.followers:
@@ -276,7 +276,7 @@ class Loop:
             self.settle()
         places = [] if self.tape.running else list(filter(None, map(self.tape.place_of, losses)))
         self._losses = places or self.newest_places()
-        calls = calls_behind(self._losses)
+        calls = calls_behind(self._losses, self.tape.places.writes)
         self._unused_calls.difference_update(call.serial for call in calls)
         for follower in self.followers:
             follower.before_pass(calls, bool(self.closure_passes))
@@ -338,12 +338,12 @@ class Loop:
         if follower.has_failed:
             follower.audience.failed(number, None, error)
         elif raised and raised.is_behind(error):
-            self._fail(follower, [Place(raised.entry, None)], [], error)
+            self._fail(follower, [results_of(raised.entry)], [], error)
         elif self.tape.newest:
             is_after_pass = self.tape.unused_result is None
             self._fail(follower, self._losses if is_after_pass else self.newest_places(), [], error)
         else:
-            failed = FailedStep("", {}, [], [], error)
+            failed = FailedStep("", {}, [], {}, [], error)
             failed.session = sampler.session if sampler and sampler.session.run.ops else None
             follower.audience.failed(number, failed, error)
 
@@ -356,7 +356,10 @@ class Loop:
     ) -> None:
         number, models = follower.counter.number, follower.weights.models
         follower.failed_at = number
-        failed = self.aside(partial(FailedStep, f"step {number}", models, ends, losses, error))
+        writes = self.tape.places.writes
+        failed = self.aside(
+            partial(FailedStep, f"step {number}", models, ends, writes, losses, error)
+        )
         with internals.no_torch_function():
             follower.audience.failed(number, failed, error)
 

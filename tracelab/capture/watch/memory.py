@@ -14,7 +14,7 @@ from tracelab.capture.watch.tape import Tape
 from tracelab.compat import torch_internals as internals
 from tracelab.compat.allocator import process_size
 from tracelab.records import KeptGraphs
-from tracelab.tensors.references import TensorReference
+from tracelab.tensors.references import TensorReference, reference_to
 
 _MOST_SURVIVORS = 1_000
 
@@ -52,8 +52,7 @@ class Survivors:
         if len(self._alive) < _MOST_SURVIVORS:
             results = tape.live_results()[-8:]
             self._alive += [
-                _Survivor(TensorReference(tensor), step, entry.position)
-                for tensor, entry in results
+                _Survivor(reference_to(tensor), step, position) for tensor, position in results
             ]
 
     @internals.unobserved
@@ -66,6 +65,6 @@ class Survivors:
         if not self._alive:
             return None
         first = self._alive[0]
-        at = first.position
-        source = LiveCode(at.code, at.namespace).locate(at.offset)
+        code, namespace, offset = first.position
+        source = LiveCode(code, namespace).locate(offset)
         return KeptGraphs(len({each.step for each in self._alive}), first.step, source)

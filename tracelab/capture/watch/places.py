@@ -1,57 +1,49 @@
-"""Knows which entry of the tape made each live tensor, through views and writes."""
+"""Knows which entry of the tape made each live tensor, and which entries wrote to it since."""
 
 from __future__ import annotations
 
-from functools import partial
-from typing import Any
+from collections import defaultdict
+from typing import Any, NamedTuple
 
+import numpy
+import torch
 from torch import Tensor, nn
 
-from tracelab.capture.watch.entries import Entry, Outside, Place
+from tracelab.capture.results import Template
+from tracelab.capture.watch.entries import Alike, Ancestry, Cut, Entry, Nested, Outside, Place
 from tracelab.compat import torch_internals as internals
+from tracelab.compat.torch_internals import no_torch_function, unobserved
+from tracelab.compat.tracers import is_torch_tracing
 from tracelab.tensors.layouts import address_of, version_or_none
 from tracelab.tensors.leaves import detached, is_leaf
+from tracelab.tensors.nesting import ATOMS, tensors_in
 from tracelab.tensors.raw import copy_of
-from tracelab.tensors.references import TensorReference
 from tracelab.tensors.snapshots import storage_bytes
 
+PLAIN = frozenset({Tensor, nn.Parameter})
+LITERALS = ATOMS | {
+    complex,
+    type(...),
+    torch.dtype,
+    torch.device,
+    torch.Size,
+    torch.memory_format,
+    torch.layout,
+}
 _HELD_BYTES = 16 * 2**20
 _COPIED_BYTES = 64 * 2**20  # In one step.
+_MOST_ENTRIES = 200_000  # Between two sweeps.
 
 
-@internals.unobserved
-def _copy_of(tensor: Tensor) -> Tensor:
-    return copy_of(tensor.detach())
+class Oddities(NamedTuple):
+    """What `Places.taped` has met in the arguments of one call, beside tensors and numbers."""
 
-
-class Memory:
-    """What the views of one storage have in common."""
-
-    __slots__ = ("address", "is_stale", "outside", "writer")
-
-    def __init__(self, address: int | None, outside: Outside | None = None) -> None:
-        self.address = address
-        self.outside = outside  # Set if the storage was there before the tape saw it.
-        self.writer: Entry | None = None
-        self.is_stale = False  # Something has written to it that is not on the tape.
-
-    def spoil(self) -> None:
-        self.is_stale = True
-        if self.outside:
-            self.outside.is_overwritten = True
-
-
-class Known(TensorReference):
-    """A live tensor that the tape has met."""
-
-    __slots__ = ("memory", "oldest", "place")
-    memory: Memory
-    oldest: int
-    place: Place
+    generators: list[torch.Generator]
+    code: list[Any]  # Functions, and tensors whose class runs their ops.
 
 
 class Places:
-    """It holds results weakly. What came from outside it holds up to a limit, for one step.
+    """It holds results weakly. What came from outside it holds for one step, up to a limit.
 
     A running total, as in `correct += hits.sum()`, depends on every batch so far. So whenever
     enough bytes have come from outside, the oldest places without a graph are forgotten. To forget
@@ -59,78 +51,150 @@ class Places:
     """
 
     def __init__(self) -> None:
-        self.known: dict[int, Known] = {}  # By the `id` of the tensor.
+        self.known: dict[int, Place] = {}  # By the `id` of the tensor. That may be gone.
+        self.writes: dict[int | None, list[Entry]] = defaultdict(list)
+        self.spoiled: dict[int | None, int] = {}  # By address: when a write was left off the tape.
         self.serial = 0  # Of the newest entry.
+        self.is_in_model = False
+        self.compiled: Entry | None = None  # The newest call of a compiled function.
+        self._outsides: dict[int | None, list[Outside]] = defaultdict(list)  # Not yet copied.
         self._held_bytes = self._copied_bytes = self._last_sweep = 0
 
-    def find(self, tensor: Tensor) -> Known | None:
-        known = self.known.get(id(tensor))
-        if known is None or known() is not tensor or known.memory.is_stale:
+    def find(self, tensor: Tensor) -> Place | None:
+        place = self.known.get(id(tensor))
+        if place is None or place.reference() is not tensor:
             return None
-        outside = known.memory.outside
-        if outside and outside.copy is None and outside.tensor is tensor:
-            return known if version_or_none(tensor) == outside.version else None
-        return known
+        return None if self.spoiled.get(place.address, -1) >= place.serial else place
 
-    def add_outside(self, tensor: Tensor, is_in_model: bool) -> Known:
-        """Inside a model a tensor with a graph is an activation. To hold it would cost memory."""
-        if is_leaf(tensor):
-            outside = Outside(tensor)
-        else:
-            outside = Outside(None if is_in_model else detached(tensor).requires_grad_())
-        if outside.tensor is not None and not isinstance(tensor, nn.Parameter):
-            self._held_bytes += storage_bytes(tensor)
-            if self._held_bytes > _HELD_BYTES:
-                self._forget_old()
-        return self.put(tensor, Place(outside), Memory(address_of(tensor), outside), self.serial)
-
-    def put(self, tensor: Tensor, place: Place, memory: Memory, oldest: int) -> Known:
-        forget: Any = partial(self.known.pop, id(tensor))  # Its second argument is the default.
-        known = self.known[id(tensor)] = Known(tensor, forget)
-        known.place, known.memory, known.oldest = place, memory, oldest
-        return known
-
-    def place_of(self, known: Known, tensor: Tensor) -> Place:
-        """As an entry takes the tensor now."""
-        place, origin = known.place, known.place.origin
-        if (
-            type(origin) is Entry
-            and not origin.grad_enabled
-            and not place.is_cut
-            and tensor.requires_grad
-        ):
-            if isinstance(internals.node_of(tensor), internals.FunctionContext):
-                place = Place(origin, place.number, place.writer, is_cut=True)
-        if place.writer is not known.memory.writer:
-            place = Place(origin, place.number, known.memory.writer, place.is_cut, place.likeness)
-        known.place = place
+    def of(self, tensor: Tensor) -> Place:
+        """The place of any tensor."""
+        place = self.find(tensor)
+        if place is not None and place.is_simple:
+            return place
+        with no_torch_function():
+            if place is None:
+                place = self.compiled_result(tensor) or self.outside(tensor)
+            elif tensor.requires_grad and isinstance(
+                internals.node_of(tensor), internals.FunctionContext
+            ):
+                place = Cut(tensor, place.entry, place.number, place.serial)
+                place.is_simple = True
+        self.known[id(tensor)] = place
         return place
 
-    def keep_before_write(self, memory: Memory, most_bytes: float) -> bool:
-        """Copy memory from outside. False if that would cost too much."""
-        outside = memory.outside
-        if outside is None or outside.tensor is None or outside.copy is not None:
+    def compiled_result(self, tensor: Tensor) -> Alike | None:
+        """A tensor with a graph that no entry made may come from the newest compiled call."""
+        if self.compiled is None or self.is_in_model or is_leaf(tensor):
+            return None
+        place = Alike(tensor, self.compiled, None, self._next())
+        place.likeness = detached(tensor)
+        return place
+
+    def outside(self, tensor: Tensor) -> Outside:
+        """Inside a model a tensor with a graph is an activation. To hold it would cost memory."""
+        place = Outside(tensor, None, 0, self._next())
+        place.tensor, place.version, place.copy = tensor, version_or_none(tensor), None
+        if type(tensor) is not nn.Parameter:
+            if not is_leaf(tensor):
+                place.tensor = None if self.is_in_model else detached(tensor).requires_grad_()
+            self._held_bytes += 0 if place.tensor is None else storage_bytes(tensor)
+        self._outsides[place.address].append(place)
+        return place
+
+    def taped(self, obj: Any, odd: Oddities, holds_data: bool = False) -> Any:
+        """A copy of some arguments, with a Place for each tensor.
+
+        holds_data: a tensor without a graph is held itself, and not as the ops that made it.
+        """
+        kind = type(obj)
+        if kind is tuple or kind is list:
+            if LITERALS.issuperset(map(type, obj)):
+                return obj[:]
+            return kind([i if type(i) in LITERALS else self.taped(i, odd, holds_data) for i in obj])
+        if isinstance(obj, Tensor):
+            if kind not in PLAIN:
+                odd.code.append(obj)
+            return self.outside(obj) if holds_data and not obj.requires_grad else self.of(obj)
+        if kind is dict:
+            return dict(zip(obj, self.taped([*obj.values()], odd, holds_data), strict=True))
+        if kind is slice:
+            return slice(*self.taped([obj.start, obj.stop, obj.step], odd))
+        if kind is numpy.ndarray:
+            return obj.copy()
+        if kind is torch.Generator:
+            odd.generators.append(obj)
+        elif callable(obj):
+            odd.code.append(obj)
+        if not (found := set(map(id, tensors_in(obj)))):
+            return obj
+        template = Template(obj, lambda item: item if id(item) in found else None)
+        return Nested(template.build, self.taped(list(template.values), odd, holds_data))
+
+    def outside_of(self, written: Tensor) -> list[Outside]:
+        """The tensors from outside whose numbers a write to this one would destroy."""
+        return self._outsides.get(address_of(written), [])
+
+    @unobserved
+    def keep_before_write(self, written: Tensor, most_bytes: float) -> bool:
+        """Copy what came from outside. False if that would cost too much, or cannot be done now."""
+        outsides = [each for each in self.outside_of(written) if each.tensor is not None]
+        if not outsides:
             return True
-        size = storage_bytes(outside.tensor)
-        if size > most_bytes or self._copied_bytes + size > _COPIED_BYTES:
+        size = storage_bytes(written)
+        # Two views of one storage would not stay such in their copies.
+        is_one = len({id(each.tensor) for each in outsides}) == 1
+        if (
+            not is_one
+            or size > min(most_bytes, _COPIED_BYTES - self._copied_bytes)
+            or is_torch_tracing()
+        ):
             return False
         self._copied_bytes += size
-        outside.copy = _copy_of(outside.tensor)
+        copy = copy_of(outsides[0].tensor.detach())  # type: ignore[union-attr]
+        for each in self._outsides.pop(address_of(written)):
+            each.copy = copy
         return True
 
+    def spoil(self, written: Tensor) -> None:
+        """A write is left off the tape. From now on this memory counts as from outside."""
+        self.spoiled[address := address_of(written)] = self._next()
+        for each in self._outsides.pop(address, ()):
+            each.tensor = None
+
     def forget_weights(self) -> None:
-        """A fused optimizer changes them without a new version."""
-        for known in list(self.known.values()):
-            if (outside := known.memory.outside) and isinstance(outside.tensor, nn.Parameter):
-                known.memory.is_stale = True
+        """An optimizer has changed some. Their versions tell which, unless it is a fused one."""
+        for key, place in list(self.known.items()):
+            if type(place) is Outside:
+                del self.known[key]
+
+    def sweep_if_due(self) -> None:
+        if self._held_bytes < _HELD_BYTES and self.serial - self._last_sweep < _MOST_ENTRIES:
+            return
+        alive = ((key, place, place.reference()) for key, place in self.known.items())
+        with no_torch_function():
+            self.known = {
+                key: place
+                for key, place, tensor in alive
+                if tensor is not None
+                and (
+                    tensor.requires_grad
+                    or (place.entry.oldest if place.entry else place.serial) >= self._last_sweep
+                )
+            }
+        needed = Ancestry(self.known.values(), self.writes, opens_calls=True)
+        writes, entries = self.writes, set(needed.entries)
+        self.writes, self._outsides = defaultdict(list), defaultdict(list)
+        for address, writers in writes.items():
+            self.writes[address] = [entry for entry in writers if entry in entries]
+        for each in needed.outsides:
+            self._outsides[each.address] += [each] * (each.copy is None)
+        self._held_bytes, self._last_sweep = 0, self.serial
 
     def clear(self) -> None:
-        self.known.clear()
-        self._held_bytes = self._copied_bytes = 0
+        self.known, self.writes, self.spoiled = {}, defaultdict(list), {}
+        self._outsides, self.compiled = defaultdict(list), None
+        self._held_bytes, self._copied_bytes, self._last_sweep = 0, 0, self.serial
 
-    def _forget_old(self) -> None:
-        for key, known in list(self.known.items()):
-            if known.oldest < self._last_sweep and (tensor := known()) is not None:
-                if not tensor.requires_grad:
-                    self.known.pop(key, None)
-        self._held_bytes, self._last_sweep = 0, self.serial
+    def _next(self) -> int:
+        self.serial += 1
+        return self.serial

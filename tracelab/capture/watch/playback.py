@@ -16,7 +16,17 @@ from tracelab.capture.conditions import GRAD, ambient_modes
 from tracelab.capture.observers import Args, Kwargs
 from tracelab.capture.recorder import Recorder
 from tracelab.capture.source.ranges import LiveCode
-from tracelab.capture.watch.entries import Entry, ModuleCall, Outside, Place, Position, with_tensors
+from tracelab.capture.watch.entries import (
+    Alike,
+    CodeEntry,
+    Cut,
+    Entry,
+    ModuleCall,
+    Outside,
+    Place,
+    Position,
+    with_tensors,
+)
 from tracelab.compat.torch_internals import no_torch_function
 from tracelab.ops import Kind, Tag, describe
 from tracelab.ops.catalogue import entry_of
@@ -61,12 +71,12 @@ class Playback:
         return found[0] if len(found) == 1 else found
 
     def _play(self, entry: Entry) -> list[Tensor]:
-        if self._opens_calls and entry.returned is not None:
+        if self._opens_calls and isinstance(entry, CodeEntry) and entry.returned is not None:
             return [self._tensor_at(place) for place in entry.returned]
         scope = self._recorder.stacks.scopes[-1]
         around, scope.stack = scope.stack, _stack_at(entry.position, scope.stack)
         try:
-            args, kwargs = with_tensors((entry.args, entry.kwargs), self._tensor_at)
+            args, kwargs = with_tensors((entry.args, entry.kwargs or {}), self._tensor_at)
             with no_torch_function():
                 for part in entry.random or ():
                     part.restore()
@@ -104,19 +114,19 @@ class Playback:
 
     def _tensor_at(self, place: Place) -> Tensor:
         tensor = self._candidates(place)[0]
-        if place.is_cut and id(tensor) not in self._stand_ins:
-            self._stand_ins[id(tensor)] = tensor.detach().requires_grad_()
-        return self._stand_ins[id(tensor)] if place.is_cut else tensor
+        if isinstance(place, Cut) and place not in self._stand_ins:
+            self._stand_ins[place] = tensor.detach().requires_grad_()
+        return self._stand_ins[place] if isinstance(place, Cut) else tensor
 
     def _candidates(self, place: Place) -> list[Tensor]:
-        if isinstance(place.origin, Outside):
-            return [self._from_outside(place.origin)]
-        results, wanted = self._results[place.origin.serial], place.likeness
-        if place.number is not None:
-            return [results[place.number]]
-        if wanted is None:
-            return results
+        if isinstance(place, Outside):
+            return [self._from_outside(place)]
+        assert place.entry is not None
+        results = self._results[place.entry.serial]
+        if not isinstance(place, Alike):
+            return results if place.number is None else [results[place.number]]
         with no_torch_function():
+            wanted = place.likeness
             alike = [t for t in results if (t.shape, t.dtype) == (wanted.shape, wanted.dtype)]
             nearest = min(alike, key=partial(_distance, wanted), default=None)
             return [wanted.detach().requires_grad_() if nearest is None else nearest]
@@ -139,8 +149,10 @@ class Playback:
         return self._stand_ins.get(outside, tensor)
 
 
-def _stack_at(position: Position, around: Stack) -> Stack:
+def _stack_at(position: Position | None, around: Stack) -> Stack:
     """An op in one of torch's own layers has the position of the layer's call."""
+    if position is None:
+        return around
     code, namespace, offset = position
     if around and getattr(around[0], "code", None) is code and around[1] == offset:
         return around

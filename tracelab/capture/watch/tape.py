@@ -6,47 +6,40 @@ The tape keeps no activation. It keeps what each op was given, with a `Place` fo
 from __future__ import annotations
 
 import math
-import sys
 from collections.abc import Callable
-from functools import cache
+from sys import _getframe
 from types import FrameType
 from typing import Any, NamedTuple
 
-import numpy
 import torch
 from torch import Tensor, is_grad_enabled, nn
 
 from tracelab.capture.observers import Args, Kwargs
 from tracelab.capture.operations import autocast_state
-from tracelab.capture.recorder import OwnMode, is_traced_by_user
-from tracelab.capture.results import Template
+from tracelab.capture.recorder import OwnMode, is_traced_by_user, recorders
+from tracelab.capture.stacks import HIDDEN
 from tracelab.capture.state.keeper import random_state
 from tracelab.capture.watch.counter import Call
-from tracelab.capture.watch.entries import Entry, ModuleCall, Nested, Outside, Place, Position
-from tracelab.capture.watch.places import Known, Memory, Places
+from tracelab.capture.watch.entries import (
+    CodeEntry,
+    Entry,
+    ModuleCall,
+    Place,
+    Position,
+    places_in,
+    position_of,
+)
+from tracelab.capture.watch.places import LITERALS, PLAIN, Oddities, Places
 from tracelab.compat import torch_internals as internals
-from tracelab.compat.torch_internals import no_torch_function
+from tracelab.compat.torch_internals import any_autocast, in_transform, no_torch_function
 from tracelab.compat.tracers import is_torch_tracing
 from tracelab.ops import Kind, OpInfo, Tag, describe
 from tracelab.ops.catalogue import entry_of
 from tracelab.ops.effects import written_by
 from tracelab.tensors.layouts import address_of
 from tracelab.tensors.leaves import detached, is_leaf
-from tracelab.tensors.nesting import ATOMS, result_tensors, tensors_in
+from tracelab.tensors.nesting import result_tensors, tensors_in
 
-_TAPED = frozenset({Kind.COMPUTE, Kind.OPEN, Kind.GRAD, Kind.FLAG, Kind.IMPORT})
-_DRAWING = (Tag.RANDOM, Tag.DROPOUT, Tag.ATTENTION, Tag.RECURRENT)
-_LITERALS = ATOMS | {
-    complex,
-    type(...),
-    torch.dtype,
-    torch.device,
-    torch.Size,
-    torch.memory_format,
-    torch.layout,
-}
-_PLAIN = (Tensor, nn.Parameter)
-_LONGEST = 200_000
 _SMALL_BYTES = 2**20
 
 
@@ -62,58 +55,80 @@ class Raised(NamedTuple):
         )
 
 
-class _Taken:
-    """What `Tape._taped` has found in some arguments."""
+class _Plan(NamedTuple):
+    """How the tape treats the calls of one function."""
 
-    __slots__ = ("has_code", "knowns", "random", "sources")
+    info: OpInfo
+    is_plain: bool  # It only computes. The others below are then all false.
+    may_draw: bool
+    is_code: bool  # To run it again would run code of the user's, or wait for other ranks.
+    takes_data: bool  # Its result is data from outside, unless it is given a result of the tape's.
 
-    def __init__(self) -> None:
-        self.sources: list[Place] = []
-        self.knowns: list[Known] = []
-        self.random: list[Any] = []  # Generators.
-        self.has_code = False
+
+def _plan_for(func: Any) -> _Plan | None:
+    """None for a call that makes no tensor, such as `x.shape`."""
+    info, plan = describe(func), None
+    if info.kind in (Kind.COMPUTE, Kind.OPEN, Kind.GRAD, Kind.FLAG, Kind.IMPORT):
+        spec, name = entry_of(info.qualified).spec, info.qualified
+        drawing = (Tag.RANDOM, Tag.DROPOUT, Tag.ATTENTION, Tag.RECURRENT)
+        traits = (
+            not spec.name or spec.kind is Kind.OPEN or not spec.tags.isdisjoint(drawing),
+            not name.startswith(("torch.", "aten.")) or "distributed" in name,
+            info.kind in (Kind.FLAG, Kind.IMPORT) or info.name == "tensor",
+        )
+        plan = _Plan(info, not info.written and not any(traits), *traits)
+    if "<" not in getattr(func, "__qualname__", ""):  # Closures would pile up.
+        _plans[func] = plan
+    return plan
+
+
+_plans: dict[Any, _Plan | None] = {}
 
 
 class Tape(OwnMode):
-    """As a mode it adds an entry for each op. `call_model` and `call_module` add the calls."""
+    """As a mode it adds an entry for each op. The loop tells it of the calls of modules."""
 
     def __init__(self, on_fault: Callable[[Exception], None]) -> None:
         self.is_on = False
         self.places = Places()
         self.devices: set[torch.device] = set()  # The accelerators that the models are on.
-        self.running: Entry | None = None  # A call of a model that has not returned.
-        self.compiled: Entry | None = None  # The newest call of a compiled function.
+        self.running: CodeEntry | None = None  # A call of a model that has not returned.
         self.raised: Raised | None = None
         self.newest: Entry | None = None  # The newest outside the models that made a graph.
         self.unused_result: Tensor | None = None  # Its result, until a backward pass comes.
         self._on_fault = on_fault
         self._inside: ModuleCall | None = None
-        self._last: Entry | None = None  # In the running call.
-        self._first_serial = 0
+        self._last: Entry | None = None  # The newest of all.
 
     def __torch_function__(
         self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
+        """This runs for every op of every step, so the usual case makes few calls."""
         __tracebackhide__ = True
-        if is_torch_tracing() or (info := describe(func)).kind not in _TAPED:
-            return func(*args, **kwargs) if kwargs else func(*args)
-        kwargs, begun = kwargs or {}, None
+        entry = None
         try:
-            if self.is_on and not internals.in_transform() and not is_traced_by_user():
-                with no_torch_function():
-                    begun = self._begin_op(info, func, args, kwargs, sys._getframe(1))
+            plan = _plans[func] if func in _plans else _plan_for(func)
+            if (
+                plan
+                and self.is_on
+                and not in_transform()
+                and not (recorders and is_traced_by_user())
+            ):
+                entry = self._begin_op(plan, func, args, kwargs, _getframe(1))
         except Exception as error:
             self._on_fault(error)
-        if begun is None:
-            return func(*args, **kwargs)
+        if entry is None:
+            return func(*args, **kwargs) if kwargs else func(*args)
         try:
             result = func(*args, **kwargs) if kwargs else func(*args)
         except Exception as error:
-            self.raised = Raised(begun[0], (id(error), type(error)))
+            self.raised = Raised(entry, (id(error), type(error)))
             raise
         try:
-            with no_torch_function():
-                self._finish_op(*begun, [result] if type(result) is Tensor else tensors_in(result))
+            if type(result) is Tensor and self.running and not entry.is_code:
+                self.places.known[id(result)] = Place(result, entry, 0, entry.serial)
+            else:
+                self._put_results(entry, tensors_in(result))
         except Exception as error:
             self._on_fault(error)
         return result
@@ -127,92 +142,84 @@ class Tape(OwnMode):
             internals.remove_mode(self)
             self.is_on = False
 
-    def begin_code(self, function: Any, args: Args, kwargs: Kwargs, call: Call | None) -> Entry:
-        """An entry for a call of the user's code as a whole. It holds the inputs themselves."""
+    def code_entry(self, function: Any, args: Args, kwargs: Kwargs, call: Call | None) -> CodeEntry:
+        """For a call of the user's code as a whole. It holds the inputs themselves."""
+        places, odd = self.places, Oddities([], [])
+        places.sweep_if_due()
         with no_torch_function():
-            taken = _Taken()
-            args, kwargs = self._taped((args, kwargs), taken, holds_data=True)
-            entry = self._entry(function, args, kwargs, taken, sys._getframe())
-        entry.is_code, entry.call, entry.random = (
-            True,
-            call,
-            random_state(self.devices, taken.random),
-        )
+            given, named = places.taped(([*args], kwargs), odd, holds_data=True)
+        places.serial += 1
+        position, modes = position_of(_getframe()), (is_grad_enabled(), self._autocast())
+        entry = CodeEntry(places.serial, function, given, named, position, self._inside, *modes)
+        entry.random, entry.is_code = random_state(self.devices, odd.generators), True
+        entry.start, entry.call = entry.serial, call
         return entry
 
     def begin_model(self, model: nn.Module, args: Args, kwargs: Kwargs, call: Call) -> None:
-        self.running, self._last = self.begin_code(model, args, kwargs, call), None
+        self._last = self.running = self.code_entry(model, args, kwargs, call)
+        self.places.is_in_model = True
 
     def end_model(self, result: Any, error: Exception | None) -> None:
-        entry, last, self.running, self._last = self.running, self._last, None, None
-        if entry is None:
-            return
-        if error is not None:
-            if not (self.raised and self.raised.is_behind(error)):
-                self.raised = Raised(last or entry, (id(error), type(error)))
-            return
-        with no_torch_function():
-            tensors = result_tensors(result)
-            knowns = [self.places.find(t) or self.places.add_outside(t, True) for t in tensors]
-            entry.returned = list(map(self.places.place_of, knowns, tensors))
-            entry.serial = self.places.serial = self.places.serial + 1  # It follows its ops.
-            for number, (tensor, known) in enumerate(zip(tensors, knowns, strict=True)):
-                memory = Memory(known.memory.address, known.memory.outside)
-                self._put(tensor, entry, number, memory)
+        entry, places, tensors = self.running, self.places, result_tensors(result)
+        if entry and error is None:
+            entry.returned = list(map(places.of, tensors))
+        self.running, places.is_in_model = None, False
+        if entry and error is None:
+            entry.serial = places.serial = places.serial + 1
+            self._put_results(entry, tensors)
+        elif (
+            error is not None and self._last and not (self.raised and self.raised.is_behind(error))
+        ):
+            self.raised = Raised(self._last, (id(error), type(error)))
 
     def begin_compiled(self, function: Any, args: Args, kwargs: Kwargs, call: Call | None) -> None:
         """The results of this call cannot be seen. A tensor that no entry made may be one."""
-        self.running = self.compiled = self.newest = self.begin_code(function, args, kwargs, call)
+        entry = self.code_entry(function, args, kwargs, call)
+        self.running = self.newest = self.places.compiled = entry
+        entry.has_graph = True
 
     def call_module(self, original: Any, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
         """Run any module, and note which entries lie inside it."""
         __tracebackhide__ = True
-        parent, call = self._inside, None
+        parent, places = self._inside, self.places
         if parent and parent.module is module:  # It has come through a second wrapper.
             return original(module, *args, **kwargs)
         try:
-            with no_torch_function():
-                taken = _Taken()
-                given, named = self._taped((args, kwargs), taken, is_for_show=True)
-            call = ModuleCall(
-                module, parent, given, named, taken.sources, Position.of(sys._getframe(2))
-            )
+            given = [places.of(each) if type(each) in PLAIN else None for each in args]
+            named = {name: places.of(each) for name, each in kwargs.items() if type(each) in PLAIN}
+            position = position_of(_getframe(3))
+            self._inside = ModuleCall(module, parent, given, named, position, places.serial)
         except Exception as error:
             self._on_fault(error)
+        call = self._inside
         try:
-            self._inside = call
             result = original(module, *args, **kwargs)
         finally:
             self._inside = parent
-        if call:
-            tensors = [result] if type(result) is Tensor else tensors_in(result)
-            places = [known.place for t in tensors if (known := self.places.known.get(id(t)))]
-            call.results = [(p.origin.serial, p.number) for p in places if type(p.origin) is Entry]
+        if call and call is not parent:
+            found = map(places.find, [result] if type(result) is Tensor else tensors_in(result))
+            call.results = [
+                (each.entry.serial, each.number) for each in found if each and each.entry
+            ]
         return result
 
-    def note_untaped_write(self, written: Any) -> None:
-        """From now on these tensors count as ones from outside."""
-        with no_torch_function():
-            for known in filter(None, map(self.places.find, tensors_in(written))):
-                known.memory.spoil()
-
     def place_of(self, tensor: Tensor) -> Place | None:
-        """Where a tensor with a graph comes from, if the tape knows."""
-        if (known := self.places.find(tensor)) and type(known.place.origin) is Entry:
-            return self.places.place_of(known, tensor)
-        if self.compiled and not self.running and not is_leaf(tensor):
-            return Place(self.compiled, None, likeness=detached(tensor))
-        return None
+        """Where a tensor comes from, if an entry made it."""
+        place = self.places.find(tensor)
+        if place is None:
+            return None if self.running else self.places.compiled_result(tensor)
+        return self.places.of(tensor) if place.entry else None
 
-    def live_results(self) -> list[tuple[Tensor, Entry]]:
+    def live_results(self) -> list[tuple[Tensor, Position]]:
         """Those with a graph that the loop itself has got."""
-        found = ((known(), known.place.origin) for known in list(self.places.known.values()))
+        entries = ((place, place.entry) for place in list(self.places.known.values()))
+        found = (
+            (place.reference(), e.position)
+            for place, e in entries
+            if e and e.has_graph and e.position
+        )
         with no_torch_function():
-            return [
-                (tensor, origin)
-                for tensor, origin in found
-                if type(origin) is Entry and tensor is not None and not is_leaf(tensor)
-            ]
+            return [(t, position) for t, position in found if t is not None and not is_leaf(t)]
 
     def end_pass(self) -> None:
         self.unused_result = None
@@ -220,154 +227,103 @@ class Tape(OwnMode):
     def clear(self) -> None:
         self.end_pass()
         self.places.clear()
-        self._first_serial = self.places.serial
-        self.compiled = self.raised = self.newest = None
+        self.raised = self.newest = self._last = None
 
     def _begin_op(
-        self, info: OpInfo, func: Any, args: Args, kwargs: Kwargs, frame: FrameType
-    ) -> tuple[Entry, list[Known], list[Memory]] | None:
-        """None for a call that is not worth an entry. Its results then count as from outside."""
-        if info.kind is Kind.FLAG or info.kind is Kind.IMPORT or info.name == "tensor":
-            is_made = args and isinstance(args[0], Tensor) and self.place_of(args[0])
-            if not is_made:
-                return None
-        taken, traits, written = _Taken(), _traits_of(info.qualified), []
-        taped_args = self._taped(args, taken)
-        taped_kwargs = self._taped(kwargs, taken) if kwargs else kwargs
-        is_code = taken.has_code or traits.is_code
-        if info.written or kwargs:
-            written = [self._known(tensor).memory for tensor in written_by(info, args, kwargs)]
-            if info.opaque == "collective" or not all(map(self._may_tape_write, written)):
-                for memory in written:
-                    memory.spoil()
-                return None
-        entry = self._entry(func, taped_args, taped_kwargs, taken, frame)
-        entry.is_code = is_code
-        if traits.may_draw or taken.random:
-            entry.random = random_state(self.devices, taken.random)
-        return entry, taken.knowns, written
-
-    def _may_tape_write(self, memory: Memory) -> bool:
-        """The loop's own writes are mostly to weights, gradients and large stores of data."""
-        if self.running or memory.outside is None:
-            return self.places.keep_before_write(memory, math.inf)
-        is_data = is_grad_enabled() and not isinstance(memory.outside.tensor, nn.Parameter)
-        return self.places.keep_before_write(memory, _SMALL_BYTES if is_data else -1)
-
-    def _finish_op(
-        self, entry: Entry, knowns: list[Known], written: list[Memory], results: list[Tensor]
-    ) -> None:
-        for memory in written:
-            memory.writer = entry
-        entry.has_graph = entry.grad_enabled and (
-            not results or any(t.requires_grad for t in results)
-        )
-        if entry.is_code and not entry.has_graph:
-            return  # Its results are as good as data.
-        if self.running:
-            self._last = entry
-        for number, tensor in enumerate(results):
-            address = address_of(tensor)
-            for known in knowns:
-                if known.memory.address == address and (address or known() is tensor):
-                    self._put(tensor, entry, number, known.memory)
-                    break
-            else:
-                self._put(tensor, entry, number, Memory(address))
-
-    def _put(self, tensor: Tensor, entry: Entry, number: int, memory: Memory) -> None:
-        self.places.put(tensor, Place(entry, number, memory.writer), memory, entry.oldest)
-        if not self.running and entry.has_graph and not is_leaf(tensor):
-            self.newest, self.unused_result = entry, detached(tensor)
-
-    def _known(self, tensor: Tensor) -> Known:
-        if known := self.places.find(tensor):
-            return known
-        if self.compiled and (place := self.place_of(tensor)):
-            return self.places.put(tensor, place, Memory(address_of(tensor)), self.places.serial)
-        return self.places.add_outside(tensor, self.running is not None)
-
-    def _taped(
-        self, obj: Any, taken: _Taken, holds_data: bool = False, is_for_show: bool = False
-    ) -> Any:
-        """A copy of some arguments, with a Place for each tensor.
-
-        holds_data: a tensor without a graph is held itself, and not as the ops that made it.
-        is_for_show: no code will get these arguments, so other objects are left out.
-        """
-        kind = type(obj)
-        if kind is tuple or kind is list:
-            items = [
-                item
-                if type(item) in _LITERALS
-                else self._taped(item, taken, holds_data, is_for_show)
-                for item in obj
-            ]
-            return items if kind is list else tuple(items)
-        if kind in _PLAIN or isinstance(obj, Tensor):
-            taken.has_code |= kind not in _PLAIN
-            if holds_data and not obj.requires_grad:
-                place = Place(Outside(obj))
-            else:
-                taken.knowns.append(known := self._known(obj))
-                place = self.places.place_of(known, obj)
-            taken.sources.append(place)
-            return place
-        if kind is dict:
-            return dict(
-                zip(obj, self._taped([*obj.values()], taken, holds_data, is_for_show), strict=True)
-            )
-        if kind is slice:
-            return slice(*self._taped([obj.start, obj.stop, obj.step], taken))
-        if is_for_show:
-            return self._taped(tensors_in(obj), taken) or None
-        if kind is torch.Generator:
-            taken.random.append(obj)
-        taken.has_code |= callable(obj)
-        if kind is numpy.ndarray:
-            return obj.copy()
-        if not (tensors := tensors_in(obj)):
-            return obj
-        found = set(map(id, tensors))
-        template = Template(obj, lambda item: item if id(item) in found else None)
-        return Nested(template.build, self._taped(list(template.values), taken, holds_data))
-
-    def _entry(
-        self, func: Any, args: Args, kwargs: Kwargs, taken: _Taken, frame: FrameType
-    ) -> Entry:
+        self, plan: _Plan, func: Any, args: Args, kwargs: Kwargs | None, frame: Any
+    ) -> Entry | None:
+        """None for a call that is left off the tape. Its results then count as from outside."""
         places = self.places
-        if places.serial - self._first_serial > _LONGEST:
-            self.clear()
-        autocast = None
-        if internals.any_autocast():
-            kinds = {"cpu", *(device.type for device in self.devices)}
-            autocast = {kind: (state := autocast_state(kind)) and state[1] for kind in kinds}
-        oldest = places.serial = places.serial + 1
-        for known in taken.knowns:
-            if known.oldest < oldest and type(known.place.origin) is Entry:
-                oldest = known.oldest
-        return Entry(
+        if not self.running:
+            places.sweep_if_due()
+        if plan.takes_data and not (args and isinstance(args[0], Tensor) and places.find(args[0])):
+            return None
+        known, taped, odd = places.known, [], None
+        for item in args:
+            if type(item) in PLAIN:
+                place = known.get(id(item))
+                is_current = place is not None and place.reference() is item and place.is_simple
+                item = place if is_current and not places.spoiled else places.of(item)
+            elif type(item) not in LITERALS:
+                item = places.taped(item, odd := odd or Oddities([], []))
+            taped.append(item)
+        named = kwargs
+        if kwargs and not LITERALS.issuperset(map(type, kwargs.values())):
+            named = places.taped(kwargs, odd := odd or Oddities([], []))
+        is_plain = (
+            plan.is_plain
+            and not odd
+            and not (kwargs and ("out" in kwargs or kwargs.get("inplace")))
+        )
+        written = [] if is_plain else written_by(plan.info, args, kwargs or {})
+        if written and not self._may_tape_writes(plan, written):
+            return None
+        places.serial += 1
+        autocast = self._autocast() if any_autocast() else None
+        self._last = entry = Entry(
             places.serial,
             func,
-            args,
-            kwargs,
-            taken.sources,
-            Position.of(frame),
+            taped,
+            named,
+            self._position(frame),
             self._inside,
             is_grad_enabled(),
             autocast,
-            oldest,
         )
+        if not is_plain:
+            entry.is_code = plan.is_code or bool(odd and odd.code)
+            if (plan.may_draw or (odd and odd.generators)) and not is_torch_tracing():
+                entry.random = random_state(self.devices, odd.generators if odd else ())
+            for tensor in written:
+                places.writes[address_of(tensor)].append(entry)
+        return entry
+
+    def _may_tape_writes(self, plan: _Plan, written: list[Tensor]) -> bool:
+        """The loop's own writes are mostly to weights, gradients and large stores of data."""
+        places = self.places
+
+        def may_tape(tensor: Tensor) -> bool:
+            if not (outsides := places.outside_of(tensor)):
+                return True
+            if self.running:
+                return places.keep_before_write(tensor, math.inf)
+            is_data = is_grad_enabled() and not isinstance(outsides[0].tensor, nn.Parameter)
+            return is_data and places.keep_before_write(tensor, _SMALL_BYTES)
+
+        if plan.info.opaque != "collective" and all(map(may_tape, written)):
+            return True
+        for tensor in written:
+            places.spoil(tensor)
+        return False
+
+    def _put_results(self, entry: Entry, results: list[Tensor]) -> None:
+        with no_torch_function():
+            has_graph = entry.grad_enabled and (
+                not results or any(t.requires_grad for t in results)
+            )
+            if entry.is_code and not has_graph and not isinstance(entry, CodeEntry):
+                return  # Its results are as good as data.
+            for number, tensor in enumerate(results):
+                self.places.known[id(tensor)] = Place(tensor, entry, number, entry.serial)
+            if self.running:
+                return
+            made = [each.entry for each in places_in([entry.args, entry.kwargs]) if each.entry]
+            entry.has_graph = has_graph
+            entry.oldest = min((each.oldest for each in made), default=entry.serial)
+            for tensor in results if has_graph and not is_torch_tracing() else ():
+                if not is_leaf(tensor):
+                    self.newest, self.unused_result = entry, detached(tensor)
+
+    def _position(self, frame: FrameType) -> Position | None:
+        while (code := frame.f_code).co_filename.startswith(HIDDEN) and frame.f_back:
+            if code is _CALL_MODULE and self.running:
+                return None
+            frame = frame.f_back
+        return frame.f_code, frame.f_globals, frame.f_lasti
+
+    def _autocast(self) -> dict[str, torch.dtype | None]:
+        kinds = {"cpu", *(device.type for device in self.devices)}
+        return {kind: (state := autocast_state(kind)) and state[1] for kind in kinds}
 
 
-class _Traits(NamedTuple):
-    may_draw: bool
-    is_code: bool  # To run it again would run code of the user's, or wait for other ranks.
-
-
-@cache
-def _traits_of(qualified: str) -> _Traits:
-    spec = entry_of(qualified).spec
-    is_torchs = qualified.startswith(("torch.", "aten.")) and "distributed" not in qualified
-    may_draw = not spec.name or spec.kind is Kind.OPEN or not spec.tags.isdisjoint(_DRAWING)
-    return _Traits(may_draw, not is_torchs)
+_CALL_MODULE = Tape.call_module.__code__
