@@ -2,10 +2,13 @@
 
 import array
 import collections
+import contextvars
 import dataclasses
 import functools
 import random
+import threading
 import types
+import weakref
 
 import numpy as np
 import torch
@@ -30,6 +33,49 @@ def in_a_global():
     namespace = {"count": 0, "__name__": "a_script"}
     exec("def advance():\n global count\n count += 1\n return count", namespace)
     return namespace["advance"]
+
+
+def behind_weak_references():
+    key = nn.Identity()
+    counts = weakref.WeakKeyDictionary({key: 0})
+    key.counts, reference = counts, weakref.ref(counts)
+
+    def advance():
+        reference()[key] += 1
+        return reference()[key]
+
+    return advance
+
+
+def in_a_thread_local():
+    local = threading.local()
+
+    def advance():
+        local.count = getattr(local, "count", 0) + 1
+        return local.count
+
+    return advance
+
+
+def in_a_context_variable():
+    count = contextvars.ContextVar("count", default=0)
+
+    def advance():
+        count.set(count.get() + 1)
+        return count.get()
+
+    return advance
+
+
+def in_an_array_under_a_tensor():
+    numbers = np.zeros(2)
+    shared = torch.from_numpy(numbers)
+
+    def advance():
+        numbers[:] += 1
+        return shared.sum().item()
+
+    return advance
 
 
 def in_a_python_module():
@@ -145,6 +191,7 @@ KINDS = [
     *(in_a_nonlocal, in_a_global, in_a_python_module, in_a_class_attribute, in_slots, in_a_default),
     *(in_a_function_attribute, deep_inside, in_an_order, in_a_deque_and_a_set, in_arrays),
     *(in_a_tensor, in_a_growing_cache, in_own_generators, in_the_global_generators),
+    *(behind_weak_references, in_a_thread_local, in_a_context_variable, in_an_array_under_a_tensor),
 ]
 
 

@@ -3,6 +3,7 @@
 import copy
 import math
 import re
+from collections import deque
 
 import pytest
 import torch
@@ -297,3 +298,11 @@ def test_a_large_weight_that_changed_after_the_trace_is_named(match, is_saved, t
     a = tracelab.load(a.save(tmp_path / "a")) if is_saved else a
     change = a.diff(tracelab.trace(model, X), match=match).first
     assert change.reason == "parameter" and "1.weight" in change.message
+
+
+def test_outputs_in_a_deque_are_compared():
+    def run(which):
+        return tracelab.trace(lambda x: (x * 2, deque([(x + 1, x + 2)[which]])), torch.ones(3))
+
+    assert run(0).diff(run(0)).equal
+    assert not run(0).diff(run(1)).equal

@@ -268,3 +268,36 @@ def test_torchscript_opens_into_its_ops(reload, tmp_path):
     assert torch.equal(t(x * 2), model(x * 2)) and torch.equal(t.to_fx()(x * 2), model(x * 2))
     assert str(tracelab.load(t.save(tmp_path / "script"))) == str(t)
     t.check()
+
+
+@pytest.mark.parametrize("wrap", [torch.clone, nn.Parameter])
+def test_weights_that_are_lent_to_a_module(wrap):
+    layer, x = nn.Linear(4, 4), torch.randn(3, 4)
+    lent = {name: wrap(each.detach() * 2) for name, each in layer.named_parameters()}
+
+    def run(x):
+        return layer(torch.func.functional_call(layer, lent, x))
+
+    assert_bit_equal(frozen(run, x)(x), run(x))
+
+
+class Remembering(nn.Module):
+    def __init__(self, renew):
+        super().__init__()
+        self.renew = renew
+        self.register_buffer("memory", torch.ones(4))
+
+    def forward(self, x):
+        result = x * self.memory
+        self.memory = self.renew(self.memory, x)
+        return result
+
+
+def test_a_buffer_that_is_assigned_anew():
+    x = torch.randn(4)
+    with refused("assigned a new tensor to memory"):
+        frozen(Remembering(lambda memory, x: memory + 1), x)
+    with pytest.raises(ReplayError, match="assigned a new tensor to memory"):
+        frozen(Remembering(lambda memory, x: x), x)
+    model = Remembering(lambda memory, x: memory.detach())
+    assert_bit_equal(frozen(model, x)(x), model(x))

@@ -210,3 +210,19 @@ def test_another_threads_work_and_the_log_are_not_rewound(caplog):
     prefetcher = Prefetcher()
     trace(run, X).rerun({})
     assert len(prefetcher.ready) == len(caplog.records) == 2
+
+
+def test_another_head_is_no_change_of_a_weight():
+    heads, chosen = nn.ModuleDict({"a": mlp(), "b": mlp()}), ["a"]
+    t = trace(lambda x: heads[chosen[0]](x), X)
+    chosen[0] = "b"
+    assert_refused(t, "takes the parameter .*weight, and in the trace it took")
+
+
+def test_a_trace_under_inference_mode_runs_again_under_it():
+    model = mlp()
+    with torch.inference_mode():
+        cache = torch.zeros(6, 2)
+        t = trace(lambda x: cache.add_(model(x)) * 2, X)
+    assert_bit_equal(t.rerun({t.ops[0]: lambda h: h}).output, t.output)
+    assert_bit_equal(cache, model(X).detach())

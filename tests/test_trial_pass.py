@@ -1,6 +1,7 @@
 """The trial backward pass leaves no mark. Where it would, it does not run, and a note says why."""
 
 import itertools
+import weakref
 from functools import partial
 
 import pytest
@@ -152,3 +153,27 @@ def test_an_rnn_whose_kernel_has_no_backward_in_eval_mode_is_a_note():
             raise RuntimeError("cudnn RNN backward can only be called in training mode")
 
     assert_skipped(tracelab.trace(LikeCudnn.apply, X.clone().requires_grad_()), "training mode")
+
+
+def test_a_hook_that_removes_itself_is_still_there_for_the_real_pass():
+    layer = nn.Linear(4, 4)
+
+    def run(x):
+        def once(grad):
+            handle.remove()
+            return grad * 0
+
+        handle = (h := layer(x)).register_hook(once)
+        return h.sum()
+
+    t = tracelab.trace(run, X)
+    assert t.gradients == "probe"
+    t.output.backward()
+    assert not layer.bias.grad.any()
+
+
+def test_a_weak_proxy_in_reach_is_no_iterator():
+    model = mlp()
+    owner = weakref.proxy(model)
+    model[0].weight.register_hook(lambda grad: grad * len(owner))
+    assert tracelab.trace(model, X).gradients == "probe"

@@ -178,3 +178,83 @@ def test_an_error_that_the_loop_catches_keeps_no_activation_alive():
             run()
         gc.collect()
         assert held[0]() is None
+
+
+def skipping(optimizer, loss):
+    if loss.isfinite():
+        loss.backward()
+        optimizer.step()
+
+
+def with_a_step_anyway(model, optimizer, divisor):
+    if not math.isinf((loss := model(X).sum() / divisor).item()):
+        loss.backward()
+    optimizer.step()
+
+
+def in_a_closure(model, optimizer, divisor):
+    def closure():
+        if (loss := model(X).sum() / divisor).detach().isfinite().all():
+            loss.backward()
+
+    optimizer.step(closure)
+
+
+def one_of_three_batches(model, optimizer, divisor):
+    for each in (1, divisor, 1):
+        if (loss := model(X).sum() / each).isfinite():
+            loss.backward()
+    optimizer.step()
+
+
+def beside_a_teacher(model, optimizer, divisor):
+    target = nn.Linear(4, 1)(X).detach()
+    skipping(optimizer, (model(X) - target).sum() / divisor)
+
+
+def after_another_gradient(model, optimizer, divisor):
+    torch.autograd.grad(model(X).sum(), model[0].weight)
+    skipping(optimizer, model(X).sum() / divisor)
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        with_a_step_anyway,
+        in_a_closure,
+        one_of_three_batches,
+        beside_a_teacher,
+        after_another_gradient,
+    ],
+)
+def test_a_loss_that_the_loop_skips(step):
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    with tracelab.watch(model, every=5) as w:
+        for number in range(6):
+            optimizer.zero_grad()
+            step(model, optimizer, float(number != 3))
+    ((number, text),) = marked(w)
+    assert number == 3 and ".sum() / " in text
+
+
+def test_a_metric_that_overflows_is_no_skipped_loss():
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    with tracelab.watch(model, every=5) as w:
+        for _ in range(4):
+            optimizer.zero_grad()
+            loss = model(X).square().mean() + 100
+            assert math.isinf(loss.exp().item())
+            loss.backward()
+            assert math.isinf(loss.exp().item())
+            optimizer.step()
+    assert w.failure_step is None
+
+
+def test_a_model_inside_nested_transforms():
+    model = nn.Sequential(nn.Linear(4, 1), nn.Tanh())
+    jacobians = torch.func.vmap(torch.func.jacrev(model))
+    with tracelab.watch(model) as w:
+        train(model, lambda step: jacobians(X).sum() / (step != 3))
+    assert marked(w) == [(3, "jacobians(X).sum() / (step != 3)")]

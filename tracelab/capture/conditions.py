@@ -11,6 +11,8 @@ from tracelab.capture.observations import Obstacle, OutsideRead, TensorHook
 from tracelab.capture.operations import autocast_state
 from tracelab.capture.recorder import Recorder
 from tracelab.capture.results import Template
+from tracelab.compat import torch_internals as internals
+from tracelab.ops import Tag, has_tag
 from tracelab.records import Run, ValueRecord
 
 GRAD = "grad"  # The key of the grad mode in `Modes`. The other keys are device types.
@@ -24,12 +26,14 @@ class Conditions:
     def __init__(self, run: Run) -> None:
         self.run = run
         self.modes = ambient_modes()
+        self.is_inference = torch.is_inference_mode_enabled()
         self.template: Template | None = None  # None if the code did not reach its end.
         self.modules: dict[str, nn.Module] = {}  # By path.
         self.externals: dict[int, Tensor] = {}  # The tensors from outside, by value.
         self.outside_reads: list[OutsideRead] = []
         self.hooks: list[TensorHook] = []
         self.obstacle: Obstacle | None = None
+        self._owned: set[ValueRecord] = set()  # Not those that `functional_call` only lends.
 
     def read(self, recorder: Recorder) -> None:
         modules, observations = recorder.modules, recorder.operations.observations
@@ -39,13 +43,38 @@ class Conditions:
         self.obstacle = observations.obstacle or observations.rewritten_array()
         if not self.obstacle and recorder.tracker.has_visitors:
             self.obstacle = Obstacle("brought offloaded weights to the device", None)
+        inputs = set(self.run.inputs)
+        for index, tensor in self.externals.items():
+            value = self.run.values[index]
+            held = None if value in inputs else self._held_as(value)
+            if held is tensor:
+                self._owned.add(value)
+            elif held is not None and (entry := recorder.tracker.find(held)):
+                self.obstacle = self.obstacle or self._reassignment(value, entry.value)
 
     def live_tensor(self, value: ValueRecord) -> Tensor:
         """What the model holds under this name now. `model.double()` replaces its buffers."""
+        held = self._held_as(value) if value in self._owned else None
+        return self.externals[value.index] if held is None else held
+
+    def _held_as(self, value: ValueRecord) -> Tensor | None:
         path, _, name = (value.name or "").rpartition(".")
-        owner = None if value in self.run.inputs else self.modules.get(path)
-        held = None if owner is None else getattr(owner, name, None)
-        return held if isinstance(held, Tensor) else self.externals[value.index]
+        if (owner := self.modules.get(path)) is None:
+            return None
+        # `getattr` could run a property or a parametrization.
+        tables = (internals.own_parameters(owner), internals.own_buffers(owner), vars(owner))
+        held = next((table[name] for table in tables if name in table), None)
+        return held if isinstance(held, Tensor) else None
+
+    def _reassignment(self, old: ValueRecord, new: ValueRecord) -> Obstacle | None:
+        """A module now holds `new` in the place of `old`. Its next call would read that."""
+        first = self.run.first_version(new)
+        op = None if first.producer is None else self.run.ops[first.producer]
+        if op is None and first.role != "input":
+            return None
+        if op and has_tag(op, Tag.KEEPS_NUMBERS, Tag.DETACHES) and list(op.inputs) == [old]:
+            return None
+        return Obstacle(f"assigned a new tensor to {old.name}", op and op.stack)
 
 
 def ambient_modes() -> Modes:

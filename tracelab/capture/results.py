@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from tracelab.records import ValueRecord
-from tracelab.tensors.nesting import ATOMS, tensors_in
+from tracelab.tensors.nesting import ATOMS, SEQUENCES, tensors_in
 
 Build = Callable[[Sequence[Any]], Any]
 _DEEPEST = 12
@@ -41,7 +41,7 @@ class Template:
             found = ((k, self._builder(item, value_of, (*around, id(obj)))) for k, item in items)
             return {key: build for key, build in found if build}
 
-        is_sequence = isinstance(obj, list | tuple)
+        is_sequence = isinstance(obj, SEQUENCES)
         items = builders(
             enumerate(obj) if is_sequence else obj.items() if isinstance(obj, dict) else ()
         )

@@ -168,7 +168,7 @@ def _in_backward(flow: Dataflow, backward: PassRecord) -> list[FindingRecord]:
     run, found = flow.run, []
     for birth in births_in(run, backward):
         op, kind = run.ops[birth.node.op], "non-finite-gradient"
-        reach = f"They reach the gradient of {birth.leaf.name}."
+        reach = f"They reach the gradient of {birth.leaf.name or value_text(run, birth.leaf)}."
         cause = backward_cause(op)
         if birth.is_from_outside:
             arrived = non_finite(filter(None, birth.node.incoming))[0]

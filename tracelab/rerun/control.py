@@ -81,6 +81,7 @@ class _Comparison:
         for x, y in zip(a.inputs, b.inputs, strict=False):
             if x.producer is None and not self._holds_the_same(x, y):
                 if x.role in ("parameter", "buffer") and x.storage not in self._written:
+                    self._refuse_other_weight(a, x, y)
                     self.weights[x.name or x.role] = None
                     self._fed.add(x.storage)
                 else:
@@ -102,6 +103,17 @@ class _Comparison:
                 )
             shapes = f"{shapes_text(b.outputs)}, and in the trace {shapes_text(a.outputs)}"
             _refuse(f"{op_text(run, a)} gives {shapes if has_other_shapes else 'other numbers'}.")
+
+    def _refuse_other_weight(self, op: OpRecord, old: ValueRecord, new: ValueRecord) -> None:
+        """The code has been switched to another head or adapter. That is no change of a weight."""
+        used, before = self.control.conditions.externals.get(new.index), self.original.conditions
+        if old.name == new.name or old.index not in before.externals or self._may_branch:
+            return
+        if used is not before.live_tensor(old):
+            _refuse(
+                f"{op_text(self.original.run, op)} takes the {role_and_name(new)}, "
+                f"and in the trace it took {old.name}."
+            )
 
     def _gives_the_same(self, a: OpRecord, b: OpRecord) -> bool:
         """A write to a tensor from outside, such as a running mean, counts where that is read."""

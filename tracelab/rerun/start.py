@@ -134,12 +134,14 @@ class Start:
                     self._present.tensors.before_write(tensor)
                     with torch.inference_mode(tensor.is_inference()):
                         tensor.data.copy_(old)
+        self._changes.rewind()  # An input may lie in an array that the code wrote to first.
         for path, is_training in self._modes.items():
             if "training" in vars(self.conditions.modules.get(path, object)):
                 self.conditions.modules[path].training = is_training
 
     def _caller_modes(self) -> ExitStack:
         stack, modes = ExitStack(), self.conditions.modes
+        stack.enter_context(torch.inference_mode(self.conditions.is_inference))
         stack.enter_context(torch.set_grad_enabled(modes[GRAD]))
         for kind in (modes.keys() | ambient_modes().keys()) - {GRAD}:
             stack.enter_context(torch.autocast(kind, modes.get(kind), enabled=kind in modes))

@@ -101,7 +101,8 @@ def recorded(
     run.metadata.pop("time", None)
     if edits:
         run.ignore |= {"dead", "vanishing", "constant-term"}  # An edit may well cause these.
-    with start.prepared(), torch.enable_grad() if differentiate else nullcontext():
+    # To leave inference mode also turns gradients on.
+    with start.prepared(), torch.inference_mode(False) if differentiate else nullcontext():
         session = Session(
             run, keep or original.store.keep, sys._getframe(), None, recipe.namespaces()
         )

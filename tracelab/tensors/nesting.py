@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import dataclasses
 import json
+from collections import deque
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import Tensor
 
 ATOMS = frozenset({int, float, bool, str, bytes, type(None)})
+SEQUENCES = (list, tuple, deque)
 
 
 def children(obj: Any) -> Iterable[tuple[Any, Any]] | None:
     """The keys and items of a container, or None for anything else."""
     if type(obj) in ATOMS:
         return None
-    if isinstance(obj, list | tuple):
+    if isinstance(obj, SEQUENCES):
         return enumerate(obj)
     if isinstance(obj, Mapping):
         return obj.items()
@@ -29,7 +31,7 @@ def accessor(container: Any, key: Any) -> str:
     """How Python code would reach the item: `[0]`, `["image"]` or `.logits`."""
     if fields := getattr(type(container), "_fields", None):
         return f".{fields[key]}"
-    if isinstance(container, list | tuple | Mapping):
+    if isinstance(container, (*SEQUENCES, Mapping)):
         return f"[{json.dumps(key, ensure_ascii=False) if isinstance(key, str) else repr(key)}]"
     return f".{key}"
 
@@ -57,8 +59,8 @@ def flatten(
     }
     if len(tensors) == before:
         return None
-    if isinstance(obj, list | tuple):
-        return (list if isinstance(obj, list) else tuple)(nesting.values())
+    if isinstance(obj, SEQUENCES):
+        return (tuple if isinstance(obj, tuple) else list)(nesting.values())
     return nesting
 
 

@@ -47,11 +47,13 @@ class Guard(OwnMode):
         undo.push(self._undo.run)
         undo.push(patches.release, self)
         undo.push(internals.remove_mode, self)
+        undo.push(_guards.discard, self)
+        _guards.add(self)
         patches.hold(
             self,
             KEEP_FAST_PATHS,
             patches.Wrap(torch.autograd, internals.RUN_ENGINE, self._run_pass),
-            patches.Item(internals.OPTIMIZER_PRE_HOOKS, self._refuse_update),
+            REFUSE_UPDATES,
             *[FORCE_EAGER] * internals.is_compiler_loaded(),
         )
         if self._is_alone:
@@ -81,12 +83,12 @@ class Guard(OwnMode):
     def _run_pass(self, original: Any, ends: Any, *args: Any, **kwargs: Any) -> Any:
         """A pass can reach leaves that nothing else does, and its hooks run outside every mode."""
         __tracebackhide__ = True
-        if kwargs.get("accumulate_grad") and self._is_running_here():
+        if kwargs.get("accumulate_grad") and self.is_running_here():
             with internals.no_torch_function():
                 nodes = [end.grad_fn for end in ends if isinstance(end, Tensor)]
                 for node, _ in walk(nodes, lambda node: hasattr(node, "variable")):
                     self._set_grad_aside(node.variable)
-        if self in internals.modes() or not self._is_running_here():
+        if self in internals.modes() or not self.is_running_here():
             return original(ends, *args, **kwargs)
         try:
             internals.push_mode(self)
@@ -94,16 +96,12 @@ class Guard(OwnMode):
         finally:
             internals.remove_mode(self)
 
-    def _is_running_here(self) -> bool:
+    def is_running_here(self) -> bool:
         """Another thread's own training is none of its business."""
         return threading.get_ident() in self._threads
 
-    def _refuse_update(self, optimizer: Optimizer, *_: Any) -> None:
-        if self._is_running_here():
-            raise Refusal(f"updates the weights ({type(optimizer).__name__}.step)")
-
     def _refuse_collective(self, name: str, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if self._is_running_here():
+        if self.is_running_here():
             raise Refusal(f"would have to communicate with other ranks, in {name}")
         return original(*args, **kwargs)
 
@@ -117,3 +115,12 @@ class Guard(OwnMode):
             table.clear()
             if leaf.grad is not None:
                 leaf.grad = None if self._hides_grads else leaf.grad.clone()
+
+
+def _refuse_update(optimizer: Optimizer, *_: Any) -> None:
+    if any(guard.is_running_here() for guard in list(_guards)):
+        raise Refusal(f"updates the weights ({type(optimizer).__name__}.step)")
+
+
+_guards: set[Guard] = set()
+REFUSE_UPDATES = patches.Item(internals.OPTIMIZER_PRE_HOOKS, _refuse_update)

@@ -14,6 +14,7 @@ import random
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from contextvars import ContextVar
 from functools import partial
 from operator import is_
 from types import CellType, MemberDescriptorType
@@ -130,6 +131,18 @@ def _write_cell(cell: CellType, contents: Contents) -> None:
         del cell.cell_contents
 
 
+def _read_context_variable(variable: ContextVar[Any]) -> Contents:
+    try:
+        return (variable.get(),)
+    except LookupError:
+        return ()
+
+
+def _write_context_variable(variable: ContextVar[Any], contents: Contents) -> None:
+    if contents:  # Only the code that first set it has the token to unset it.
+        variable.set(contents[0])
+
+
 def instance_access(kind: type) -> Access:
     """An object's class and its slots. Its `__dict__` is a part of its own."""
     slots = [
@@ -239,6 +252,7 @@ BY_BASE: dict[type, Access] = {
         is_by_value=True,
     ),
     CellType: Access(_read_cell, _write_cell),
+    ContextVar: Access(_read_context_variable, _write_context_variable),
     random.Random: Access(random.Random.getstate, random.Random.setstate, is_by_value=True),
     numpy.random.RandomState: _pickled(
         partial(numpy.random.RandomState.get_state, legacy=False),

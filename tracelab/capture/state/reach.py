@@ -10,6 +10,7 @@ from __future__ import annotations
 import dis
 import io
 import math
+import random
 import socket
 import sys
 import threading
@@ -45,7 +46,7 @@ _QUICK_WIDEST, _QUICK_MOST = 2_000, 50_000
 _LEAVES = ATOMS | {complex, range, object, torch.dtype, torch.device, torch.Size}
 # Their objects serve the whole process, or mirror something outside it, as a widget does.
 _CLOSED_PACKAGES = frozenset(
-    "tracelab logging weakref _weakrefset threading multiprocessing asyncio concurrent "
+    "tracelab logging threading multiprocessing asyncio concurrent "
     "IPython ipykernel traitlets marimo _pytest tqdm matplotlib".split()
 )
 _LOCKS = (type(threading.Lock()), type(threading.RLock()), threading.Condition)
@@ -111,7 +112,7 @@ class Reach:
             return [self._visit_class]
         if issubclass(kind, Tensor):
             return [self._visit_tensor]
-        if issubclass(kind, io.IOBase) or kind.__name__ == "SystemRandom":
+        if issubclass(kind, (io.IOBase, random.SystemRandom, *weakref.ProxyTypes)):
             return []
         if any(home_of(base.__module__) == "closed" for base in kind.__mro__):
             return [self._visit_closed]
@@ -129,8 +130,10 @@ class Reach:
             found.append(lambda items: self._follow(tuple(base.__iter__(items))))
         elif kind is MappingProxyType:
             found.append(lambda proxy: self._follow(tuple(proxy.values())))
-        elif kind is weakref.ref:
-            found.append(lambda reference: self._waiting.append(reference()))
+        elif issubclass(kind, weakref.ref):
+            found.append(lambda reference: self._waiting.append(weakref.ref.__call__(reference)))
+        elif issubclass(kind, threading.local):
+            return [lambda local: self._waiting.append(_attributes_of(local, threading.local))]
         elif hasattr(kind, "__next__") and not isinstance(kind.__next__, FunctionType):
             return [self._visit_native_iterator]
         if issubclass(kind, jit.ScriptModule):  # Its tensors are attributes of a C++ object.
@@ -230,9 +233,9 @@ def home_of(module_name: Any) -> Home:
     return "library" if "site-packages" in file or "dist-packages" in file else "user"
 
 
-def _attributes_of(obj: Any) -> dict[str, Any] | None:
+def _attributes_of(obj: Any, base: Any = object) -> dict[str, Any] | None:
     try:
-        found = object.__getattribute__(obj, "__dict__")
+        found = base.__getattribute__(obj, "__dict__")
     except Exception:
         return None
     return found if isinstance(found, dict) else None

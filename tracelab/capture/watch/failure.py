@@ -69,7 +69,10 @@ class FailedStep:
         self._losses = [loss.detach() for loss in losses]
         self._start: Changes | None = None
         self._copies: list[tuple[Tensor, Tensor]] = []  # A tensor, and its numbers on the host.
-        if not ends or any(is_sharded(m) for model in models.values() for m in model.modules()):
+        if any(is_sharded(m) for model in models.values() for m in model.modules()):
+            self.why = "One rank cannot run a step of a sharded model alone."
+            return
+        if not ends:
             return
         ops = Ancestry(ends, writes, opens_calls=True)
         is_cut = any(isinstance(place, Cut) for place in ops.places)
@@ -92,7 +95,10 @@ class FailedStep:
 
     @internals.unobserved
     def _wait(self, calls: Ancestry) -> None:
-        if not _is_whole(calls) or not any(e.is_code or not _is_harmless(e) for e in calls.entries):
+        if not _is_whole(calls):
+            self.why = "A tensor that the step read was not kept, or has been overwritten since."
+            return
+        if not any(entry.is_code or not _is_harmless(entry) for entry in calls.entries):
             return
         if self._error is None:  # Otherwise the run has ended, and nothing will change any more.
             held: list[Any] = [

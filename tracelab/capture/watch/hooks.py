@@ -24,6 +24,7 @@ from tracelab.capture.integrations.wrappers import innermost
 from tracelab.capture.interception import KEEP_FAST_PATHS
 from tracelab.capture.observers import Args, Kwargs
 from tracelab.capture.patches import Item, Patch, Wrap
+from tracelab.capture.state.guard import REFUSE_UPDATES
 from tracelab.capture.training import updates
 from tracelab.capture.undo import Undo
 from tracelab.capture.watch import compiled
@@ -250,10 +251,11 @@ def _backward_in_compiled_code() -> Patch:
 
 
 _ON_TOP = (Wrap(nn.Module, "__call__", _call_module),)
-# A sampler begins and ends inside these hooks. So the recorder's own hooks are held all the time,
+# A sampler or a guard begins and ends inside these hooks. So their own hooks are held all the time,
 # between the loop's: torch's table of hooks must not change while torch walks it.
 _PATCHES = (
     Item(internals.OPTIMIZER_PRE_HOOKS, _before_step),
+    REFUSE_UPDATES,
     *updates.PATCHES,
     Item(internals.OPTIMIZER_POST_HOOKS, _after_step),
     *amp.PATCHES,

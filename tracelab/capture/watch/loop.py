@@ -96,7 +96,7 @@ class Loop:
                 self._is_late = True
             if self.sampler and inner is not module:
                 self.sampler.note_compiled_module(module, inner)
-            if call:
+            if call and not internals.in_transform():
                 self.tape.begin_model(inner, args, kwargs, call)
             # Validation and rollouts are not worth the tape's time.
             self._set_taping(call is not None)
@@ -133,6 +133,7 @@ class Loop:
         call = Call((id(callee), is_in_training, *offsets), self.tape.places.serial + 1)
         owners = [each for each in self.followers if id(callee) in each.weights.paths]
         owners = owners or self.followers  # A compiled function may call any of the models.
+        self._check_examined_losses()
         if not self.closure_passes:
             for follower in owners:
                 follower.before_call(call, self._has_bad_unused_loss)
@@ -194,6 +195,7 @@ class Loop:
 
     def before_update(self, optimizer: Optimizer, has_closure: bool) -> None:
         with self:
+            self._check_examined_losses()
             for follower in self.followers:
                 follower.before_update(optimizer)
             # A closure calls the model inside the update, which is too late to start a sampler.
@@ -210,6 +212,7 @@ class Loop:
     def after_update(self, optimizer: Optimizer) -> None:
         self.closure_passes, self._is_checked = None, False
         with self:
+            self._check_examined_losses()  # A closure may have given up.
             self.tape.places.forget_weights()
             for follower in self.followers:
                 self._needs_new_sampler |= not follower.after_update(optimizer)
@@ -248,6 +251,7 @@ class Loop:
             # Ctrl-C may have struck in the middle of a record.
             is_whole = not isinstance(error, KeyboardInterrupt)
             self._end_sampler(is_whole, error if is_error else None)
+            self._check_examined_losses()
             if not step.updates:
                 self._check_unused_result(follower)
             if error is not None and is_error:
@@ -311,6 +315,23 @@ class Loop:
                 [*doubtful, *follower.weights.gradients()]
             ):
                 self._fail(follower, ends, losses)
+
+    def _check_examined_losses(self) -> None:
+        """The loop has looked at a loss, and goes on without a backward pass through it."""
+        tape = self.tape
+        if not (tape.has_read and tape.examined and self._unused_calls):
+            return
+        examined, tape.has_read = list(tape.examined), False
+        tape.examined.clear()
+        for place, loss in reversed(examined):
+            if (number := _number(loss)) is None or math.isfinite(number):
+                continue
+            calls = calls_behind([place], tape.places.writes)
+            if any(call.serial in self._unused_calls for call in calls):
+                for follower in self.followers:
+                    if not follower.has_failed:
+                        follower.note_unused_loss(number)
+                        self._fail(follower, [place], [loss])
 
     def _has_bad_unused_loss(self) -> bool:
         result = self.tape.unused_result

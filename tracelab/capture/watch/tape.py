@@ -6,7 +6,8 @@ The tape keeps no activation. It keeps what each op was given, with a `Place` fo
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Sequence
 from sys import _getframe
 from types import FrameType
 from typing import Any, NamedTuple
@@ -41,6 +42,7 @@ from tracelab.tensors.leaves import detached, is_leaf
 from tracelab.tensors.nesting import result_tensors, tensors_in
 
 _SMALL_BYTES = 2**20
+_MOST_EXAMINED = 16
 
 
 class Raised(NamedTuple):
@@ -63,6 +65,7 @@ class _Plan(NamedTuple):
     may_draw: bool
     is_code: bool  # To run it again would run code of the user's, or wait for other ranks.
     takes_data: bool  # Its result is data from outside, unless it is given a result of the tape's.
+    is_read: bool = False  # It hands numbers to Python.
 
 
 def _plan_for(func: Any) -> _Plan | None:
@@ -77,6 +80,8 @@ def _plan_for(func: Any) -> _Plan | None:
             info.kind in (Kind.FLAG, Kind.IMPORT) or info.name == "tensor",
         )
         plan = _Plan(info, not info.written and not any(traits), *traits)
+    elif info.kind in (Kind.EXTRACT, Kind.EXPORT):
+        plan = _Plan(info, False, False, False, False, is_read=True)
     if "<" not in getattr(func, "__qualname__", ""):  # Closures would pile up.
         _plans[func] = plan
     return plan
@@ -96,6 +101,9 @@ class Tape(OwnMode):
         self.raised: Raised | None = None
         self.newest: Entry | None = None  # The newest outside the models that made a graph.
         self.unused_result: Tensor | None = None  # Its result, until a backward pass comes.
+        # Scalars with a graph that the loop has looked at, as it must to skip a bad loss.
+        self.examined: deque[tuple[Place, Tensor]] = deque(maxlen=_MOST_EXAMINED)
+        self.has_read = False  # Numbers have reached Python, so a device has been waited for.
         self._on_fault = on_fault
         self._inside: ModuleCall | None = None
         self._last: Entry | None = None  # The newest of all.
@@ -182,7 +190,8 @@ class Tape(OwnMode):
         """Run any module, and note which entries lie inside it."""
         __tracebackhide__ = True
         parent, places = self._inside, self.places
-        if parent and parent.module is module:  # It has come through a second wrapper.
+        # The same module again has come through a second wrapper.
+        if (parent and parent.module is module) or in_transform():
             return original(module, *args, **kwargs)
         try:
             given = [places.of(each) if type(each) in PLAIN else None for each in args]
@@ -222,7 +231,8 @@ class Tape(OwnMode):
             return [(t, position) for t, position in found if t is not None and not is_leaf(t)]
 
     def end_pass(self) -> None:
-        self.unused_result = None
+        self.unused_result, self.has_read = None, False
+        self.examined.clear()
 
     def clear(self) -> None:
         self.end_pass()
@@ -234,6 +244,11 @@ class Tape(OwnMode):
     ) -> Entry | None:
         """None for a call that is left off the tape. Its results then count as from outside."""
         places = self.places
+        if plan.is_read:
+            if not places.is_in_model:
+                self.has_read = True
+                self._note_examined(args[:1])
+            return None
         if not self.running:
             places.sweep_if_due()
         if plan.takes_data and not (args and isinstance(args[0], Tensor) and places.find(args[0])):
@@ -307,12 +322,21 @@ class Tape(OwnMode):
                 self.places.known[id(tensor)] = Place(tensor, entry, number, entry.serial)
             if self.running:
                 return
-            made = [each.entry for each in places_in([entry.args, entry.kwargs]) if each.entry]
+            taken = list(places_in([entry.args, entry.kwargs]))
             entry.has_graph = has_graph
-            entry.oldest = min((each.oldest for each in made), default=entry.serial)
+            entry.oldest = min((e.entry.oldest for e in taken if e.entry), default=entry.serial)
+            if not has_graph:
+                self._note_examined([each.reference() for each in taken if each.entry])
             for tensor in results if has_graph and not is_torch_tracing() else ():
                 if not is_leaf(tensor):
                     self.newest, self.unused_result = entry, detached(tensor)
+
+    def _note_examined(self, given: Sequence[Any]) -> None:
+        with no_torch_function():
+            for item in given:
+                if type(item) is Tensor and item.requires_grad and item.numel() == 1:
+                    if not is_torch_tracing() and (place := self.place_of(item)):
+                        self.examined.append((place, detached(item)))
 
     def _position(self, frame: FrameType) -> Position | None:
         while (code := frame.f_code).co_filename.startswith(HIDDEN) and frame.f_back:
