@@ -304,5 +304,5 @@ def test_outputs_in_a_deque_are_compared():
     def run(which):
         return tracelab.trace(lambda x: (x * 2, deque([(x + 1, x + 2)[which]])), torch.ones(3))
 
-    assert run(0).diff(run(0)).equal
-    assert not run(0).diff(run(1)).equal
+    assert run(0).diff(run(0)).first is None
+    assert "as output[1][0], the first returns" in str(run(0).diff(run(1)))

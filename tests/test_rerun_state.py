@@ -213,10 +213,15 @@ def test_another_threads_work_and_the_log_are_not_rewound(caplog):
 
 
 def test_another_head_is_no_change_of_a_weight():
-    heads, chosen = nn.ModuleDict({"a": mlp(), "b": mlp()}), ["a"]
-    t = trace(lambda x: heads[chosen[0]](x), X)
-    chosen[0] = "b"
-    assert_refused(t, "takes the parameter .*weight, and in the trace it took")
+    class Heads(nn.ModuleDict):
+        def forward(self, x):
+            return self[self.task](x)
+
+    model = Heads({"a": mlp(), "b": mlp()})
+    model.task = "a"
+    t = trace(model, X)
+    model.task = "b"
+    assert_refused(t, "takes the parameter b.0.weight, and in the trace it took a.0.weight")
 
 
 def test_a_trace_under_inference_mode_runs_again_under_it():
