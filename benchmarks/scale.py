@@ -112,7 +112,7 @@ def watch_memory():
 
 
 def watch_validation():
-    """Validation without `no_grad`, before the first step: each batch is copied and let go."""
+    """Validation without `no_grad`, before the first step: the watch must let go of each batch."""
     model = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(3, 2))
     tracelab.trace(lambda: None)
     for batches in (60, 600):

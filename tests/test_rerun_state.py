@@ -176,6 +176,16 @@ def test_after_training_an_edit_is_compared_with_a_control_run(keep, width):
     assert not outcome.outputs.differs and "weights have changed" in outcome.notes[0]
 
 
+@pytest.mark.parametrize("has_stats", [False, True])
+def test_one_row_of_a_large_weight_counts_as_a_change(has_stats):
+    layer = nn.Linear(4, 100_000)
+    t = trace(layer, X)
+    assert not has_stats or t.calls[0].parameters["weight"].stats
+    layer.weight.data[7] = 0
+    with pytest.warns(UserWarning, match="weights have changed since the trace: weight"):
+        assert_bit_equal(t.rerun({t.ops[0]: lambda h: h}).output, layer(X))
+
+
 def test_changed_weights_may_take_another_branch():
     model = mlp()
     t = trace(lambda x: h.exp() if (h := model(x)).sum() < 100 else h.neg().abs(), X)

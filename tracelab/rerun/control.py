@@ -19,7 +19,7 @@ from tracelab.compat.torch_internals import unobserved
 from tracelab.ops import Kind, Tag, has_tag, spec_of
 from tracelab.records import OpRecord, Run, ValueRecord
 from tracelab.tensors.nesting import ATOMS, result_tensors
-from tracelab.tensors.snapshots import prepare_stats
+from tracelab.tensors.snapshots import Snapshot, prepare_stats
 from tracelab.tensors.stats import flat_elements
 
 _LITERALS = ATOMS | {complex, torch.dtype, torch.device}
@@ -128,9 +128,11 @@ class _Comparison:
             kept, now = old.tensor, self.control.conditions.externals.get(new.index)
             if kept is not None and now is not None and old.storage not in self._written:
                 self._is_same[old] = _are_equal(kept, now)
-            else:  # A large weight that has changed has lost its statistics too.
-                is_lost = old.contents is not None and old.stats is None and new.stats is not None
-                self._is_same[old] = not is_lost and _have_like_stats(old, new)
+            elif isinstance(old.contents, Snapshot) and old.contents.was_overwritten():
+                # One row of a large weight moves its statistics by less than round-off would.
+                self._is_same[old] = old.stats == new.stats
+            else:
+                self._is_same[old] = _have_like_stats(old, new)
         return self._is_same[old]
 
 

@@ -74,6 +74,9 @@ class Snapshot:
             self.current()
         return self.reason
 
+    def was_overwritten(self) -> bool:
+        return self.current() is None and self.reason == _CHANGED
+
     def is_deferred(self) -> bool:
         return self.summary is None and self.is_borrowed and self.data is not None
 
