@@ -5,6 +5,7 @@ import itertools
 import random
 import sys
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -241,3 +242,19 @@ def test_a_wrapper_that_other_code_put_on_top_stays():
         assert torch.from_numpy is original
     finally:
         torch.from_numpy = original
+
+
+def test_a_finalizer_may_release_its_patch_in_the_middle_of_another_release():
+    early, late, values = object(), object(), {"early": 0, "late": 0}
+
+    def write(name, value):
+        values[name] = value
+        if (name, value) == ("late", 0):
+            patches.release(early)
+
+    for name, holder in (("early", early), ("late", late)):
+        setting = patches.Setting(partial(values.get, name), partial(write, name), lambda _: 1)
+        patches.hold(holder, setting)
+    assert values == {"early": 1, "late": 1}
+    patches.release(late)
+    assert values == {"early": 0, "late": 0}

@@ -37,21 +37,24 @@ def hold(holder: object, *patches: Patch) -> None:
     """Keep these patches applied until `release(holder)`."""
     with _lock:
         for patch in patches:
-            holders = _holders.setdefault(patch, set())
-            is_first = not holders
-            holders.add(id(holder))
-            if is_first:
+            if holders := _holders.get(patch):
+                holders.add(id(holder))
+            else:
+                _holders[patch] = {id(holder)}
                 patch.apply()
 
 
 def release(holder: object) -> None:
-    """Undo each patch that nobody else holds."""
+    """Undo each patch that nobody else holds.
+
+    A finalizer may call this in the middle of another call, so it touches no other holder's patch.
+    """
     with _lock:
         for patch, holders in reversed(list(_holders.items())):
-            holders.discard(id(holder))
-            if not holders:
+            if holders == {id(holder)}:
                 patch.undo()
                 del _holders[patch]
+            holders.discard(id(holder))
 
 
 def lift(*holders: object) -> Callable[[], None]:
