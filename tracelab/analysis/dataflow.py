@@ -99,7 +99,7 @@ class Dataflow:
         return self.consumers.get(value, [])
 
     def producer(self, value: ValueRecord) -> OpRecord | None:
-        return None if value.producer is None else self.run.ops[value.producer]
+        return self.run.producer(value)
 
     def event_of(self, op: OpRecord | None) -> EventRecord | None:
         return None if op is None else self._events_by_op.get(op.index)

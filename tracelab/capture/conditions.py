@@ -69,7 +69,7 @@ class Conditions:
     def _reassignment(self, old: ValueRecord, new: ValueRecord) -> Obstacle | None:
         """A module now holds `new` in the place of `old`. Its next call would read that."""
         first = self.run.first_version(new)
-        op = None if first.producer is None else self.run.ops[first.producer]
+        op = self.run.producer(first)
         if op is None and first.role != "input":
             return None
         if op and has_tag(op, Tag.KEEPS_NUMBERS, Tag.DETACHES) and list(op.inputs) == [old]:

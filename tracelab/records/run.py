@@ -50,6 +50,10 @@ class Run:
 
     _first_versions: dict[ValueRecord, ValueRecord] = field(default_factory=dict)
 
+    def producer(self, value: ValueRecord) -> OpRecord | None:
+        """None for a value that came from outside."""
+        return None if value.producer is None else self.ops[value.producer]
+
     def first_version(self, value: ValueRecord) -> ValueRecord:
         """The value that a tensor was before any write. It stands for the tensor as a whole."""
         later, value = [], value.original

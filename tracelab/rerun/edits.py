@@ -103,7 +103,7 @@ class Addresses:
             raise ValueError("A gradient cannot be edited. Edit the value that it belongs to.")
         if value.producer is None and value.index in self.conditions.externals:
             return Edit(self.conditions.live_tensor(value), replacement, value_text(run, value))
-        op = None if value.producer is None else run.ops[value.producer]
+        op = run.producer(value)
         if op is None or op not in self._counts or value.role == "number":
             raise ValueError(
                 f"{value_text(run, value)} cannot be edited: tracelab did not see it being made."

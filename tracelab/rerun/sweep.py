@@ -40,7 +40,7 @@ class Sweeper:
 
     def measure(self, value: ValueRecord, edit: Edit) -> Tensor:
         __tracebackhide__ = True
-        op = None if value.producer is None else self.session.run.ops[value.producer]
+        op = self.session.run.producer(value)
         is_special = edit.is_in_place or (op and (op.writes or op.opaque))
         if not (self.start.recipe.edits or is_special or value in self._need_recording):
             if (found := self._quickly(value, edit)) is not None:

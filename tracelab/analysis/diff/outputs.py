@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from tracelab.analysis.describe import listing, op_text, shape_text, value_text
 from tracelab.analysis.diff.gaps import Gap, size_text, widest
 from tracelab.analysis.diff.outcome import Comparison, results_of
-from tracelab.records import OpRecord, Run, ValueRecord
+from tracelab.records import Run, ValueRecord
 
 _BARE = "output"  # The name of a tensor that is returned in no container.
 
@@ -80,8 +80,8 @@ def compare_nesting(a: Run, b: Run, pairs: list[OutputPair]) -> Comparison | Non
     message = f"the first {_ending(a, firsts)}, and the second {_ending(b, seconds)}"
     if pairs and not (firsts and seconds):
         message = f"only the {'first' if firsts else 'second'} returns {listing(firsts + seconds)}"
-    p = _producer(a, outputs_by_name(a)[firsts[-1]]) if firsts else None
-    q = _producer(b, outputs_by_name(b)[seconds[-1]]) if seconds else None
+    p = a.producer(outputs_by_name(a)[firsts[-1]]) if firsts else None
+    q = b.producer(outputs_by_name(b)[seconds[-1]]) if seconds else None
     return Comparison(p, q, "output", message, Gap(True, None, "nesting"))
 
 
@@ -91,7 +91,7 @@ def compare_outputs(a: Run, b: Run, gaps: dict[OutputPair, Gap]) -> Comparison:
     if not gap.differs:
         return Comparison(None, None, None, "", gap)
     pair = next(pair for pair in gaps if gaps[pair] is gap)
-    ops, name = (_producer(a, pair.a), _producer(b, pair.b)), pair.names[0]
+    ops, name = (a.producer(pair.a), b.producer(pair.b)), pair.names[0]
     if gap.error is None:
         shapes = f"{shape_text(pair.a.shape)} against {shape_text(pair.b.shape)}"
         return Comparison(*ops, "shape", f"{name} has the shape {shapes}", gap)
@@ -103,13 +103,13 @@ def other_value(a: Run, b: Run, pair: OutputPair, gap: Gap) -> Comparison:
     first, second = contrast(a, pair.a, b, pair.b)
     place = "" if pair.names[0] == _BARE else f"as {pair.names[0]}, "
     message = f"{place}the first returns {first}, and the second {second}"
-    return Comparison(_producer(a, pair.a), _producer(b, pair.b), "output", message, gap)
+    return Comparison(a.producer(pair.a), b.producer(pair.b), "output", message, gap)
 
 
 def contrast(a: Run, x: ValueRecord, b: Run, y: ValueRecord) -> tuple[str, str]:
     """Names for two values, with as much detail as it takes to tell them apart."""
     first, second = value_text(a, x), value_text(b, y)
-    p, q = _producer(a, x), _producer(b, y)
+    p, q = a.producer(x), b.producer(y)
     if first != second or not (p and q):
         return first, second
     first, second = f"the output of {op_text(a, p)}", f"the output of {op_text(b, q)}"
@@ -137,7 +137,3 @@ def _ending(run: Run, names: list[str]) -> str:
     if run.truncated:
         return "was not recorded to its end"
     return f"raises {run.failures[0].type}" if run.failures else "returns no tensor"
-
-
-def _producer(run: Run, value: ValueRecord) -> OpRecord | None:
-    return None if value.producer is None else run.ops[value.producer]

@@ -271,7 +271,7 @@ class _Comparer:
         return sorted(found, key=lambda value: -value.index)
 
     def _unpaired_producer(self, run: Run, value: ValueRecord) -> OpRecord | None:
-        op = None if value.producer is None else run.ops[value.producer]
+        op = run.producer(value)
         return op if op in self._unpaired else None
 
     def _is_rewired(self, x: ValueRecord, y: ValueRecord) -> bool:

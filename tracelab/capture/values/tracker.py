@@ -428,7 +428,7 @@ class Tracker:
 
     def _parent_view(self, value: ValueRecord) -> Edge | None:
         """The edge of the view that a new view was taken from. A write's result has none."""
-        op = None if value.producer is None else self.run.ops[value.producer]
+        op = self.run.producer(value)
         for given in op.inputs if op and not op.writes else ():
             if given.storage == value.storage:
                 return self._view_edges.get(given.original.index)

@@ -12,8 +12,7 @@ from tracelab.capture.values.origins import Origins
 from tracelab.capture.values.tracker import Entry, Tracker, is_seen_by_autograd
 from tracelab.compat.torch_internals import is_view, version_of
 from tracelab.ops import OpInfo
-from tracelab.ops.catalogue import entry_of
-from tracelab.ops.writes import written_by_keyword
+from tracelab.ops.effects import written_by
 from tracelab.records import OpRecord
 from tracelab.tensors.checksums import are_equal, checksum
 from tracelab.tensors.devices import wait_for
@@ -31,9 +30,7 @@ class Write(NamedTuple):
 
 
 def find_writes(origins: Origins, info: OpInfo, args: Args, kwargs: Kwargs) -> list[Write]:
-    sure = info.written(args, kwargs) if info.written else []
-    if kwargs and not sure:
-        sure = written_by_keyword(entry_of(info.qualified), args, kwargs)
+    sure = written_by(info, args, kwargs)
     writes = {id(tensor): Write(tensor, origins.entry(tensor), True) for tensor in sure}
     for tensor in info.touched(args, kwargs) if info.touched else ():
         if id(tensor) not in writes:
