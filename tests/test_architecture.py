@@ -10,8 +10,9 @@ import tracelab
 
 PACKAGE = Path(tracelab.__file__).parent
 LAYERS = [
-    *("compat", "records", "config", "errors", "tensors", "ops", "capture", "analysis", "checks"),
-    *("storage", "rerun", "export", "display", "api", "scripts", "magic", "cli"),
+    *("compat", "records", "config", "errors", "tensors", "ops", "source", "capture", "facts"),
+    *("hierarchy", "checks", "differ", "rerun", "watcher", "storage", "export", "display", "api"),
+    *("scripts", "magic", "cli"),
     "__main__",
 ]
 SOURCES = {

@@ -13,9 +13,9 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import tracelab
-from tracelab.analysis.hierarchy import Hierarchy
-from tracelab.analysis.picture import first_open, visible
-from tracelab.analysis.repeats import stretches
+from tracelab.hierarchy.picture import first_open, visible
+from tracelab.hierarchy.repeats import stretches
+from tracelab.hierarchy.tree import Hierarchy
 from tracelab.storage.view.documents import packed_summary
 from tracelab.storage.view.index import RunIndex
 

@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional as F
 
 import tracelab
-from tracelab.analysis.worked_rules import agrees_with_autograd, work_out
+from tracelab.facts.worked_rules import agrees_with_autograd, work_out
 from tracelab.ops.derivatives import rule_for
 from tracelab.storage.view.numbers import rule_view
 

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import tracelab
-from tracelab.analysis.describe import variable_of
+from tracelab.facts.describe import variable_of
 
 
 def texts(t):

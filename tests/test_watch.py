@@ -14,8 +14,8 @@ from oracle import assert_bit_equal
 from torch import nn
 
 import tracelab
-from tracelab.analysis import history
 from tracelab.display import views
+from tracelab.facts import history
 
 
 def build():

@@ -9,7 +9,6 @@ from contextlib import nullcontext
 from types import FrameType
 from typing import Any
 
-from tracelab.analysis.describe import op_text
 from tracelab.api.handles import Op, Owner
 from tracelab.capture.modules import matches
 from tracelab.capture.observers import OpObserver
@@ -18,6 +17,7 @@ from tracelab.capture.stacks import user_frames
 from tracelab.checks.non_finite import births_in, has_infinite_argument
 from tracelab.compat.ipython import ipython_shell
 from tracelab.display.encoding import for_stdout
+from tracelab.facts.describe import op_text
 from tracelab.ops import Tag, has_tag
 from tracelab.records import OpRecord
 from tracelab.tensors.snapshots import non_finite

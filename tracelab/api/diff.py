@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from tracelab.analysis.describe import count_text
-from tracelab.analysis.diff.outcome import Comparison, Outcome, Places
-from tracelab.analysis.diff.structure import compare_structure
-from tracelab.analysis.diff.values import compare_values
 from tracelab.api.handles import Op, Owner
+from tracelab.differ.outcome import Comparison, Outcome, Places
+from tracelab.differ.structure import compare_structure
+from tracelab.differ.values import compare_values
 from tracelab.display import diff_text
 from tracelab.display.encoding import for_stdout
+from tracelab.facts.describe import count_text
 from tracelab.records import Run
 
 if TYPE_CHECKING:

@@ -10,13 +10,13 @@ from typing import Any, Generic, Self, TypeVar
 
 from torch import Size, Tensor
 
-from tracelab.analysis.attention import attention_of
-from tracelab.analysis.dataflow import Dataflow, leaves
-from tracelab.analysis.describe import dtype_text, module_text, shapes_text, variable_of
-from tracelab.analysis.modules import parameters_of
 from tracelab.compat.torch_internals import unobserved
 from tracelab.config import check_metadata
 from tracelab.display.encoding import for_stdout
+from tracelab.facts.attention import attention_of
+from tracelab.facts.dataflow import Dataflow, leaves
+from tracelab.facts.describe import dtype_text, module_text, shapes_text, variable_of
+from tracelab.facts.modules import parameters_of
 from tracelab.ops.flops import flops_of
 from tracelab.records import (
     CallRecord,

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import TypeVar
 
-from tracelab.analysis.dataflow import Dataflow
 from tracelab.api.findings import Finding
 from tracelab.api.traces import Trace, trace_of
 from tracelab.checks import registry
+from tracelab.facts.dataflow import Dataflow
 from tracelab.records import FindingRecord
 
 OwnCheck = Callable[[Trace], Iterable[Finding] | Finding | None]

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from tracelab.analysis.describe import dtype_text
-from tracelab.analysis.modules import parameters_of
 from tracelab.api.handles import Call, Op, Owner
+from tracelab.facts.describe import dtype_text
+from tracelab.facts.modules import parameters_of
 from tracelab.records import CallRecord, OpRecord, Run, ValueRecord, source_of
 from tracelab.tensors.snapshots import prepare_stats
 

@@ -21,8 +21,6 @@ from tracelab.capture import self_test
 from tracelab.capture.block import Block
 from tracelab.capture.recipe import Recipe
 from tracelab.capture.session import Session
-from tracelab.capture.source.names import closure_of
-from tracelab.capture.source.ranges import is_decorating
 from tracelab.capture.state.keeper import Changes
 from tracelab.capture.symbols import Symbols, plain
 from tracelab.capture.tracebacks import hide_own_frames
@@ -31,6 +29,8 @@ from tracelab.compat.python import locals_of
 from tracelab.config import parse_keep, parse_kinds, parse_labels, settings, suggest
 from tracelab.records import Run
 from tracelab.rerun import experiments
+from tracelab.source.names import closure_of
+from tracelab.source.ranges import is_decorating
 
 Keep = str | list[str] | tuple[str, ...]
 _newest: Trace | None = None

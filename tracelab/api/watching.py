@@ -13,26 +13,26 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from tracelab.analysis.history import History
 from tracelab.api.findings import Finding, raise_for
 from tracelab.api.traces import Trace, trace_of
 from tracelab.capture import self_test
 from tracelab.capture.integrations.groups import has_other_ranks
 from tracelab.capture.integrations.wrappers import innermost
-from tracelab.capture.source.names import variable_name
 from tracelab.capture.tracebacks import failure_in, hide_own_frames
 from tracelab.capture.undo import ExitMethod, Undo
-from tracelab.capture.watch import hooks
-from tracelab.capture.watch.failure import FailedStep
-from tracelab.capture.watch.follower import Follower
-from tracelab.capture.watch.loop import Loop
 from tracelab.checks.trends.verdict import Verdict, without_graph
 from tracelab.compat.ipython import ipython_shell
 from tracelab.compat.python import caller_of_with
 from tracelab.display import watch_text
 from tracelab.display.encoding import for_stdout
+from tracelab.facts.history import History
 from tracelab.records import FindingRecord, Progress, Run, Sample
+from tracelab.source.names import variable_name
 from tracelab.tensors.store import keep_only_statistics
+from tracelab.watcher import hooks
+from tracelab.watcher.failure import FailedStep
+from tracelab.watcher.follower import Follower
+from tracelab.watcher.loop import Loop
 
 if TYPE_CHECKING:
     from tracelab.storage.members import Members

@@ -12,12 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tracelab.analysis.describe import count_text, short_name
-from tracelab.analysis.diff.alignment import partners
 from tracelab.api.handles import Call, Op, Value
 from tracelab.capture.session import Session
+from tracelab.differ.alignment import partners
 from tracelab.display.encoding import for_stdout
 from tracelab.display.sweep_plot import SweepPlot
+from tracelab.facts.describe import count_text, short_name
 from tracelab.records import FindingRecord, Run, ValueRecord
 from tracelab.rerun.edits import Addresses, Edit, Replacement
 from tracelab.rerun.sweep import Sweeper, along, sizes_along

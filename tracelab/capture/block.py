@@ -7,8 +7,8 @@ import sys
 from types import FrameType
 
 from tracelab.capture.recipe import Statements
-from tracelab.capture.source.ranges import listing_of
 from tracelab.compat.python import locals_of, spans_of
+from tracelab.source.ranges import listing_of
 
 
 class Block:

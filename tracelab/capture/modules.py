@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from tracelab.capture.integrations.wrappers import type_name, wrapped_by
-from tracelab.capture.source.definitions import Origin
-from tracelab.capture.source.names import index_names, variable_name
 from tracelab.capture.stacks import user_frames
 from tracelab.capture.writer import Writer
 from tracelab.compat import torch_internals as internals
 from tracelab.compat.python import locals_of
 from tracelab.records import ModuleRecord, Role
+from tracelab.source.definitions import Origin
+from tracelab.source.names import index_names, variable_name
 
 
 def join(path: str, name: str) -> str:

@@ -9,11 +9,11 @@ from types import CodeType
 from typing import Any
 
 from tracelab.capture.observers import Args, Kwargs
-from tracelab.capture.source.names import closure_of
 from tracelab.capture.state.keeper import Changes
 from tracelab.capture.state.parts import VARIABLE, Part, Variable
 from tracelab.capture.state.reach import globals_in_reach, names_in
 from tracelab.compat import hooks
+from tracelab.source.names import closure_of
 
 
 class Statements:

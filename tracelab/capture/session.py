@@ -32,7 +32,6 @@ from tracelab.capture.observers import Args, Kwargs
 from tracelab.capture.recipe import Recipe
 from tracelab.capture.recorder import Recorder, is_traced_by_user
 from tracelab.capture.results import Template
-from tracelab.capture.source.ranges import CallerCode
 from tracelab.capture.stacks import Scope, user_frames
 from tracelab.capture.tracebacks import failure_of
 from tracelab.capture.training import construction, loop, updates
@@ -43,6 +42,7 @@ from tracelab.compat import torch_internals as internals
 from tracelab.config import suggest
 from tracelab.ops import Kind
 from tracelab.records import Run, Signature, Stack
+from tracelab.source.ranges import CallerCode
 from tracelab.tensors.nesting import result_tensors
 from tracelab.tensors.store import Store
 

@@ -12,10 +12,10 @@ import torch
 from torch import nn
 
 import tracelab
-from tracelab.capture.source.ranges import LiveCode
 from tracelab.compat.ipython import autoreloaded_file
 from tracelab.compat.torch_internals import is_compile_wrapper
 from tracelab.records import CallRecord, Code, Stack
+from tracelab.source.ranges import LiveCode
 
 TRACELAB_DIR = os.path.dirname(tracelab.__file__) + os.sep
 HIDDEN = (os.path.dirname(torch.__file__) + os.sep, TRACELAB_DIR, "<eval_with_key>")

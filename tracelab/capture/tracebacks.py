@@ -7,10 +7,10 @@ from dataclasses import replace
 from types import TracebackType
 
 from tracelab.capture.recorder import Recorder
-from tracelab.capture.source.ranges import LiveCode
 from tracelab.capture.stacks import TRACELAB_DIR, is_hidden
 from tracelab.errors import message_of
 from tracelab.records import Failure, source_of
+from tracelab.source.ranges import LiveCode
 
 
 def failure_of(error: BaseException, recorder: Recorder) -> Failure:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from tracelab.analysis.dataflow import Dataflow, is_op
 from tracelab.checks.report import Findings, report, sized
+from tracelab.facts.dataflow import Dataflow, is_op
 from tracelab.ops import Tag, argument, has_tag, operand
 from tracelab.records import OpRecord, ValueRecord
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from tracelab.analysis.dataflow import Dataflow
-from tracelab.analysis.describe import op_text
 from tracelab.checks.failures import is_out_of_memory, on_failed_device, said
 from tracelab.checks.report import Findings, capital, report, sized
+from tracelab.facts.dataflow import Dataflow
+from tracelab.facts.describe import op_text
 from tracelab.records import EventKind, Failure, FindingRecord, OpRecord, Severity, ValueRecord
 
 # Autograd raises RuntimeError for all of these, so only its words tell them apart.

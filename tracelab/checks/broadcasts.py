@@ -6,10 +6,10 @@ from contextlib import suppress
 
 import torch
 
-from tracelab.analysis.dataflow import Dataflow, is_op, leaves
-from tracelab.analysis.describe import is_float, shape_text
-from tracelab.analysis.sequences import dense
 from tracelab.checks.report import Findings, report, sized
+from tracelab.facts.dataflow import Dataflow, is_op, leaves
+from tracelab.facts.describe import is_float, shape_text
+from tracelab.facts.sequences import dense
 from tracelab.ops import Tag, argument, has_tag
 from tracelab.records import OpRecord, ValueRecord
 

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import torch
 
-from tracelab.analysis.dataflow import is_op, leaves
-from tracelab.analysis.describe import dtype_text, is_float, shape_text, value_text
+from tracelab.facts.dataflow import is_op, leaves
+from tracelab.facts.describe import dtype_text, is_float, shape_text, value_text
 from tracelab.ops import Tag, argument, has_tag, operand
 from tracelab.ops.shapes import Axis, disagreement
 from tracelab.records import OpRecord, Run, ValueRecord

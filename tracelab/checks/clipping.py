@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from tracelab.analysis.dataflow import Dataflow
-from tracelab.analysis.usage import is_scaled, usage_of, weights_of
 from tracelab.checks.non_finite import has_infinite_argument
 from tracelab.checks.report import Findings, report
+from tracelab.facts.dataflow import Dataflow
+from tracelab.facts.usage import is_scaled, usage_of, weights_of
 from tracelab.records import EventKind, EventRecord, Run, ValueRecord
 
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from tracelab.analysis.dataflow import Dataflow, is_op
-from tracelab.analysis.describe import is_float
 from tracelab.checks.cuts import find_cuts, is_straight_through, python_scalars
 from tracelab.checks.report import Findings, first_and_last, report
+from tracelab.facts.dataflow import Dataflow, is_op
+from tracelab.facts.describe import is_float
 from tracelab.ops import Tag, argument, data_inputs, has_tag
 from tracelab.records import (
     EventKind,

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from tracelab.analysis.dataflow import Dataflow
 from tracelab.checks.report import Findings, report
+from tracelab.facts.dataflow import Dataflow
 from tracelab.ops import Tag
 
 HIDDEN_BY = {

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from functools import partial
 
-from tracelab.analysis.dataflow import Dataflow, is_op, leaves
-from tracelab.analysis.describe import is_float
-from tracelab.analysis.usage import usage_of
 from tracelab.checks.failures import said, without_gradient
 from tracelab.checks.models import calls_using, has_learning_twin, names_text
 from tracelab.checks.report import Findings, report, sized
+from tracelab.facts.dataflow import Dataflow, is_op, leaves
+from tracelab.facts.describe import is_float
+from tracelab.facts.usage import usage_of
 from tracelab.ops import Kind, Tag, data_inputs, has_tag, spec_of
 from tracelab.records import (
     FindingRecord,

@@ -8,9 +8,9 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
 
-from tracelab.analysis.dataflow import Dataflow
-from tracelab.analysis.describe import path_text
 from tracelab.checks.report import Findings, report
+from tracelab.facts.dataflow import Dataflow
+from tracelab.facts.describe import path_text
 from tracelab.records import FindingRecord, OpRecord, PassRecord, Run, ValueRecord
 from tracelab.tensors.snapshots import quick_norms
 

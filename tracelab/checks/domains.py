@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import torch
 
-from tracelab.analysis.dataflow import Dataflow, is_op
-from tracelab.analysis.describe import dtype_text
+from tracelab.facts.dataflow import Dataflow, is_op
+from tracelab.facts.describe import dtype_text
 from tracelab.ops import Tag, argument, has_tag, operand
 from tracelab.records import OpRecord, Stats, ValueRecord
 

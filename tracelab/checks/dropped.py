@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from tracelab.analysis.dataflow import Dataflow
 from tracelab.checks.report import Findings, first_and_last, is_whole, report, sized
+from tracelab.facts.dataflow import Dataflow
 from tracelab.ops import Kind, Tag, has_tag, spec_of
 from tracelab.records import OpRecord, Run, ValueRecord, site_of
 

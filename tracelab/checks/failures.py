@@ -5,9 +5,11 @@ from __future__ import annotations
 import re
 from dataclasses import replace
 
-from tracelab.analysis.costs import new_bytes
-from tracelab.analysis.dataflow import Dataflow, is_op
-from tracelab.analysis.describe import (
+from tracelab.checks.clashes import clash_of
+from tracelab.checks.report import Findings, first_and_last, report, sized
+from tracelab.facts.costs import new_bytes
+from tracelab.facts.dataflow import Dataflow, is_op
+from tracelab.facts.describe import (
     is_float,
     listing,
     module_text,
@@ -15,8 +17,6 @@ from tracelab.analysis.describe import (
     origin_text,
     shape_text,
 )
-from tracelab.checks.clashes import clash_of
-from tracelab.checks.report import Findings, first_and_last, report, sized
 from tracelab.ops import Tag, argument, has_tag
 from tracelab.records import EventKind, Failure, FindingRecord, OpRecord, Run, ValueRecord, one_line
 

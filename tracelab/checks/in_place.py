@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from itertools import pairwise
 
-from tracelab.analysis.dataflow import Dataflow, is_op
-from tracelab.analysis.describe import module_text, variable_of
 from tracelab.checks.dropped import feeding_a_result
 from tracelab.checks.report import Findings, first_and_last, report, sized
+from tracelab.facts.dataflow import Dataflow, is_op
+from tracelab.facts.describe import module_text, variable_of
 from tracelab.ops import Tag, has_tag
 from tracelab.records import CallRecord, OpRecord, ValueRecord, site_of, sites_of
 

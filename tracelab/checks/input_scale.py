@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from tracelab.analysis.dataflow import Dataflow, is_op
-from tracelab.analysis.describe import module_text
-from tracelab.analysis.sequences import dense
 from tracelab.checks.modes import switched_layers
 from tracelab.checks.report import Findings, first_and_last, range_text, report, sized
+from tracelab.facts.dataflow import Dataflow, is_op
+from tracelab.facts.describe import module_text
+from tracelab.facts.sequences import dense
 from tracelab.ops import argument, operand
 from tracelab.records import CallRecord, OpRecord, ValueRecord
 

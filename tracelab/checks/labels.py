@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from tracelab.analysis.dataflow import Dataflow
-from tracelab.analysis.objectives import Objective, objectives_of
-from tracelab.analysis.sequences import (
+from tracelab.checks.domains import is_all_ignored
+from tracelab.checks.report import Findings, first_and_last, report
+from tracelab.facts.dataflow import Dataflow
+from tracelab.facts.objectives import Objective, objectives_of
+from tracelab.facts.sequences import (
     Shift,
     declared_padding,
     dense,
@@ -12,8 +14,6 @@ from tracelab.analysis.sequences import (
     ops_between,
     shifts_of,
 )
-from tracelab.checks.domains import is_all_ignored
-from tracelab.checks.report import Findings, first_and_last, report
 from tracelab.ops import Tag, argument, has_tag, operand
 from tracelab.records import OpRecord, ValueRecord
 

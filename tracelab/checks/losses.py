@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from tracelab.analysis.dataflow import Dataflow, is_op
-from tracelab.analysis.sequences import dense
 from tracelab.checks.report import Findings, capital, first_and_last, range_text, report, sized
 from tracelab.checks.targets import TOLERANCE, bad_target
+from tracelab.facts.dataflow import Dataflow, is_op
+from tracelab.facts.sequences import dense
 from tracelab.ops import Tag, has_tag, operand
 from tracelab.records import FindingRecord, OpRecord, ValueRecord
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from tracelab.analysis.dataflow import Dataflow, is_op
-from tracelab.analysis.sequences import dense
 from tracelab.checks.report import Findings, first_and_last, report
+from tracelab.facts.dataflow import Dataflow, is_op
+from tracelab.facts.sequences import dense
 from tracelab.ops import Tag, argument, has_tag, operand
 from tracelab.records import OpRecord, ValueRecord
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from tracelab.analysis.dataflow import Dataflow
-from tracelab.analysis.describe import listing
+from tracelab.facts.dataflow import Dataflow
+from tracelab.facts.describe import listing
 from tracelab.records import CallRecord, OpRecord, Run, ValueRecord
 
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from tracelab.analysis.dataflow import Dataflow, is_op
-from tracelab.analysis.describe import listing, module_text
-from tracelab.analysis.usage import usage_of
 from tracelab.checks.models import has_learning_twin, weights_in
 from tracelab.checks.report import Findings, first_and_last, report
+from tracelab.facts.dataflow import Dataflow, is_op
+from tracelab.facts.describe import listing, module_text
+from tracelab.facts.usage import usage_of
 from tracelab.ops import Tag, argument, has_tag, operand
 from tracelab.records import CallRecord, OpRecord, Run
 

@@ -8,11 +8,11 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from tracelab.analysis.dataflow import Dataflow, leaves
-from tracelab.analysis.describe import role_and_name, shape_text, value_text
-from tracelab.analysis.usage import is_scaled
 from tracelab.checks.domains import backward_cause, forward_cause
 from tracelab.checks.report import Findings, range_text, report
+from tracelab.facts.dataflow import Dataflow, leaves
+from tracelab.facts.describe import role_and_name, shape_text, value_text
+from tracelab.facts.usage import is_scaled
 from tracelab.ops import Tag, data_inputs, has_tag, operand
 from tracelab.records import (
     EventKind,

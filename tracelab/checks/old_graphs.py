@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from tracelab.analysis.dataflow import Dataflow
 from tracelab.checks.report import Findings, capital, report, sized
+from tracelab.facts.dataflow import Dataflow
 from tracelab.ops import data_inputs
 from tracelab.records import OpRecord, ValueRecord
 

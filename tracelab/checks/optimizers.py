@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from tracelab.analysis.dataflow import Dataflow
-from tracelab.analysis.describe import count_text
-from tracelab.analysis.usage import usage_of, weights_of
 from tracelab.checks.models import calls_using, names_text, uses_by_weight
 from tracelab.checks.report import Findings, report
 from tracelab.checks.unused import strays
+from tracelab.facts.dataflow import Dataflow
+from tracelab.facts.describe import count_text
+from tracelab.facts.usage import usage_of, weights_of
 from tracelab.records import EventKind, EventRecord, FindingRecord, Run, ValueRecord
 
 

@@ -8,8 +8,6 @@ import weakref
 from collections.abc import Callable, Hashable, Iterable
 from typing import NamedTuple
 
-from tracelab.analysis.dataflow import Dataflow
-from tracelab.analysis.describe import count_text, listing
 from tracelab.checks import (
     axes,
     backward_failures,
@@ -42,6 +40,8 @@ from tracelab.compat.collector import without_collector
 from tracelab.compat.torch_internals import unobserved
 from tracelab.config import FINDING_KINDS, allow_own_kinds
 from tracelab.errors import fault_note, message_of
+from tracelab.facts.dataflow import Dataflow
+from tracelab.facts.describe import count_text, listing
 from tracelab.ops import Tag, has_tag
 from tracelab.records import FindingRecord, Run, one_line
 from tracelab.tensors.seals import reading_once

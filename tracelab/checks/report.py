@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import TypeVar
 
-from tracelab.analysis.describe import shape_text, value_text
+from tracelab.facts.describe import shape_text, value_text
 from tracelab.records import (
     Action,
     CallRecord,

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from itertools import accumulate, pairwise
 from operator import mul
 
-from tracelab.analysis.dataflow import Dataflow, is_op
-from tracelab.analysis.describe import shape_text
 from tracelab.checks.report import Findings, report, sized
+from tracelab.facts.dataflow import Dataflow, is_op
+from tracelab.facts.describe import shape_text
 from tracelab.ops import Tag, has_tag
 from tracelab.records import OpRecord
 

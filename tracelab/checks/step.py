@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from tracelab.analysis.dataflow import Dataflow
-from tracelab.analysis.describe import count_text
-from tracelab.analysis.usage import Use, usage_of, weights_of
 from tracelab.checks.models import names_text
 from tracelab.checks.report import Findings, report
+from tracelab.facts.dataflow import Dataflow
+from tracelab.facts.describe import count_text
+from tracelab.facts.usage import Use, usage_of, weights_of
 from tracelab.records import EventKind, EventRecord, PassRecord, Run, ValueRecord
 
 

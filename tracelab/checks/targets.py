@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from tracelab.analysis.dataflow import Dataflow, is_op
-from tracelab.analysis.describe import is_float
-from tracelab.analysis.objectives import REGRESSIONS, objectives_of
-from tracelab.analysis.sequences import dense
 from tracelab.checks.report import Findings, capital, first_and_last, range_text, report, sized
+from tracelab.facts.dataflow import Dataflow, is_op
+from tracelab.facts.describe import is_float
+from tracelab.facts.objectives import REGRESSIONS, objectives_of
+from tracelab.facts.sequences import dense
 from tracelab.ops import argument, operand
 from tracelab.records import FindingRecord, OpRecord, ValueRecord
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 import re
 from dataclasses import replace
 
-from tracelab.analysis.dataflow import Dataflow
-from tracelab.analysis.describe import count_text, listing, module_text
 from tracelab.capture.modules import join
 from tracelab.checks.models import names_text
 from tracelab.checks.report import Findings, capital, is_whole, report
+from tracelab.facts.dataflow import Dataflow
+from tracelab.facts.describe import count_text, listing, module_text
 from tracelab.ops import Tag
 from tracelab.records import FindingRecord, ModuleRecord, OpRecord, Severity, ValueRecord, source_of
 

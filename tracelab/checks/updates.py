@@ -6,11 +6,11 @@ import math
 import statistics
 from itertools import pairwise
 
-from tracelab.analysis.dataflow import Dataflow
-from tracelab.analysis.describe import dtype_text, listing
-from tracelab.analysis.usage import usage_of
 from tracelab.capture.training.steps import losses_of, number_in
 from tracelab.checks.report import Findings, report
+from tracelab.facts.dataflow import Dataflow
+from tracelab.facts.describe import dtype_text, listing
+from tracelab.facts.usage import usage_of
 from tracelab.records import EventKind, EventRecord, Run, Stack, UpdateRecord
 
 # Relative changes of the weights in one update. A healthy one is near 0.001, and up to 0.1.

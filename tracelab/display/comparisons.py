@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from tracelab.analysis.diff.outcome import Comparison, Outcome, Places
+from tracelab.differ.outcome import Comparison, Outcome, Places
 from tracelab.display import diff_text
 from tracelab.display.requests import Answers
 from tracelab.records import OpRecord, Run, source_of

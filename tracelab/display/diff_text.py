@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import textwrap
 
-from tracelab.analysis.describe import count_text, op_text, path_text
-from tracelab.analysis.diff.outcome import Comparison, Outcome
+from tracelab.differ.outcome import Comparison, Outcome
 from tracelab.display.finding_text import excerpt
+from tracelab.facts.describe import count_text, op_text, path_text
 from tracelab.records import OpRecord, Run, source_of
 
 MOST_RANKED = 5

@@ -7,8 +7,8 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from tracelab.analysis.modules import parameters_of
 from tracelab.compat.ipython import ipython_shell
+from tracelab.facts.modules import parameters_of
 from tracelab.records import CallRecord, OpRecord, Run, ValueRecord
 
 _numbers = itertools.count(1)

@@ -6,10 +6,10 @@ from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
-from tracelab.analysis.attention import attention_of
 from tracelab.compat.collector import without_collector
 from tracelab.display import search, tensor_window
 from tracelab.display.expressions import expression_for
+from tracelab.facts.attention import attention_of
 from tracelab.records import Run
 from tracelab.storage.schema import protocol
 from tracelab.storage.schema.common import Row

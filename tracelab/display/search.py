@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Sequence
 
-from tracelab.analysis.describe import variable_of
-from tracelab.analysis.nodes import RecordKind
+from tracelab.facts.describe import variable_of
+from tracelab.hierarchy.nodes import RecordKind
 from tracelab.records import Run, Stack, ValueRecord, source_of
 
 _SHAPE = re.compile(r"[(\[]?[\d,x×]+[)\]]?")

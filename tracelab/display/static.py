@@ -8,9 +8,9 @@ from contextlib import contextmanager
 
 import graphviz
 
-from tracelab.analysis.hierarchy import Hierarchy
-from tracelab.analysis.picture import first_open
 from tracelab.export.dot import draw
+from tracelab.hierarchy.picture import first_open
+from tracelab.hierarchy.tree import Hierarchy
 from tracelab.records import one_line
 
 

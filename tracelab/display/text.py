@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from tracelab.analysis.describe import count_text
-from tracelab.analysis.hierarchy import Hierarchy
-from tracelab.analysis.modules import parameter_count
 from tracelab.display.finding_text import finding_paragraphs
 from tracelab.display.tree_text import tree_lines
+from tracelab.facts.describe import count_text
+from tracelab.facts.modules import parameter_count
+from tracelab.hierarchy.tree import Hierarchy
 from tracelab.records import Run, one_line
 
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tracelab.analysis.describe import shapes_text
-from tracelab.analysis.hierarchy import Hierarchy
-from tracelab.analysis.nodes import Node
-from tracelab.analysis.picture import contents_of
+from tracelab.facts.describe import shapes_text
+from tracelab.hierarchy.nodes import Node
+from tracelab.hierarchy.picture import contents_of
+from tracelab.hierarchy.tree import Hierarchy
 from tracelab.records import EventKind, ValueRecord, one_line
 
 _MOST_ROWS = 60

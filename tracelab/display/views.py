@@ -8,15 +8,15 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from tracelab.analysis.diff.outcome import Outcome
-from tracelab.analysis.history import History
 from tracelab.capture.observers import PassObserver
 from tracelab.checks.registry import findings_of
+from tracelab.differ.outcome import Outcome
 from tracelab.display import diff_text, text, watch_text
 from tracelab.display.comparisons import DiffAnswers
 from tracelab.display.requests import Answers, Reply
 from tracelab.display.static import NoPictureError, static_picture
 from tracelab.display.what_if import Traces, WhatIf
+from tracelab.facts.history import History
 from tracelab.records import Run
 from tracelab.rerun.experiments import can_diagnose, diagnose
 from tracelab.storage import codec

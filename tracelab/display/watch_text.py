@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tracelab.analysis.describe import count_text
-from tracelab.analysis.history import History
 from tracelab.display.finding_text import finding_text
+from tracelab.facts.describe import count_text
+from tracelab.facts.history import History
 from tracelab.records import FindingRecord
 
 _MOST_FINDINGS = 10

@@ -9,15 +9,15 @@ from typing import NamedTuple
 
 import torch
 
-from tracelab.analysis.describe import count_text, short_name
-from tracelab.analysis.diff.alignment import partners
-from tracelab.analysis.diff.outcome import Outcome, results_of
-from tracelab.analysis.diff.structure import compare_structure
 from tracelab.capture.session import Session
+from tracelab.differ.alignment import partners
+from tracelab.differ.outcome import Outcome, results_of
+from tracelab.differ.structure import compare_structure
 from tracelab.display import diff_text, offered_edits
 from tracelab.display.comparisons import DiffAnswers
 from tracelab.display.expressions import expression_for, variable_for, variable_holding
 from tracelab.display.requests import Answers, Reply
+from tracelab.facts.describe import count_text, short_name
 from tracelab.records import Run, ValueRecord
 from tracelab.rerun.attribution import attribute
 from tracelab.rerun.edits import Addresses

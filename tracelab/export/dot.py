@@ -6,10 +6,10 @@ from collections.abc import Callable
 
 import graphviz
 
-from tracelab.analysis.describe import shapes_text
-from tracelab.analysis.hierarchy import Hierarchy
-from tracelab.analysis.nodes import Node
-from tracelab.analysis.picture import contents_of, first_open, visible
+from tracelab.facts.describe import shapes_text
+from tracelab.hierarchy.nodes import Node
+from tracelab.hierarchy.picture import contents_of, first_open, visible
+from tracelab.hierarchy.tree import Hierarchy
 from tracelab.records import EventKind, Run, one_line
 
 _FILLS = {"input": "#e3f1e6", "output": "#e3f1e6", "op": "#f4f4f5", "event": "#f1e9fb"}

@@ -8,7 +8,7 @@ import time
 from collections import Counter
 from typing import Any
 
-from tracelab.analysis.describe import dtype_text
+from tracelab.facts.describe import dtype_text
 from tracelab.records import Run, ValueRecord, one_line, source_of
 
 

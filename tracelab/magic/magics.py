@@ -19,13 +19,13 @@ from IPython.core.magic import (
 from tracelab.api.traces import Trace
 from tracelab.api.tracing import Recording
 from tracelab.capture.recorder import running_recorder
-from tracelab.capture.source import texts
 from tracelab.capture.tracebacks import hide_own_frames
 from tracelab.compat.ipython import add_completer
 from tracelab.magic.completion import complete
 from tracelab.magic.options import parse_options
 from tracelab.magic.program import Program
 from tracelab.records import one_line
+from tracelab.source import texts
 
 
 @magics_class

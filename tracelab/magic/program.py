@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 from IPython.core.error import UsageError
 
 from tracelab.capture.recipe import Recipe, Statements
-from tracelab.capture.source import texts
 from tracelab.compat.ipython import newest_cell_number
 from tracelab.records import Document
+from tracelab.source import texts
 
 _LOGICAL_LINE = re.compile(r"(?:.*\\\n)*.+")
 

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from tracelab.analysis.diff.alignment import align
 from tracelab.capture.session import Session
+from tracelab.differ.alignment import align
 from tracelab.records import ValueRecord
 from tracelab.rerun.edits import Addresses
 from tracelab.rerun.what_if import rerun

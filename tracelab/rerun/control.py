@@ -12,10 +12,10 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from tracelab.analysis.dataflow import leaves
-from tracelab.analysis.describe import op_text, role_and_name, shapes_text
 from tracelab.capture.session import Session
 from tracelab.compat.torch_internals import unobserved
+from tracelab.facts.dataflow import leaves
+from tracelab.facts.describe import op_text, role_and_name, shapes_text
 from tracelab.ops import Kind, Tag, has_tag, spec_of
 from tracelab.records import OpRecord, Run, ValueRecord
 from tracelab.tensors.nesting import ATOMS, result_tensors

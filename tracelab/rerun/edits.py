@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tracelab.analysis.dataflow import is_op
-from tracelab.analysis.describe import dtype_text, op_text, shape_text, value_text
 from tracelab.capture.conditions import Conditions
-from tracelab.capture.source.ranges import CallerCode
+from tracelab.facts.dataflow import is_op
+from tracelab.facts.describe import dtype_text, op_text, shape_text, value_text
 from tracelab.records import CallRecord, EventKind, OpRecord, Stack, ValueRecord
+from tracelab.source.ranges import CallerCode
 
 Replacement = Callable[[Tensor], Any] | Tensor | Number
 

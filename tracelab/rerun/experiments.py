@@ -12,11 +12,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from tracelab.analysis.dataflow import Dataflow
-from tracelab.analysis.modules import parameter_count
 from tracelab.capture.undo import Undo
 from tracelab.compat import torch_internals as internals
 from tracelab.errors import fault_note, message_of
+from tracelab.facts.dataflow import Dataflow
+from tracelab.facts.modules import parameter_count
 from tracelab.ops.flops import flops_of
 from tracelab.records import Experiments, FindingRecord, Run, one_line
 from tracelab.rerun import future, padding, samples

@@ -8,10 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tracelab.analysis.dataflow import Dataflow
-from tracelab.analysis.objectives import Objective
-from tracelab.analysis.sequences import dense, first_position
 from tracelab.checks.report import Findings, report
+from tracelab.facts.dataflow import Dataflow
+from tracelab.facts.objectives import Objective
+from tracelab.facts.sequences import dense, first_position
 from tracelab.ops import Tag, argument, has_tag
 from tracelab.records import OpRecord, ValueRecord
 from tracelab.rerun.replica import Reach, Replica

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tracelab.analysis.dataflow import Dataflow, is_op
-from tracelab.analysis.sequences import declared_padding, dense, padded_ends
 from tracelab.checks.report import Findings, report
+from tracelab.facts.dataflow import Dataflow, is_op
+from tracelab.facts.sequences import declared_padding, dense, padded_ends
 from tracelab.ops import Tag, has_tag, operand
 from tracelab.records import OpRecord, Severity, ValueRecord
 from tracelab.rerun.replica import Reach, Replica

@@ -13,7 +13,6 @@ from typing import Any, NoReturn
 
 from torch import Tensor, nn
 
-from tracelab.analysis.describe import op_text
 from tracelab.capture.observers import Args, Kwargs, OpObserver
 from tracelab.capture.recipe import Statements
 from tracelab.capture.recorder import Recorder, running_recorder
@@ -21,6 +20,7 @@ from tracelab.capture.results import Template
 from tracelab.capture.session import Session
 from tracelab.capture.tracebacks import hide_own_frames
 from tracelab.errors import ReplayError
+from tracelab.facts.describe import op_text
 from tracelab.ops import Kind, spec_of
 from tracelab.records import OpRecord, Run
 from tracelab.rerun.edits import place_of

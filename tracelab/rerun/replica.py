@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tracelab.analysis.dataflow import Dataflow
-from tracelab.analysis.describe import is_float, op_text, value_text
-from tracelab.analysis.sequences import dense
 from tracelab.capture.state.keeper import State
 from tracelab.capture.undo import Undo
+from tracelab.facts.dataflow import Dataflow
+from tracelab.facts.describe import is_float, op_text, value_text
+from tracelab.facts.sequences import dense
 from tracelab.ops import Kind, Tag, has_tag, spec_of
 from tracelab.records import OpRecord, ValueRecord
 from tracelab.rerun.stand_ins import function_for

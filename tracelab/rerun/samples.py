@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import torch
 
-from tracelab.analysis.dataflow import Dataflow, is_op
-from tracelab.analysis.sequences import declared_padding, dense, padded_ends
 from tracelab.checks.report import Findings, report, sized
+from tracelab.facts.dataflow import Dataflow, is_op
+from tracelab.facts.sequences import declared_padding, dense, padded_ends
 from tracelab.ops import Tag, argument, has_tag
 from tracelab.records import EventKind, OpRecord, Severity, ValueRecord
 from tracelab.rerun.replica import Reach, Replica

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from tracelab.analysis.dataflow import is_op
+from tracelab.facts.dataflow import is_op
 from tracelab.ops import Tag, argument, has_tag
 from tracelab.ops.catalogue import entry_of, find_argument
 from tracelab.records import OpRecord

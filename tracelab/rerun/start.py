@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tracelab.analysis.describe import op_text
 from tracelab.capture.conditions import GRAD, ambient_modes
 from tracelab.capture.recipe import Recipe
 from tracelab.capture.recorder import is_traced_by_user
@@ -20,6 +19,7 @@ from tracelab.capture.state.guard import Guard, Refusal
 from tracelab.capture.state.keeper import State
 from tracelab.capture.undo import Undo
 from tracelab.compat import torch_internals as internals
+from tracelab.facts.describe import op_text
 from tracelab.records import EventKind, Run
 from tracelab.tensors.layouts import address_of, is_plain
 

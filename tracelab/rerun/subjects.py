@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from tracelab.analysis.dataflow import Dataflow, is_op
-from tracelab.analysis.describe import is_float
-from tracelab.analysis.objectives import Objective, objectives_of
-from tracelab.analysis.sequences import Shift, dense, shifts_of
+from tracelab.facts.dataflow import Dataflow, is_op
+from tracelab.facts.describe import is_float
+from tracelab.facts.objectives import Objective, objectives_of
+from tracelab.facts.sequences import Shift, dense, shifts_of
 from tracelab.ops import Tag, has_tag, operand
 from tracelab.records import OpRecord, ValueRecord
 from tracelab.rerun.replica import Reach, Replica

@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 
-from tracelab.analysis.describe import listing
 from tracelab.capture.session import Session
 from tracelab.capture.state.guard import Refusal
 from tracelab.capture.symbols import Symbols, plain
+from tracelab.facts.describe import listing
 from tracelab.records import FindingRecord, Run
 from tracelab.rerun.control import changed_weights
 from tracelab.rerun.editors import RecordedEditor

@@ -7,9 +7,9 @@ import traceback
 from collections import Counter
 from typing import Any, NoReturn
 
-from tracelab.analysis.describe import count_text
 from tracelab.checks.registry import checked_text
 from tracelab.config import settings
+from tracelab.facts.describe import count_text
 from tracelab.scripts.as_main import Script
 from tracelab.scripts.first_steps import FirstSteps
 from tracelab.scripts.guarded import Verdict, finish, guard_files

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from tracelab.analysis.describe import listing
+from tracelab.facts.describe import listing
 from tracelab.scripts.journal import (
     Entry,
     Journal,

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from tracelab.analysis.describe import argument_text
+from tracelab.facts.describe import argument_text
 from tracelab.records import Run, ValueRecord
 from tracelab.storage.schema.file import (
     Argument,

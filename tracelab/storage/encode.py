@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from tracelab.analysis.describe import dtype_text, variable_of
 from tracelab.checks.registry import findings_of
 from tracelab.config import check_metadata
+from tracelab.facts.describe import dtype_text, variable_of
 from tracelab.records import (
     CallRecord,
     EventRecord,

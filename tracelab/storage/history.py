@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
-from tracelab.analysis.history import METRICS, Curve, History
 from tracelab.checks.trends.verdict import without_graph
 from tracelab.compat.collector import without_collector
+from tracelab.facts.history import METRICS, Curve, History
 from tracelab.records import StepNumbers, ValueRecord, WatchFinding
 from tracelab.storage import archive, codec, file, version1
 from tracelab.storage.decode import decode_finding, decode_sites

@@ -18,11 +18,11 @@ from torch import Tensor, jit, nn
 from tracelab.capture.modules import is_training
 from tracelab.capture.patches import Wrap
 from tracelab.capture.recorder import Recorder, listening
-from tracelab.capture.source.names import positional_names
 from tracelab.compat import torch_internals as internals
 from tracelab.ops import Kind, OpInfo
 from tracelab.ops.writes import every_argument
 from tracelab.records import CallRecord, Document, KnownSites, Stack, ValueRecord
+from tracelab.source.names import positional_names
 from tracelab.tensors.nesting import tensors_in
 
 Values = tuple[ValueRecord, ...]  # What one value of the graph holds, or was computed from.

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from tracelab.capture.backward.graph import OUTSIDE, Node, walk
 from tracelab.capture.events import Events
 from tracelab.capture.modules import Modules, join
-from tracelab.capture.source.names import closures_in, index_names, variable_name
 from tracelab.capture.stacks import user_frames
 from tracelab.capture.values.tracker import Entry, Tracker
 from tracelab.compat import torch_internals as internals
 from tracelab.records import CallRecord, Role, ValueRecord, source_of
+from tracelab.source.names import closures_in, index_names, variable_name
 from tracelab.tensors.layouts import address_of
 from tracelab.tensors.nesting import tensors_in
 from tracelab.tensors.references import TensorReference, reference_to

@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from tracelab.analysis.dataflow import Dataflow
-from tracelab.analysis.history import History
 from tracelab.capture.training.steps import number_in
 from tracelab.checks.report import report
+from tracelab.facts.dataflow import Dataflow
+from tracelab.facts.history import History
 from tracelab.ops import Tag, argument, has_tag, operand, spec_of
 from tracelab.records import (
     Action,

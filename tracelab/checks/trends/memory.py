@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 from itertools import pairwise
 
-from tracelab.analysis.dataflow import Dataflow
 from tracelab.checks.report import capital, sized
 from tracelab.checks.trends.course import Course, Point, Trends, level
+from tracelab.facts.dataflow import Dataflow
 
 _FEWEST_STEPS = 20
 _LEAST_GROWTH = 64 * 2**20

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from tracelab.analysis.describe import path_text
 from tracelab.checks.trends.course import Course, Trends, place_of
+from tracelab.facts.describe import path_text
 
 # A healthy network has silent units too, and often more as it learns.
 _NEARLY_ALL, _MOST, _RISE = 0.9, 0.6, 0.3

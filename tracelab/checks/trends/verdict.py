@@ -6,12 +6,12 @@ import re
 from collections.abc import Hashable
 from dataclasses import replace
 
-from tracelab.analysis.history import History
 from tracelab.checks.failures import said
 from tracelab.checks.registry import findings_of, rank_of
 from tracelab.checks.trends import losses, memory, units, weights
 from tracelab.checks.trends.course import Course, Reading
 from tracelab.config import settings
+from tracelab.facts.history import History
 from tracelab.records import Failure, FindingRecord, Progress, Run, Sample, WatchFinding
 
 _TRENDS = (

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import statistics
 
-from tracelab.analysis.describe import count_text, listing, path_text
 from tracelab.checks.trends.course import Course, Trends
+from tracelab.facts.describe import count_text, listing, path_text
 from tracelab.records import STEPS_TO_CLEAR
 
 # Relative changes of the weights in one update. A healthy one is near 0.001.

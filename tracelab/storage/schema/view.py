@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from typing import Literal
 
-from tracelab.analysis.nodes import NodeKind
+from tracelab.hierarchy.nodes import NodeKind
 from tracelab.records import PassKind
 from tracelab.storage.schema.common import (
     Compact,

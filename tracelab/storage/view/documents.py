@@ -8,11 +8,11 @@ from collections.abc import Callable
 
 from msgspec import structs
 
-from tracelab.analysis.nodes import Node
-from tracelab.analysis.picture import first_open
 from tracelab.checks.registry import checked_text, findings_of
 from tracelab.compat.collector import without_collector
 from tracelab.config import check_metadata
+from tracelab.hierarchy.nodes import Node
+from tracelab.hierarchy.picture import first_open
 from tracelab.storage import codec
 from tracelab.storage.schema.common import TRACE_FORMAT, VERSION
 from tracelab.storage.schema.view import LineShape, TraceDocument

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tracelab.analysis.describe import listing, variable_of
+from tracelab.facts.describe import listing, variable_of
 from tracelab.records import EventRecord, Run
 from tracelab.storage.schema.view import EventView, UpdatedView
 from tracelab.storage.view.numbers import rounded

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from functools import cached_property
 
-from tracelab.analysis.costs import RunningCosts
-from tracelab.analysis.hierarchy import Hierarchy
+from tracelab.facts.costs import RunningCosts
+from tracelab.hierarchy.tree import Hierarchy
 from tracelab.records import ModuleRecord, NodeRecord, Run
 from tracelab.storage.schema.view import PassView
 from tracelab.storage.sources import SourceNumbers

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from tracelab.analysis.describe import dtype_text, variable_of
-from tracelab.analysis.worked_rules import agrees_with_autograd, work_out
+from tracelab.facts.describe import dtype_text, variable_of
+from tracelab.facts.worked_rules import agrees_with_autograd, work_out
 from tracelab.ops.derivatives import rule_for
 from tracelab.records import OpRecord, Run, ValueRecord
 from tracelab.storage.schema.common import Real, to_real

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from tracelab.analysis.modules import parameter_count
+from tracelab.facts.modules import parameter_count
 from tracelab.records import PassRecord, Run
 from tracelab.storage.schema.common import Real
 from tracelab.storage.schema.view import DepthPoint, Totals

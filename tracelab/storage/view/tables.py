@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from tracelab.analysis.attention import weights_shape
-from tracelab.analysis.dataflow import is_op
-from tracelab.analysis.describe import argument_text
-from tracelab.analysis.modules import parameters_of
-from tracelab.analysis.nodes import Node, RecordKind
 from tracelab.config import check_metadata
+from tracelab.facts.attention import weights_shape
+from tracelab.facts.dataflow import is_op
+from tracelab.facts.describe import argument_text
+from tracelab.facts.modules import parameters_of
+from tracelab.hierarchy.nodes import Node, RecordKind
 from tracelab.ops import Tag, has_tag
 from tracelab.records import CallRecord, EventRecord, ModuleRecord, OpRecord, ValueRecord
 from tracelab.storage.schema import view as rows

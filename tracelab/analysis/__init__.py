@@ -1,1 +1,0 @@
-"""Pure functions of records. They give the same answers on a live and a loaded trace."""

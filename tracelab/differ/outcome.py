@@ -1,0 +1,95 @@
+"""What a comparison of two runs comes to, whichever way their ops were paired."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from tracelab.differ.alignment import align
+from tracelab.differ.gaps import UNMEASURED, Gap
+from tracelab.records import OpRecord, Run, ValueRecord
+
+
+class Comparison(NamedTuple):
+    """An op of each run. One is None where the other has no partner."""
+
+    a: OpRecord | None
+    b: OpRecord | None
+    reason: str | None  # None where the two agree.
+    message: str
+    gap: Gap
+
+
+@dataclass
+class Outcome:
+    """The evidence on two runs. The API, the text and the view all take the answer from `changes`.
+
+    Whatever the pairing of ops has missed, unequal outputs are a change of the forward pass.
+    """
+
+    forward: list[Comparison]
+    backward: list[Comparison]  # In the order of the backward pass.
+    returned: Comparison  # Of the two outputs that differ most, with the ops that made them.
+    cause: Comparison | None = None  # The change to blame, where that need not be the earliest.
+    last_agreement: Comparison | None = None  # Before the parting.
+    # Between two precisions: the ops that add more error than round-off explains, worst first.
+    ranking: list[Comparison] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # What the answer does not cover.
+    is_partial: bool = False  # Some outputs, their parts or their layouts were left out.
+
+    @property
+    def outputs(self) -> Gap:
+        return self.returned.gap
+
+    @property
+    def changes(self) -> list[Comparison]:
+        """Where the runs part, and then each other pair that differs, in order."""
+        found = [self.cause] if self.cause else []
+        found += [c for c in self.forward if c.reason and c is not self.cause]
+        # Other numbers in an output only follow from an earlier change, if there is one.
+        is_news = self.outputs.basis == "nesting" or not found
+        if self.returned.reason and self.returned is not self.cause and is_news:
+            found.append(self.returned)
+        return found + [c for c in self.backward if c.reason]
+
+    @property
+    def parting(self) -> Comparison | None:
+        """None only if no difference was found."""
+        return next(iter(self.changes), None)
+
+
+class Places:
+    """For a comparison that lacks the op of one run: the op that this run has in its place."""
+
+    def __init__(self, a: Run, b: Run, outcome: Outcome) -> None:
+        self._runs = a, b
+        self._following: dict[OpRecord, int] = {}  # The index of the other run's next op.
+        next_a = next_b = 0
+        is_needed = any(c.reason == "op" and not (c.a and c.b) for c in outcome.forward)
+        for p, q in align(a, b) if is_needed else ():
+            next_a, next_b = p.index + 1 if p else next_a, q.index + 1 if q else next_b
+            if p and not q:
+                self._following[p] = next_b
+            elif q and not p:
+                self._following[q] = next_a
+
+    def of(self, comparison: Comparison) -> tuple[OpRecord | None, OpRecord | None]:
+        """An op of each run that has any. For what the runs return, that is the last."""
+        p, q = comparison.a, comparison.b
+        return p or self._stand_in(0, q), q or self._stand_in(1, p)
+
+    def _stand_in(self, side: int, extra: OpRecord | None) -> OpRecord | None:
+        ops = self._runs[side].ops
+        at = self._following.get(extra, len(ops)) if extra else len(ops)
+        return ops[min(at, len(ops) - 1)] if ops else None
+
+
+def other_function(a: OpRecord | None, b: OpRecord | None) -> Comparison:
+    """Of an op that was replaced, inserted or removed."""
+    first, second = (op.name if op else "nothing" for op in (a, b))
+    return Comparison(a, b, "op", f"the first runs {first}, and the second {second}", UNMEASURED)
+
+
+def results_of(run: Run) -> list[ValueRecord]:
+    """What a run is judged by. A block of code may return nothing but its losses."""
+    return run.losses if run.losses and not run.signature else run.outputs

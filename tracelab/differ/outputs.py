@@ -1,0 +1,139 @@
+"""Pairs what two runs return by its place in the result, and says how it differs."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from tracelab.differ.gaps import Gap, size_text, widest
+from tracelab.differ.outcome import Comparison, results_of
+from tracelab.facts.describe import listing, op_text, shape_text, value_text
+from tracelab.records import Run, ValueRecord
+
+_BARE = "output"  # The name of a tensor that is returned in no container.
+
+
+class OutputPair(NamedTuple):
+    """Two outputs in the same place, each with its name."""
+
+    a: ValueRecord
+    b: ValueRecord
+    names: tuple[str, str]
+
+
+def outputs_by_name(run: Run) -> dict[str, ValueRecord]:
+    results = results_of(run)
+    if results is run.outputs and len(set(run.output_names)) == len(results):
+        return dict(zip(run.output_names, results, strict=False))
+    return {_BARE + f"[{at}]" * (len(results) > 1): value for at, value in enumerate(results)}
+
+
+def pair_by_name(a: Run, b: Run) -> list[OutputPair]:
+    seconds = outputs_by_name(b)
+    firsts = outputs_by_name(a).items()
+    return [OutputPair(x, seconds[name], (name, name)) for name, x in firsts if name in seconds]
+
+
+def pair_across_containers(
+    a: Run, b: Run, is_partial: bool, distance: Callable[[ValueRecord, ValueRecord], Any]
+) -> tuple[list[OutputPair], bool]:
+    """The pairs of two implementations, and whether to excuse the outputs that are left over.
+
+    Two runs that both name their outputs, or both number them, must do so alike. A lone tensor
+    may stand for the nearest one in a record of named fields, as a port's logits do for those in
+    a library's result. If only a part is compared, it may stand for one in any container.
+    """
+    firsts, seconds = outputs_by_name(a), outputs_by_name(b)
+
+    def pair(p: str, q: str) -> OutputPair:
+        return OutputPair(firsts[p], seconds[q], (p, q))
+
+    lone, other = sorted((firsts, seconds), key=lambda each: (len(each), _has_keys(each)))
+    if len(lone) == 1 and not _has_keys(lone):
+        if is_partial or _has_keys(other) or (len(other) == 1 and _BARE in (*lone, *other)):
+            pairs = [pair(p, q) for p in firsts for q in seconds]
+            return [min(pairs, key=lambda each: distance(each.a, each.b))], True
+    if _has_keys(firsts) != _has_keys(seconds) and len(firsts) == len(seconds):
+        # The keys of a mapping have no order, so the sizes count first.
+        is_mapping = any(name.startswith(f'{_BARE}["') for name in (*firsts, *seconds))
+        ordered = (_by_size(each) if is_mapping else list(each) for each in (firsts, seconds))
+        return list(map(pair, *ordered)), False
+    places = {_as_key(name): name for name in seconds}
+    return [pair(p, places[_as_key(p)]) for p in firsts if _as_key(p) in places], is_partial
+
+
+def left_over(a: Run, b: Run, pairs: list[OutputPair]) -> tuple[list[str], list[str]]:
+    """For each run, the names of the outputs that are in no pair."""
+    first, second = ({pair.names[side] for pair in pairs} for side in (0, 1))
+    return (
+        [name for name in outputs_by_name(a) if name not in first],
+        [name for name in outputs_by_name(b) if name not in second],
+    )
+
+
+def compare_nesting(a: Run, b: Run, pairs: list[OutputPair]) -> Comparison | None:
+    """None if every output is in a pair."""
+    firsts, seconds = left_over(a, b, pairs)
+    if not firsts and not seconds:
+        return None
+    message = f"the first {_ending(a, firsts)}, and the second {_ending(b, seconds)}"
+    if pairs and not (firsts and seconds):
+        message = f"only the {'first' if firsts else 'second'} returns {listing(firsts + seconds)}"
+    p = a.producer(outputs_by_name(a)[firsts[-1]]) if firsts else None
+    q = b.producer(outputs_by_name(b)[seconds[-1]]) if seconds else None
+    return Comparison(p, q, "output", message, Gap(True, None, "nesting"))
+
+
+def compare_outputs(a: Run, b: Run, gaps: dict[OutputPair, Gap]) -> Comparison:
+    """Of the pair that differs most. It has a reason whenever any pair differs."""
+    gap = widest(list(gaps.values()))
+    if not gap.differs:
+        return Comparison(None, None, None, "", gap)
+    pair = next(pair for pair in gaps if gaps[pair] is gap)
+    ops, name = (a.producer(pair.a), b.producer(pair.b)), pair.names[0]
+    if gap.error is None:
+        shapes = f"{shape_text(pair.a.shape)} against {shape_text(pair.b.shape)}"
+        return Comparison(*ops, "shape", f"{name} has the shape {shapes}", gap)
+    return Comparison(*ops, "value", f"{name} differs, {size_text(gap)}", gap)
+
+
+def other_value(a: Run, b: Run, pair: OutputPair, gap: Gap) -> Comparison:
+    """Of two runs that compute the same values, and return another of them."""
+    first, second = contrast(a, pair.a, b, pair.b)
+    place = "" if pair.names[0] == _BARE else f"as {pair.names[0]}, "
+    message = f"{place}the first returns {first}, and the second {second}"
+    return Comparison(a.producer(pair.a), b.producer(pair.b), "output", message, gap)
+
+
+def contrast(a: Run, x: ValueRecord, b: Run, y: ValueRecord) -> tuple[str, str]:
+    """Names for two values, with as much detail as it takes to tell them apart."""
+    first, second = value_text(a, x), value_text(b, y)
+    p, q = a.producer(x), b.producer(y)
+    if first != second or not (p and q):
+        return first, second
+    first, second = f"the output of {op_text(a, p)}", f"the output of {op_text(b, q)}"
+    if first != second:
+        return first, second
+    return f"{first} at op {p.index}", f"{second} at op {q.index}"
+
+
+def _has_keys(outputs: dict[str, ValueRecord]) -> bool:
+    return any(not re.fullmatch(rf"{_BARE}(\[\d+\])*", name) for name in outputs)
+
+
+def _as_key(name: str) -> str:
+    """`output.logits` and `output["logits"]` are the same place."""
+    return re.sub(r'\["(\w+)"\]', r".\1", name)
+
+
+def _by_size(outputs: dict[str, ValueRecord]) -> list[str]:
+    return sorted(outputs, key=lambda name: outputs[name].numel)
+
+
+def _ending(run: Run, names: list[str]) -> str:
+    if names:
+        return f"returns {listing(names)}"
+    if run.truncated:
+        return "was not recorded to its end"
+    return f"raises {run.failures[0].type}" if run.failures else "returns no tensor"

@@ -1,0 +1,322 @@
+"""Compares two runs of much the same code, op by op."""
+
+from __future__ import annotations
+
+from itertools import starmap, takewhile, zip_longest
+
+from tracelab.differ.alignment import Pair, align, is_one_op, settings_text
+from tracelab.differ.gaps import (
+    OVERWRITTEN,
+    UNMEASURED,
+    Gap,
+    is_overwritten,
+    measure,
+    size_text,
+    widest,
+)
+from tracelab.differ.outcome import Comparison, Outcome, other_function
+from tracelab.differ.outputs import (
+    OutputPair,
+    compare_nesting,
+    compare_outputs,
+    contrast,
+    other_value,
+    pair_by_name,
+)
+from tracelab.differ.ranking import mixed_epsilon, rank
+from tracelab.facts.dataflow import is_op
+from tracelab.facts.describe import dtype_text, is_float, role_and_name, shape_text
+from tracelab.ops import Tag, has_tag
+from tracelab.records import OpRecord, Run, ValueRecord
+
+_MOST_COMPARED = 16  # Of the values that only one run makes, the newest ones.
+_LEAVES = ("input", "parameter", "buffer")
+_ONLY_STATISTICS = (
+    "Some tensors were not kept, so only their statistics were compared. Those miss a change of "
+    "order, so this answer may be wrong. For a true one, trace both runs with keep='all'."
+)
+_LARGE_ERROR = 0.1
+_WITHIN_TOLERANCE = "The outputs are small against the tolerance. To compare them, give atol=0."
+_LITTLE_IN_COMMON = (
+    'The runs have few ops in common. To pair them by their numbers, use match="values".'
+)
+
+
+def compare_structure(a: Run, b: Run, rtol: float | None, atol: float | None) -> Outcome:
+    comparer = _Comparer(a, b, align(a, b), rtol, atol)
+    outcome = comparer.compare_forward()
+    forward = outcome.forward
+    paired = [each for each in forward if is_one_op(each.a, each.b)]
+    backward = (comparer.compare_gradients(c.a, c.b) for c in reversed(paired) if c.a and c.b)
+    outcome.backward = list(filter(None, backward))
+    if parting := outcome.parting:
+        before = takewhile(lambda c: (c.a, c.b) != (parting.a, parting.b), forward)
+        agreeing = [c for c in before if c.gap.error is not None and not c.gap.differs]
+        outcome.last_agreement = agreeing[-1] if agreeing else None
+    if any(each.gap.basis == "statistics" for each in [*paired, outcome.returned]):
+        outcome.notes.append(_ONLY_STATISTICS)
+    if not outcome.outputs.differs and (outcome.outputs.error or 0) > _LARGE_ERROR:
+        outcome.notes.append(_WITHIN_TOLERANCE)
+    if len(paired) < min(0.9 * len(forward), len(forward) - 1):
+        outcome.notes.append(_LITTLE_IN_COMMON)
+    return outcome
+
+
+def only_difference(a: Run, b: Run) -> Comparison | None:
+    """The change that makes the outputs differ, if all other code and weights are the same.
+
+    That is one op, or one stretch of ops that a run lacks.
+    """
+    pairs = align(a, b)
+    places = [at for at, pair in enumerate(pairs) if not is_one_op(*pair)]
+    edits = [pairs[at] for at in places]
+    if len(edits) > 1:
+        is_one_sided = not (any(p for p, _ in edits) and any(q for _, q in edits))
+        if not is_one_sided or places[-1] - places[0] >= len(places):
+            return None
+    comparer = _Comparer(a, b, pairs, None, None)
+    changed = [
+        (p, q) for p, q in pairs if p and q and is_one_op(p, q) and comparer.is_changed(p, q)
+    ]
+    if len(changed) + bool(edits) != 1:
+        return None
+    cause = comparer.compare_forward().cause
+    return cause if cause and (cause.a, cause.b) in changed + edits else None
+
+
+def first_difference(a: Run, b: Run, end: int | None) -> Comparison | None:
+    """Between two runs that should be the same op for op, up to the index `end`."""
+    pairs: list[Pair] = list(zip_longest(a.ops[:end], b.ops[:end]))
+    comparer = _Comparer(a, b, pairs, None, None)
+    return next((c for c in starmap(comparer.compare_ops, pairs) if c.reason), None)
+
+
+class _Comparer:
+    """Compares the ops and the outputs of two runs whose ops have been paired."""
+
+    def __init__(
+        self, a: Run, b: Run, pairs: list[Pair], rtol: float | None, atol: float | None
+    ) -> None:
+        self.a, self.b, self._pairs = a, b, pairs
+        self.rtol, self.atol = rtol, atol
+        # Between two precisions every op differs, and only the size of the difference tells.
+        self._epsilon = mixed_epsilon(a, b) if rtol is None and atol is None else None
+        self._garbage = _uninitialised(a) | _uninitialised(b)
+        self._gaps: dict[tuple[ValueRecord, ValueRecord], Gap] = {}
+        self._outputs = pair_by_name(a, b)
+        self._partners = _paired_arguments(a, b)  # For a value of `a`, that of `b`.
+        for p, q in pairs:
+            if p and q and is_one_op(p, q):
+                results = zip(p.outputs, q.outputs, strict=False)
+                self._partners |= {x: y for x, y in results if not x.same_as and not y.same_as}
+        self._paired = {*self._partners, *self._partners.values()}
+        self._unpaired = {op for pair in pairs if not is_one_op(*pair) for op in pair if op}
+
+    def compare_forward(self) -> Outcome:
+        forward = list(starmap(self.compare_ops, self._pairs))
+        paired = [each for each in forward if is_one_op(each.a, each.b)]
+        outcome = Outcome(
+            forward, [], self._compare_outputs(), ranking=rank(self.a, self.b, paired)
+        )
+        # A change that leaves the numbers as they are must not take the blame for other outputs.
+        if outcome.returned.reason:
+            unequal = (c for c in paired if c.reason and (c.gap.differs or c.reason != "dtype"))
+            symptom = (
+                outcome.ranking[0] if self._epsilon and outcome.ranking else next(unequal, None)
+            )
+            culprits = self._unpaired_causes(symptom)
+            outcome.cause = self._confront(forward, culprits) or symptom or outcome.returned
+        return outcome
+
+    def is_changed(self, a: OpRecord, b: OpRecord) -> bool:
+        """Whether an op has other settings, weights or wiring, whatever its activations hold."""
+        return settings_text(self.a, a) != settings_text(self.b, b) or any(
+            self._is_rewired(x, y)
+            or (x.role in _LEAVES and y.role in _LEAVES and self._gap(x, y).differs)
+            for x, y in zip(a.inputs, b.inputs, strict=False)
+        )
+
+    def _compare_outputs(self) -> Comparison:
+        if nesting := compare_nesting(self.a, self.b, self._outputs):
+            return nesting
+        gaps = {pair: self._output_gap(pair) for pair in self._outputs}
+        found = compare_outputs(self.a, self.b, gaps)
+        for pair, gap in gaps.items():
+            if self._is_rewired(pair.a, pair.b) and (gap.differs or gap.basis != "tensors"):
+                return other_value(self.a, self.b, pair, found.gap)
+        return found
+
+    def compare_ops(self, a: OpRecord | None, b: OpRecord | None) -> Comparison:
+        if not (a and b and is_one_op(a, b)):
+            return other_function(a, b)
+        outputs = list(zip(a.outputs, b.outputs, strict=False))
+        gap = widest([self._gap(x, y) for x, y in outputs])
+        if bool(a.error) != bool(b.error):
+            return Comparison(a, b, "op", f"only one of them raised {a.error or b.error}", gap)
+        for x, y in outputs:
+            if tuple(x.shape) != tuple(y.shape):
+                shapes = f"{shape_text(x.shape)} against {shape_text(y.shape)}"
+                return Comparison(a, b, "shape", shapes, gap)
+            if str(x.dtype) != str(y.dtype):
+                dtypes = f"{dtype_text(x.dtype)} against {dtype_text(y.dtype)}"
+                return Comparison(a, b, "dtype", dtypes, gap)
+        # Only the tensors themselves can show that other operands or settings had no effect.
+        if gap.basis == "tensors" and not gap.differs:
+            return Comparison(a, b, None, "", gap)
+        reason, message = self._explain(a, b, gap)
+        return Comparison(
+            a, b, reason, f"{message}, {size_text(gap)}" if gap.differs else message, gap
+        )
+
+    def _explain(self, a: OpRecord, b: OpRecord, gap: Gap) -> tuple[str | None, str]:
+        """The reason and its words, for two ops whose results differ or were not kept."""
+        operands = list(zip(a.inputs, b.inputs, strict=False))
+        if is_op(a, "add", "mul") and len(operands) == 2 and not a.kwargs:
+            if [self._partners.get(x.original) for x in a.inputs[::-1]] == b.inputs:
+                operands = list(zip(a.inputs, b.inputs[::-1], strict=True))
+        for x, y in operands:
+            if self._is_rewired(x, y) and not self._is_same(x, y):
+                first, second = contrast(self.a, x, self.b, y)
+                return "input", f"another operand: the first takes {first}, and the second {second}"
+        leaves = [(x, y) for x, y in operands if x.role in _LEAVES and y.role in _LEAVES]
+        for x, y in leaves if gap.differs else ():
+            if self._gap(x, y).differs:
+                other = f" from {y.name}" if x.name != y.name and x.role != "input" else ""
+                return _kind_of(x), f"the {role_and_name(x)} differs{other}"
+        settings = settings_text(self.a, a), settings_text(self.b, b)
+        if settings[0] != settings[1]:
+            return "value" if gap.differs else "op", "the arguments are ({}) and ({})".format(
+                *settings
+            )
+        if not gap.differs:
+            return None, ""
+        if not any(self._gap(x, y).differs for x, y in operands):
+            if lost := next((v for pair in leaves for v in pair if is_overwritten(v)), None):
+                return _kind_of(
+                    lost
+                ), f"the {role_and_name(lost)} {OVERWRITTEN}, and the results differ"
+        return "value", "the results differ"
+
+    def compare_gradients(self, a: OpRecord, b: OpRecord) -> Comparison | None:
+        leaves = [(x, y) for x, y in zip(a.inputs, b.inputs, strict=False) if x.role in _LEAVES]
+        pass_a, pass_b = self.a.gradients.pass_of_op(a.index), self.b.gradients.pass_of_op(b.index)
+        pairs = [
+            (self.a.grad(x, pass_a), self.b.grad(y, pass_b))
+            for x, y in [*zip(a.outputs, b.outputs, strict=False), *leaves]
+        ]
+        if not (self.a.gradients.kind and self.b.gradients.kind and any(x or y for x, y in pairs)):
+            return None
+        gap = widest([self._gap(x, y) for x, y in pairs if x and y])
+        if any(bool(x) != bool(y) for x, y in pairs):
+            return Comparison(a, b, "gradient", "only one of them has a gradient", gap)
+        message = f"the gradients differ, {size_text(gap)}"
+        return Comparison(a, b, "gradient" if gap.differs else None, message, gap)
+
+    def _confront(self, forward: list[Comparison], culprits: set[OpRecord]) -> Comparison | None:
+        """The first culprit of each run. They are paired anew if harmless ops had shifted them."""
+        first = next((at for at, c in enumerate(forward) if c.a in culprits), None)
+        second = next((at for at, c in enumerate(forward) if c.b in culprits), None)
+        if first is None or second is None:
+            at = second if first is None else first
+            return None if at is None else forward[at]
+        own, other = forward[first], forward[second]
+        results = zip(*(op.outputs if op else () for op in (own.a, other.b)), strict=False)
+        gap = widest([self._gap(x, y) for x, y in results])
+        forward[first] = cause = other_function(own.a, other.b)._replace(gap=gap)
+        if first != second:
+            rest = [other_function(other.a, own.b)] if other.a or own.b else []
+            forward[second : second + 1] = rest
+        return cause
+
+    def _unpaired_causes(self, symptom: Comparison | None) -> set[OpRecord]:
+        """The ops of only one run that change the operands of a pair, or else the outputs."""
+        operands = [([x], [y]) for x, y, _ in self._outputs if not self._is_same(x, y)]
+        if symptom and symptom.a and symptom.b:
+            firsts, seconds = symptom.a.inputs, symptom.b.inputs
+            pairs = [
+                (x, y) for x, y in zip(firsts, seconds, strict=False) if not self._is_same(x, y)
+            ]
+            # A cause that the pair itself shows counts for more than operands that may differ.
+            if symptom.reason == "parameter":
+                pairs = [(x, y) for x, y in pairs if self._gap(x, y).differs]
+            operands = [([x], [y]) for x, y in pairs]
+            operands.append((firsts[len(seconds) :], seconds[len(firsts) :]))
+        found: set[OpRecord] = set()
+        for firsts, seconds in operands:
+            own, other = self._behind(self.a, firsts, set()), self._behind(self.b, seconds, set())
+            shared = {
+                value
+                for x in own[:_MOST_COMPARED]
+                for y in other[:_MOST_COMPARED]
+                if self._is_same(x, y)
+                for value in (x, y)
+            }
+            for run, values in ((self.a, firsts), (self.b, seconds)):
+                for value in self._behind(run, values, shared):
+                    op = self._unpaired_producer(run, value)
+                    if op and not (op.inputs and self._is_same(op.inputs[0], value)):
+                        found.add(op)
+        return found
+
+    def _behind(
+        self, run: Run, values: list[ValueRecord], stops: set[ValueRecord]
+    ) -> list[ValueRecord]:
+        """`values`, and all that feeds them through unpaired ops, newest first. Without `stops`."""
+        found, waiting = set[ValueRecord](), list(values)
+        while waiting:
+            if (value := waiting.pop().original) not in found and value not in stops:
+                found.add(value)
+                if op := self._unpaired_producer(run, value):
+                    waiting += op.inputs
+        return sorted(found, key=lambda value: -value.index)
+
+    def _unpaired_producer(self, run: Run, value: ValueRecord) -> OpRecord | None:
+        op = run.producer(value)
+        return op if op in self._unpaired else None
+
+    def _is_rewired(self, x: ValueRecord, y: ValueRecord) -> bool:
+        """Whether both runs have both values, and each uses another."""
+        x, y = x.original, y.original
+        return x in self._paired and y in self._paired and self._partners[x] is not y
+
+    def _is_same(self, x: ValueRecord, y: ValueRecord) -> bool:
+        """Statistics cannot show that."""
+        gap = self._gap(x, y)
+        return gap.basis == "tensors" and not gap.differs
+
+    def _output_gap(self, pair: OutputPair) -> Gap:
+        gap = self._gap(pair.a, pair.b)
+        if self._epsilon and is_float(pair.a) and gap.error and gap.error < 4 * self._epsilon:
+            return gap._replace(differs=False)
+        return gap
+
+    def _gap(self, x: ValueRecord, y: ValueRecord) -> Gap:
+        if (x, y) not in self._gaps:
+            is_garbage = x.shape == y.shape and (x in self._garbage or y in self._garbage)
+            self._gaps[x, y] = UNMEASURED if is_garbage else measure(x, y, self.rtol, self.atol)
+        return self._gaps[x, y]
+
+
+def _paired_arguments(a: Run, b: Run) -> dict[ValueRecord, ValueRecord]:
+    """The tensors that the two functions were called with, by name if they use the same names."""
+    if not (a.signature and b.signature):
+        return {}
+    seconds = b.signature.values
+    if sorted(a.signature.names) == sorted(b.signature.names):
+        by_name = dict(zip(b.signature.names, seconds, strict=True))
+        seconds = [by_name[name] for name in a.signature.names]
+    return dict(zip(a.signature.values, seconds, strict=False))
+
+
+def _kind_of(leaf: ValueRecord) -> str:
+    return "input" if leaf.role == "input" else "parameter"
+
+
+def _uninitialised(run: Run) -> set[ValueRecord]:
+    """What `torch.empty` makes holds anything, up to the last write to it."""
+    makers = [op for op in run.ops if has_tag(op, Tag.UNINITIALISED)]
+    filled_at = {value.storage: op.index + 1 for op in makers for value in op.outputs}
+    for op in run.ops:
+        for storage in filled_at.keys() & op.writes:
+            filled_at[storage] = max(op.index, filled_at[storage])
+    return {v for v in run.values if (v.producer or 0) < filled_at.get(v.storage, 0)}

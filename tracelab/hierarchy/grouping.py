@@ -1,0 +1,167 @@
+"""Chooses which of the things that ran side by side belong together, and names such groups."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from typing import NamedTuple
+
+from tracelab.hierarchy.nodes import Item, Node
+from tracelab.records import (
+    CallRecord,
+    EventKind,
+    EventRecord,
+    OpRecord,
+    Run,
+    SourceRange,
+    Stack,
+    source_of,
+    sources_of,
+)
+
+_FEW_ITEMS = 12  # A level with no more than these needs no groups.
+_FEWEST_IN_FUNCTION, _FEWEST_LOOSE = 3, 5
+_LONGEST_LOSS = 16  # More ops than these after a module are more of the model.
+
+
+class Group(NamedTuple):
+    """The items[start:stop] of one level."""
+
+    start: int
+    stop: int
+    label: str
+
+
+def losses_among(items: Sequence[Item]) -> Iterator[Group]:
+    """Each run of ops that lies between a module call and a backward pass."""
+    for place, item in enumerate(items):
+        if not isinstance(item, EventRecord) or item.kind != EventKind.BACKWARD:
+            continue
+        stop = place
+        while stop and _is_event(items[stop - 1], EventKind.ZERO_GRAD, EventKind.SCALE):
+            stop -= 1
+        start = stop
+        while start and isinstance(items[start - 1], OpRecord):
+            start -= 1
+        if start and _is_module(items[start - 1]) and 2 <= stop - start <= _LONGEST_LOSS:
+            yield Group(start, stop, "loss")
+
+
+def _is_event(item: Item, *kinds: str) -> bool:
+    return isinstance(item, EventRecord) and item.kind in kinds
+
+
+def details_among(items: Sequence[Item]) -> Iterator[Group]:
+    """Among modules, bare ops are detail: masks, positions and the like.
+
+    The ops of one call of a helper function form a group, and so does any other long run of ops.
+    """
+    if len(items) <= _FEW_ITEMS or not any(map(_is_module, items)):
+        return
+    level = min((_depth(item.stack) for item in items if not isinstance(item, Node)), default=0)
+    place = 0
+    for is_op, members in groupby(items, lambda item: isinstance(item, OpRecord)):
+        stretch = list(members)
+        if is_op:
+            ops = [item for item in stretch if isinstance(item, OpRecord)]
+            for start, stop in _stretches_of(ops, level):
+                yield Group(place + start, place + stop, label_of(ops[start:stop], level))
+        place += len(stretch)
+
+
+def _is_module(item: Item) -> bool:
+    return isinstance(item, CallRecord) or (isinstance(item, Node) and bool(item.calls))
+
+
+def _stretches_of(ops: list[OpRecord], level: int) -> Iterator[tuple[int, int]]:
+    """The start and stop of each group. `level` is the depth of the frame that holds them all."""
+    if len(ops) < _FEWEST_IN_FUNCTION:
+        return
+    loose = place = 0
+    for helper, members in groupby(ops, lambda op: _helper_call(op.stack, level)):
+        stop = place + sum(1 for _ in members)
+        if helper and stop - place >= _FEWEST_IN_FUNCTION:
+            if place - loose >= _FEWEST_LOOSE:
+                yield loose, place
+            yield place, stop
+            loose = stop
+        place = stop
+    if place - loose >= _FEWEST_LOOSE:
+        yield loose, place
+
+
+def _depth(stack: Stack) -> int:
+    depth = 0
+    while stack:
+        depth, stack = depth + 1, stack[2]
+    return depth
+
+
+def _frame_at(stack: Stack, level: int) -> Stack:
+    for _ in range(_depth(stack) - level):
+        stack = stack and stack[2]
+    return stack
+
+
+def _helper_call(stack: Stack, level: int) -> tuple[int, int] | None:
+    """Where the frame at `level` called the function that ran an op. None if it called none."""
+    frame = _frame_at(stack, level)
+    return None if frame is None or frame is stack else (id(frame[0]), frame[1])
+
+
+def label_of(ops: Sequence[OpRecord], level: int | None = None) -> str:
+    """The function that ran some ops. If that is the frame at `level`, its lines too."""
+    sample = [*ops[:: len(ops) // 8 + 1], ops[-1]]
+    frames: tuple[SourceRange, ...] = ()  # For each op, the innermost frame that all of them share.
+    for deeper in zip(*(sources_of(op.stack) for op in sample), strict=False):
+        if len({(frame.file, frame._function) for frame in deeper}) > 1:
+            break
+        frames = deeper
+        if len(set(frames)) > 1:  # Below this frame the ops go separate ways.
+            break
+    if not frames:
+        return f"{ops[0].name} … {ops[-1].name}"
+    function = frames[0]._function.rpartition(".")[2]
+    own = source_of(_frame_at(ops[0].stack, level)) if level else None
+    if level and not (own and own._function == frames[0]._function):
+        return function
+    first, last = min(each.line for each in frames), max(each.end_line for each in frames)
+    lines = f"line {first}" if first == last else f"lines {first}–{last}"
+    return lines if function.startswith("<") else f"{function}, {lines}"
+
+
+def steps_among(run: Run, call: int | None, items: Sequence[Item]) -> list[int]:
+    """The places in `items` where the steps of this level begin, and where the last one ends."""
+    own = [s for s in run.steps if s.events and run.events[s.events.start].call == call]
+    if len(own) < 2:
+        return []
+    cuts: list[int] = []
+    step = 0
+    for place, item in enumerate(items):
+        if isinstance(item, EventRecord):
+            has_begun = step < len(own) and item.index >= own[step].events.start
+            is_past = item.index >= own[-1].events.stop
+        elif isinstance(item, OpRecord) or (isinstance(item, CallRecord) and item.end > item.start):
+            op = item.index if isinstance(item, OpRecord) else item.start
+            has_begun = step < len(own) and op >= own[step].ops.start and bool(own[step].ops)
+            is_past = op >= own[-1].ops.stop
+        else:
+            continue
+        if is_past:
+            return _without_setup(items, [*cuts, place])
+        if has_begun:
+            cuts.append(place)
+            step += 1
+    return _without_setup(items, [*cuts, len(items)])
+
+
+def _without_setup(items: Sequence[Item], cuts: list[int]) -> list[int]:
+    """Building the model and loading its weights are no part of the first step."""
+    if len(cuts) < 3:
+        return []
+    for place in range(cuts[0], cuts[1] - 1):
+        if isinstance(items[place], CallRecord):
+            break
+        if _is_event(items[place], EventKind.CONSTRUCT, EventKind.LOAD):
+            cuts[0] = place + 1
+    return cuts

@@ -1,0 +1,245 @@
+"""Finds where a module was constructed.
+
+That happened before the trace, often before tracelab was imported, so the answer is read
+from the source. Where the source leaves doubt, the answer is None.
+"""
+
+from __future__ import annotations
+
+import ast
+import inspect
+from collections.abc import Iterator
+from functools import cached_property, lru_cache
+from types import CodeType
+from typing import NamedTuple
+
+from tracelab.compat import marimo
+from tracelab.records import SourceRange
+from tracelab.source.ranges import listing_of
+from tracelab.source.texts import Source, ipython_cells, marimo_cells, span_of
+
+_END = 10**9  # A line after every other.
+
+
+class _Found(NamedTuple):
+    source: Source
+    scope: ast.AST  # The function or the file around the expression.
+    node: ast.expr
+
+
+class Origin:
+    """A module's place in its parent, or for a root, the variable that holds it.
+
+    Calling it gives the expression that constructed the module, or None. The search runs once.
+    """
+
+    def __init__(
+        self,
+        cls: type,
+        name: str,
+        parent: Origin | None = None,
+        caller: tuple[CodeType, int] | None = None,
+    ) -> None:
+        self.cls = cls
+        self.name = name
+        self.parent = parent
+        self.caller = caller  # The code and the line that used a root or an unregistered module.
+
+    def __call__(self) -> SourceRange | None:
+        found = self._found
+        if found is None:
+            return None
+        return found.source.range(span_of(found.node), getattr(found.scope, "name", "<module>"))
+
+    @cached_property
+    def _found(self) -> _Found | None:
+        if self.parent is None:
+            return self._variable()
+        return self._attribute(self.parent) or self._item(self.parent)
+
+    def _variable(self) -> _Found | None:
+        if self.caller is None:
+            return None
+        ran, line = self.caller
+        if (match := listing_of(ran).match) is None:
+            return None
+        source, code = match.source, match.code
+        if match.alignment:
+            line = match.alignment.line_at(line) or 0
+        places = [(source, _function(source, code), line)]
+        # The top level's bytecode is gone, so in an edited file nothing shows that its text ran.
+        if code.co_name != "<module>" and not match.alignment:
+            places.append((source, source.tree, _END))
+        if source.document.is_cell:
+            places += [(cell, cell.tree, _END) for cell in ipython_cells() if cell is not source]
+        elif marimo.cell_id(ran.co_filename):
+            # A variable belongs to one marimo cell. If two assign it, one was deleted.
+            cells = [cell for cell in marimo_cells() if _assignments(cell.tree, self.name)]
+            places += [(cell, cell.tree, _END) for cell in cells if len(cells) == 1]
+        for where, scope, before in places:
+            for node in reversed(_assignments(scope, self.name)):
+                # `model = model.to(device)` constructs nothing.
+                if node.lineno <= before and ast.unparse(_unchained(node)) != self.name:
+                    return self._resolve(_Found(where, scope, node))
+        return self._only_constructor(source, _function(source, code))
+
+    def _attribute(self, parent: Origin) -> _Found | None:
+        for source, scope in _initialisers(parent.cls):
+            owner = scope.args.args[0].arg if scope.args.args else "self"
+            nodes = _assignments(scope, f"{owner}.{self.name}")
+            if found := self._choose([_Found(source, scope, node) for node in nodes]):
+                return found
+        return None
+
+    def _item(self, parent: Origin) -> _Found | None:
+        """A child of a container: from the arguments, or from the code that filled it."""
+        container = parent._found
+        if container and _callee(container.node) == parent.cls.__name__:
+            assert isinstance(container.node, ast.Call)
+            node = _argument(container.node, self.name)
+            if node and (found := self._resolve(container._replace(node=node))):
+                return found
+        places: list[tuple[Source, ast.AST]] = [container[:2]] if container else []
+        for source, scope in [*_initialisers(parent.cls), *places]:
+            if found := self._only_constructor(source, scope):
+                return found
+        return None
+
+    def _choose(self, candidates: list[_Found]) -> _Found | None:
+        resolved = [found for candidate in candidates if (found := self._resolve(candidate))]
+        exact = [found for found in resolved if _callee(found.node) == self.cls.__name__]
+        return next((group[0] for group in (exact, resolved) if len(group) == 1), None)
+
+    def _resolve(self, found: _Found, depth: int = 0) -> _Found | None:
+        """Follow variables and conditionals to the call that made the module."""
+        node = _unchained(found.node)
+        if isinstance(node, ast.IfExp):
+            return self._choose([found._replace(node=node.body), found._replace(node=node.orelse)])
+        if isinstance(node, ast.Name):
+            earlier = [n for n in _assignments(found.scope, node.id) if n.lineno < node.lineno]
+            if earlier and depth < 8:
+                return self._resolve(found._replace(node=earlier[-1]), depth + 1)
+            return None
+        if not isinstance(node, ast.Call | ast.Subscript):
+            return None
+        by_another_class = isinstance(node, ast.Call) and ast.unparse(node.func).startswith("nn.")
+        if by_another_class and not _callee(node).endswith(self.cls.__name__):
+            return None  # The module was replaced after this line ran.
+        return found._replace(node=node)
+
+    def _only_constructor(self, source: Source, scope: ast.AST) -> _Found | None:
+        calls = [n for n in _walk(scope) if isinstance(n, ast.Call)]
+        calls = [n for n in calls if _callee(n) == self.cls.__name__]
+        return _Found(source, scope, calls[0]) if len(calls) == 1 else None
+
+
+@lru_cache(maxsize=256)
+def _walk(scope: ast.AST) -> list[ast.AST]:
+    """The assignments and calls of one scope in source order, without those of inner functions."""
+    found = []
+    waiting = list(ast.iter_child_nodes(scope))[::-1]
+    while waiting:
+        node = waiting.pop()
+        if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+            found += [node] * isinstance(node, ast.Assign | ast.AnnAssign | ast.Call)
+            waiting += list(ast.iter_child_nodes(node))[::-1]
+    return found
+
+
+@lru_cache(maxsize=4096)
+def _assignments(scope: ast.AST, target: str) -> list[ast.expr]:
+    """What a scope assigns to a variable or an attribute, or registers under its name."""
+    found: list[ast.expr] = []
+    for node in _walk(scope):
+        if isinstance(node, ast.Assign | ast.AnnAssign) and node.value:
+            for left in node.targets if isinstance(node, ast.Assign) else [node.target]:
+                pairs = [(left, node.value)]
+                if isinstance(left, ast.Tuple) and isinstance(node.value, ast.Tuple):
+                    pairs = list(zip(left.elts, node.value.elts, strict=False))
+                found += [right for name, right in pairs if ast.unparse(name) == target]
+        match node:
+            case ast.Call(ast.Attribute(ast.Name(owner), method), [ast.Constant(key), module]):
+                if f"{owner}.{key!s}" == target and method in ("add_module", "register_module"):
+                    found.append(module)
+    return found
+
+
+def _argument(call: ast.Call, name: str) -> ast.expr | None:
+    """The argument of a container's constructor that became the child called `name`."""
+    items: list[ast.expr] = call.args
+    while len(items) == 1:
+        match items[0]:
+            case ast.Starred(value):
+                items = [value]
+            case ast.List(elements) | ast.Tuple(elements) if not _is_pair(items[0]):
+                items = elements
+            case ast.Call(args=[inner]) if _callee(items[0]) in ("OrderedDict", "dict", "list"):
+                items = [inner]
+            case ast.Call(keywords=keywords) if _callee(items[0]) in ("OrderedDict", "dict"):
+                return next((keyword.value for keyword in keywords if keyword.arg == name), None)
+            case ast.ListComp(element) | ast.GeneratorExp(element) | ast.DictComp(_, element):
+                return element
+            case ast.Dict(keys, values):
+                named = zip(keys, values, strict=True)
+                return next((v for k, v in named if getattr(k, "value", None) == name), None)
+            case _:
+                break
+    for item in items:
+        if isinstance(item, ast.Tuple) and getattr(item.elts[0], "value", None) == name:
+            return item.elts[-1]
+    if name.isdigit() and int(name) < len(items):
+        upto = items[: int(name) + 1]
+        return None if any(isinstance(item, ast.Starred) for item in upto) else upto[-1]
+    return None
+
+
+def _is_pair(node: ast.expr) -> bool:
+    return (
+        isinstance(node, ast.Tuple) and bool(node.elts) and isinstance(node.elts[0], ast.Constant)
+    )
+
+
+def _callee(node: ast.AST) -> str:
+    function = getattr(node, "func", None)
+    return str(getattr(function, "attr", None) or getattr(function, "id", ""))
+
+
+def _unchained(node: ast.expr) -> ast.expr:
+    """`Net().to(device).eval()` is `Net()`."""
+    fluent = ("to", "eval", "train", "cpu", "cuda", "float", "double", "half", "bfloat16", "apply")
+    while isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
+        if node.func.attr not in (*fluent, "requires_grad_"):
+            break
+        node = node.func.value
+    return node
+
+
+@lru_cache(maxsize=256)
+def _function(source: Source, code: CodeType) -> ast.AST:
+    """The definition of a function, or the whole file for code at the top level."""
+    waiting: list[ast.AST] = [source.tree]
+    while waiting:
+        node = waiting.pop()
+        if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
+            if (
+                min([node.lineno, *(each.lineno for each in node.decorator_list)])
+                == code.co_firstlineno
+            ):
+                return node
+        waiting += [
+            child
+            for child in ast.iter_child_nodes(node)
+            if getattr(child, "end_lineno", 0) >= code.co_firstlineno
+            and getattr(child, "lineno", 0) <= code.co_firstlineno + 50  # Room for decorators.
+        ]
+    return source.tree
+
+
+def _initialisers(cls: type) -> Iterator[tuple[Source, ast.FunctionDef]]:
+    for base in cls.__mro__:
+        function = inspect.unwrap(vars(base).get("__init__", len))
+        if inspect.isfunction(function) and not base.__module__.startswith("torch."):
+            if match := listing_of(function.__code__, function.__globals__).match:
+                scope = _function(match.source, match.code)
+                if isinstance(scope, ast.FunctionDef):
+                    yield match.source, scope

@@ -1,0 +1,228 @@
+"""What the tape holds of a step: its ops, its module calls, and the tensors that came from outside.
+
+An entry is made for every op of every step, so it holds raw facts. What depends on what is worked
+out only when a step fails.
+"""
+
+from __future__ import annotations
+
+import math
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from operator import attrgetter
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
+from weakref import ref
+
+import torch
+from torch import Tensor, nn
+
+from tracelab.capture.observers import Kwargs
+from tracelab.capture.stacks import HIDDEN
+from tracelab.capture.state.parts import Part
+from tracelab.compat.torch_internals import storage_address
+from tracelab.tensors.layouts import version_or_none
+from tracelab.tensors.references import MARK
+from tracelab.watcher.counter import Call
+
+Position = tuple[CodeType, dict[str, Any], int]  # The user's code, its globals, and an offset.
+Writes = Mapping[int | None, Sequence["Entry"]]  # By the address of a storage, oldest first.
+
+
+def position_of(frame: FrameType) -> Position:
+    while frame.f_code.co_filename.startswith(HIDDEN) and frame.f_back:
+        frame = frame.f_back
+    return frame.f_code, frame.f_globals, frame.f_lasti
+
+
+class Place:
+    """A tensor as the result of an entry. It stays valid when the tensor is gone."""
+
+    __slots__ = ("address", "entry", "is_simple", "number", "reference", "serial")
+
+    def __init__(
+        self, tensor: Tensor, entry: Entry | None, number: int | None, serial: int
+    ) -> None:
+        self.reference = ref(tensor, MARK)
+        self.entry = entry
+        self.number = number  # Among the entry's results. None stands for all of them.
+        self.serial = serial  # Writes after this entry are not in the result.
+        # Otherwise an op must ask `Places.of`, since a custom Function may have made the tensor.
+        self.is_simple = entry is None or entry.grad_enabled
+        try:
+            self.address: int | None = storage_address(tensor)
+        except RuntimeError:  # A sparse tensor has no storage.
+            self.address = None
+
+
+class Outside(Place):
+    """A tensor that no entry made, with the numbers that it had when an entry first took it."""
+
+    __slots__ = ("copy", "tensor", "version")
+    tensor: Tensor | None  # None if it is not held, or was overwritten with no copy.
+    version: int
+    copy: Tensor | None  # Made just before a write.
+
+    def is_lost(self) -> bool:
+        if self.tensor is None:
+            return True
+        return self.copy is None and version_or_none(self.tensor) != self.version
+
+
+class Cut(Place):
+    """A custom Function has returned it. So only the user's code can take a gradient through it."""
+
+    __slots__ = ()
+
+
+class Alike(Place):
+    """One of the results of compiled code, which cannot be seen. `likeness` tells which."""
+
+    __slots__ = ("likeness",)
+    likeness: Tensor
+
+
+class Nested(NamedTuple):
+    """An argument with tensors in it that is no list, tuple or dict, such as a named tuple."""
+
+    build: Callable[[list[Tensor]], Any]
+    places: list[Place]
+
+
+@dataclass(eq=False, slots=True)
+class ModuleCall:
+    """A call of a module, around some entries. Of its arguments it has only the tensors."""
+
+    module: nn.Module
+    parent: ModuleCall | None
+    args: list[Any]
+    kwargs: Kwargs
+    position: Position
+    serial: int  # Of the last entry before it.
+    # The serial and the number of each result. A Place would lead back here, and form a cycle.
+    results: Sequence[tuple[int, int | None]] = ()
+
+
+@dataclass(eq=False, slots=True)
+class Entry:
+    """One op. Its arguments have a Place for each tensor."""
+
+    serial: int
+    func: Callable[..., Any]
+    args: list[Any]
+    kwargs: Kwargs | None
+    position: Position | None  # None in one of torch's own layers, where that of the call counts.
+    inside: ModuleCall | None
+    grad_enabled: bool
+    autocast: dict[str, torch.dtype | None] | None  # By type of device.
+    random: list[Part] | None = None  # The generators that it may draw from, as they were before.
+    is_code: bool = False  # To run it again would run code of the user's.
+    # The rest is set only for an entry outside the models.
+    has_graph: bool = False
+    oldest: int = 0  # The lowest serial among all that it depends on.
+
+
+@dataclass(eq=False, slots=True)
+class CodeEntry(Entry):
+    """A call of a watched model or of compiled code, as a whole. It follows its own ops."""
+
+    start: int = 0  # The serial at which it took its arguments.
+    call: Call | None = None
+    returned: list[Place] | None = None  # Set if the tape has its ops.
+
+
+_NOTHING = torch.empty(0)
+
+
+def results_of(entry: Entry) -> Place:
+    return Place(_NOTHING, entry, None, entry.serial)
+
+
+def places_in(obj: Any) -> Iterator[Place]:
+    if isinstance(obj, Place):
+        yield obj
+    elif type(obj) in (list, tuple, Nested, dict, slice):
+        parts: Any = (obj.start, obj.stop, obj.step) if type(obj) is slice else obj
+        for part in parts.values() if type(obj) is dict else parts:
+            yield from places_in(part)
+
+
+def with_tensors(obj: Any, tensor_at: Callable[[Place], Any]) -> Any:
+    """Arguments from the tape, with a tensor for each Place."""
+    kind = type(obj)
+    if isinstance(obj, Place):
+        return tensor_at(obj)
+    if kind is tuple or kind is list:
+        return kind([with_tensors(item, tensor_at) for item in obj])
+    if kind is dict:
+        return {key: with_tensors(item, tensor_at) for key, item in obj.items()}
+    if kind is slice:
+        return slice(*with_tensors((obj.start, obj.stop, obj.step), tensor_at))
+    return obj.build(with_tensors(obj.places, tensor_at)) if kind is Nested else obj
+
+
+class Ancestry:
+    """All that some places depend on: `entries`, oldest first, and the `places` that those take.
+
+    With `opens_calls` a model's call is its ops. Otherwise it is one entry.
+    """
+
+    def __init__(self, ends: Iterable[Place], writes: Writes, opens_calls: bool) -> None:
+        self.opens_calls = opens_calls
+        self.places: list[Place] = []
+        found: set[Entry | ModuleCall] = set()
+        waiting: list[tuple[Place, float]] = [(end, math.inf) for end in ends]
+        while waiting:
+            place, read_at = waiting.pop()
+            self.places.append(place)
+            for entry in (place.entry, *_last_write(place, read_at, writes)):
+                if entry is None or entry in found:
+                    continue
+                found.add(entry)
+                if not isinstance(entry, CodeEntry):
+                    taken, at = [entry.args, entry.kwargs], entry.serial
+                elif opens_calls and entry.returned is not None:
+                    taken, at = [entry.returned], entry.serial
+                else:
+                    taken, at = [entry.args, entry.kwargs], entry.start
+                waiting += ((each, at) for each in places_in(taken))
+                call = entry.inside
+                while call and call not in found:
+                    found.add(call)
+                    waiting += (
+                        (each, call.serial + 1) for each in places_in([call.args, call.kwargs])
+                    )
+                    call = call.parent
+        self.entries = sorted((e for e in found if isinstance(e, Entry)), key=_serial_of)
+
+    @property
+    def outsides(self) -> list[Outside]:
+        return [each for each in dict.fromkeys(self.places) if isinstance(each, Outside)]
+
+
+_serial_of = attrgetter("serial")
+
+
+def _last_write(place: Place, read_at: float, writes: Writes) -> Sequence[Entry]:
+    """The tensor was alive from its birth to the read, so no other storage had its address then.
+
+    That write has read the storage itself, and so leads to those before it.
+    """
+    all_writes = writes.get(place.address, ())
+    count = bisect_right(all_writes, read_at - 1, key=_serial_of)
+    return [each for each in all_writes[max(count - 1, 0) : count] if each.serial > place.serial]
+
+
+def calls_behind(ends: Iterable[Place], writes: Writes) -> list[Call]:
+    """The calls of watched models that a gradient from these places reaches, oldest first."""
+    found: set[Entry] = set()
+    waiting: list[tuple[Place, float]] = [(end, math.inf) for end in ends]
+    while waiting:
+        place, read_at = waiting.pop()
+        for entry in (place.entry, *_last_write(place, read_at, writes)):
+            if entry and entry.has_graph and entry not in found:
+                found.add(entry)
+                waiting += ((each, entry.serial) for each in places_in([entry.args, entry.kwargs]))
+    calls = (entry.call for entry in found if isinstance(entry, CodeEntry) and entry.call)
+    return sorted(calls, key=_serial_of)

@@ -1,0 +1,222 @@
+"""Makes a trace of a step that has gone wrong, and leaves the training as it was.
+
+While the training goes on, only recorded ops run again, and none of the user's code. Ops cannot
+show all: compiled code, a kernel of the user's own, the backward of a custom Function. Then the
+weights are copied, and the code itself runs when the training has ended or the user asks.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tracelab.capture.integrations.wrappers import is_sharded
+from tracelab.capture.session import Session
+from tracelab.capture.stacks import user_frames
+from tracelab.capture.state.guard import Guard
+from tracelab.capture.state.keeper import Changes, State
+from tracelab.capture.tracebacks import failure_in
+from tracelab.capture.undo import Undo
+from tracelab.compat import hooks
+from tracelab.compat import torch_internals as internals
+from tracelab.compat.python import locals_of
+from tracelab.config import settings
+from tracelab.ops import Tag, describe
+from tracelab.ops.catalogue import entry_of
+from tracelab.records import Run
+from tracelab.tensors.layouts import is_plain
+from tracelab.tensors.snapshots import non_finite
+from tracelab.watcher.entries import Ancestry, CodeEntry, Cut, Entry, Place, Writes
+from tracelab.watcher.playback import Playback
+
+_WAITING = (
+    "The recorded ops do not show where it began. So your code will run this step once more, "
+    "when the watch has ended or you read `failure`."
+)
+_NOT_REPEATED = "Run again, the step gave another loss: it depends on something that was not kept."
+_WAS_FINITE = "Run again, the step was finite: it depends on something that was not kept."
+# Where the graph is cut, or only a part of the step is played, these would be said of the playback.
+_ABOUT_THE_WHOLE = frozenset({"gradient-cut", "unused", "constant-term", "dropped-result", "dead"})
+
+
+class FailedStep:
+    """`session` has the step's trace. If there is none, `why` says so to the user.
+
+    While `is_waiting`, `run_code` can still make one.
+    """
+
+    def __init__(
+        self,
+        title: str,
+        models: Mapping[str, nn.Module],
+        ends: Sequence[Place],
+        writes: Writes,
+        losses: Sequence[Tensor],
+        error: BaseException | None,
+    ) -> None:
+        """`losses` are the tensors at `ends`, if known. `error` is what the step raised."""
+        self.session: Session | None = None
+        self.why = "It could not run again."
+        self._calls: Ancestry | None = None
+        self._title, self._models, self._ends, self._error = title, models, ends, error
+        self._losses = [loss.detach() for loss in losses]
+        self._start: Changes | None = None
+        self._copies: list[tuple[Tensor, Tensor]] = []  # A tensor, and its numbers on the host.
+        if any(is_sharded(m) for model in models.values() for m in model.modules()):
+            self.why = "One rank cannot run a step of a sharded model alone."
+            return
+        if not ends:
+            return
+        ops = Ancestry(ends, writes, opens_calls=True)
+        is_cut = any(isinstance(place, Cut) for place in ops.places)
+        if _is_whole(ops) and all(map(_is_harmless, ops.entries)):
+            if not is_cut or error or not all(loss.isfinite().all() for loss in self._losses):
+                if self._trace(ops, wants_probe=not is_cut):
+                    return
+        self._wait(Ancestry(ends, writes, opens_calls=False))
+
+    @property
+    def is_waiting(self) -> bool:
+        return self._calls is not None
+
+    def run_code(self) -> None:
+        """Call the models as they were called, with the weights and the state that they had."""
+        calls, self._calls, self.why = self._calls, None, _NOT_REPEATED
+        if calls:
+            self._trace(calls, wants_probe=True)
+        self._start, self._copies, self._ends = None, [], ()
+
+    @internals.unobserved
+    def _wait(self, calls: Ancestry) -> None:
+        if not _is_whole(calls):
+            self.why = "A tensor that the step read was not kept, or has been overwritten since."
+            return
+        if not any(entry.is_code or not _is_harmless(entry) for entry in calls.entries):
+            return
+        if self._error is None:  # Otherwise the run has ended, and nothing will change any more.
+            held: list[Any] = [
+                t for m in self._models.values() for t in (*m.parameters(), *m.buffers())
+            ]
+            held += [each.tensor for each in calls.outsides if each.copy is None]
+            if not self._copy(list({id(tensor): tensor for tensor in held}.values())):
+                self.why = "Its weights are too large to keep until your code can run it again."
+                return
+            self._start = Changes(_roots_of(calls.entries, self._models))
+        self._calls, self.why = calls, _WAITING
+
+    def _copy(self, tensors: list[Any]) -> bool:
+        """Those that are trained come first. A large frozen one is most likely to stay as it is."""
+        room = 4 * settings.memory_budget
+        for tensor in sorted(tensors, key=lambda t: (not t.requires_grad, t.numel())):
+            if is_plain(tensor.detach()) and not tensor.is_inference() and tensor.nbytes <= room:
+                room -= tensor.nbytes
+                self._copies.append((tensor, tensor.detach().to("cpu", copy=True)))
+            elif tensor.requires_grad:
+                self._copies = []
+                return False
+        return True
+
+    def _trace(self, played: Ancestry, wants_probe: bool) -> bool:
+        """Whether the trace shows what went wrong."""
+        frame, undo = sys._getframe(), Undo()
+        variables = [locals_of(each) for each in islice(user_frames(frame), 3)]
+        run = Run(self._title, ignore=settings.ignore | _ABOUT_THE_WHOLE)
+        session = Session(run, "auto", frame, frame, variables)
+        session.recorder.origins.is_quiet = session.recorder.origins.is_in_background = True
+        with internals.no_torch_function():
+            for name, model in self._models.items():
+                session.recorder.modules.adopt_root(model, None, name)
+        playback = Playback(session.recorder, played.opens_calls)
+        del variables, frame
+
+        def record() -> Any:
+            self._prepare(played, undo)
+            with suppress(Exception), torch.enable_grad():  # The trace holds the error.
+                return session.record(playback.run, (played.entries, self._ends), {}, wants_probe)
+
+        with internals.with_torch_function(), internals.outside_inference_mode():
+            found = internals.without_dispatch_modes(partial(undo.after, record))
+        return self._judge(session, found, is_exact=played.opens_calls)
+
+    @internals.unobserved
+    def _prepare(self, played: Ancestry, undo: Undo) -> None:
+        entries = played.entries
+        tensors = [each.tensor for each in played.outsides if each.tensor is not None]
+        generators = [part.owner for entry in entries for part in entry.random or ()]
+        if played.opens_calls:
+            for table in filter(None, (hooks.tables_of(tensor)[0] for tensor in tensors)):
+                undo.push(table.update, dict(table))  # A hook on a weight is the user's code.
+                table.clear()
+            Guard(State([*generators, *tensors]), is_alone=True).start(undo)
+            return
+        earlier = self._start.objects() if self._start else []
+        roots = [*_roots_of(entries, self._models), *earlier, *(t for t, _ in self._copies)]
+        Guard(State([*generators, *tensors, *roots]), is_alone=True).start(undo)
+        if self._start:
+            self._start.rewind()
+        for tensor, copy in self._copies:
+            tensor.data = copy.to(
+                tensor.device
+            )  # The memory with the present numbers is not touched.
+
+    @internals.unobserved
+    def _judge(self, session: Session, found: Any, is_exact: bool) -> bool:
+        run = session.run
+        if self._error is not None:
+            if not run.failures:
+                session.writer.add_failure(failure_in(self._error))
+            elif run.failures[0].type != type(self._error).__name__:
+                return False
+            self.session = session
+            return True
+        again = found if isinstance(found, list) else [found]
+        pairs = zip(self._losses, again, strict=False)
+        if found is None or not all(_is_like(old, new, is_exact) for old, new in pairs):
+            self.why = _NOT_REPEATED
+            return False
+        self.session = session
+        run.losses = [value for value in run.outputs if value.numel == 1][: len(self._ends)]
+        if non_finite([*run.outputs, *run.gradients.newest.values()]):
+            return True
+        session.writer.note("unseen", _WAS_FINITE)
+        self.why = _WAS_FINITE
+        return False
+
+
+@internals.unobserved
+def _is_whole(played: Ancestry) -> bool:
+    return not any(each.is_lost() for each in played.outsides)
+
+
+def _is_harmless(entry: Entry) -> bool:
+    """Whether it can run in the middle of the training, and leave no mark."""
+    if entry.is_code:
+        return isinstance(entry, CodeEntry) and entry.returned is not None
+    known = entry_of(describe(entry.func).qualified)
+    if Tag.RECURRENT in known.spec.tags and any(
+        type(p.owner) is torch.device for p in entry.random or ()
+    ):
+        # cuDNN keeps a random state of its own for this dropout, and nothing can put that back.
+        return not any(type(each) is float and each for each in entry.args)
+    return True
+
+
+def _roots_of(entries: list[Entry], models: Mapping[str, nn.Module]) -> list[Any]:
+    called = ([entry.func, entry.args, entry.kwargs] for entry in entries if entry.is_code)
+    return [*models.values(), *called, *hooks.global_tables()]
+
+
+def _is_like(old: Tensor, new: Tensor, is_exact: bool) -> bool:
+    """Compiled code draws other random numbers than eager code does, so only its NaN must agree."""
+    if old.shape != new.shape or not is_plain(old):
+        return True
+    if is_exact:
+        return torch.allclose(old, new.detach().to(old), rtol=1e-2, atol=1e-5, equal_nan=True)
+    return bool(old.isfinite().all()) == bool(new.isfinite().all())

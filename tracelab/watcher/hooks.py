@@ -1,0 +1,275 @@
+"""Connects a thread's `Loop` to torch. Nothing is put on the model, so its copies stay clean."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Iterator
+from functools import cache, partial
+from threading import get_ident
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor, is_grad_enabled, nn
+from torch.amp.grad_scaler import GradScaler
+from torch.optim import Optimizer
+
+from tracelab.capture import patches
+from tracelab.capture.integrations import amp
+from tracelab.capture.integrations.exporting import STAND_ASIDE
+from tracelab.capture.integrations.groups import on_collectives
+from tracelab.capture.integrations.swapping import ALLOW_SWAPS
+from tracelab.capture.integrations.wrappers import innermost
+from tracelab.capture.interception import KEEP_FAST_PATHS
+from tracelab.capture.observers import Args, Kwargs
+from tracelab.capture.patches import Item, Patch, Wrap
+from tracelab.capture.state.guard import REFUSE_UPDATES
+from tracelab.capture.training import updates
+from tracelab.capture.undo import Undo
+from tracelab.compat import torch_internals as internals
+from tracelab.compat.tracers import is_torch_tracing
+from tracelab.tensors.nesting import tensors_in
+from tracelab.watcher import compiled
+from tracelab.watcher.follower import Follower
+from tracelab.watcher.loop import Loop
+
+_SEVERAL = (list, tuple, Iterator)
+_loops: dict[int, Loop] = {}  # By thread.
+_stepping: dict[Loop, FrameType] = {}  # The frame of the outermost optimizer's step.
+
+
+def attach(follower: Follower, stop: FrameType | None, undo: Undo) -> Loop:
+    """Tell `follower` of this thread's training, until `undo` runs."""
+    thread = get_ident()
+    loop = _loops.get(thread) or Loop(stop, _ON_TOP)
+    undo.push(_detach, thread, loop, follower)
+    _loops[thread] = loop
+    patches.hold(loop, *_PATCHES)
+    _listen_to_compiler(loop)
+    loop.add(follower)
+    return loop
+
+
+def _detach(thread: int, loop: Loop, follower: Follower) -> None:
+    loop.followers = [other for other in loop.followers if other is not follower]
+    if loop.followers:
+        with loop:
+            loop.settle()
+        return
+    loop.abandon()
+    compiled.forget()
+    for holder in (_CompiledCall, loop, loop.tape):
+        patches.release(holder)
+    _stepping.pop(loop, None)
+    _loops.pop(thread, None)
+
+
+def _call_module(original: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    __tracebackhide__ = True
+    if is_torch_tracing() or (loop := _loops.get(get_ident())) is None or not loop.is_listening:
+        return original(module, *args, **kwargs)
+    if not loop.depth and (
+        loop.is_watched(module)
+        or (internals.uncompiled(module) is not None and loop.is_watched(innermost(module)))
+    ):
+        return loop.call_module(original, module, args, kwargs)
+    if loop.tape.is_on:
+        return loop.tape.call_module(original, module, args, kwargs)
+    return original(module, *args, **kwargs)
+
+
+def _untaped(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A loader runs ops for every sample, and clipping for every weight. Those are not taped."""
+    __tracebackhide__ = True
+    if (loop := _loops.get(get_ident())) is None or not loop.tape.is_on:
+        return original(*args, **kwargs)
+    try:
+        loop.tape.switch(False)
+        return original(*args, **kwargs)
+    finally:
+        loop.tape.switch(not loop.is_broken)
+
+
+def _collective(name: str, original: Any, group: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """One rank alone cannot repeat it, so what arrives counts as data."""
+    __tracebackhide__ = True
+    if (loop := _loops.get(get_ident())) and name != "send":
+        with loop:
+            for tensor in tensors_in(args[:1]):
+                loop.tape.places.spoil(tensor)
+    return original(group, *args, **kwargs)
+
+
+def _stop_in_child() -> None:
+    """A loader's worker is a copy of this process, and must not touch the device."""
+    for loop in _loops.values():
+        loop.is_broken, loop.tape.is_on = True, False
+
+
+if hasattr(os, "register_at_fork"):  # Windows has no fork.
+    os.register_at_fork(after_in_child=_stop_in_child)
+
+
+def _backward(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """`Tensor.backward` and `autograd.backward` take the same things, under other names."""
+    __tracebackhide__ = True
+    loop = _loops.get(get_ident())
+    if loop is None or loop.is_in_pass or not loop.is_listening:
+        return original(*args, **kwargs)
+    given = dict(zip(("tensors", "gradient", "retain_graph", "create_graph"), args, strict=False))
+    given |= kwargs
+    factor = given.get("gradient", given.get("grad_tensors"))
+    is_kept = bool(given.get("retain_graph") or given.get("create_graph"))
+    run = partial(original, *args, **kwargs)
+    return loop.backward(run, tensors_in(given.get("tensors")), factor, is_kept)
+
+
+def _grad(original: Any, /, outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    """A loop that updates by hand may take its gradients from here, and never call `backward`."""
+    __tracebackhide__ = True
+    loop = _loops.get(get_ident())
+    if loop is None or loop.depth or not loop.is_listening or not isinstance(inputs, _SEVERAL):
+        return original(outputs, inputs, *args, **kwargs)
+    inputs = tuple(inputs)  # It may be a generator.
+    gradients = original(outputs, inputs, *args, **kwargs)
+    loop.after_grad(tensors_in(outputs), inputs, tensors_in(gradients))
+    return gradients
+
+
+def _before_step(optimizer: Optimizer, args: Args, kwargs: Kwargs) -> None:
+    if (loop := _loops.get(get_ident())) is None or loop.is_broken or is_torch_tracing():
+        return
+    # An optimizer may hand the work to another, or to its base class. The outer one counts.
+    frame: FrameType | None = sys._getframe(1)
+    while frame and loop in _stepping:
+        if frame is _stepping[loop]:
+            return
+        frame = frame.f_back
+    _stepping[loop] = sys._getframe(1)
+    loop.before_update(optimizer, any(map(callable, [*args[1:], kwargs.get("closure")])))
+
+
+def _after_step(optimizer: Optimizer, args: Args, kwargs: Kwargs) -> None:
+    loop = _loops.get(get_ident())
+    if loop and _stepping.get(loop) is sys._getframe(1):
+        del _stepping[loop]
+        loop.skipped_updates = 0
+        loop.after_update(optimizer)
+
+
+def _scale(original: Any, scaler: GradScaler, /, outputs: Any) -> Any:
+    __tracebackhide__ = True
+    scaled = original(scaler, outputs)
+    if (loop := _loops.get(get_ident())) and isinstance(outputs, Tensor) and scaled is not outputs:
+        loop.unscaled = scaled, outputs
+    return scaled
+
+
+def _scaler_step(original: Any, scaler: Any, /, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    """An update that a GradScaler skips still ends its step."""
+    __tracebackhide__ = True
+    loop = _loops.get(get_ident())
+    if loop is None or loop.is_in_scaler or loop.is_broken or not scaler.is_enabled():
+        return original(scaler, optimizer, *args, **kwargs)
+    loop.is_in_scaler = True
+    loop.skipped_updates += 1
+    try:
+        result = original(scaler, optimizer, *args, **kwargs)
+        if loop.skipped_updates:
+            loop.before_update(optimizer, has_closure=False)
+            loop.after_update(optimizer)
+    finally:
+        loop.is_in_scaler = False
+    with loop:
+        loop.settle()
+    return result
+
+
+def _compile(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """The first call loads the compiler."""
+    __tracebackhide__ = True
+    result = original(*args, **kwargs)
+    if loop := _loops.get(get_ident()):
+        _listen_to_compiler(loop)
+    return result
+
+
+def _listen_to_compiler(loop: Loop) -> None:
+    if internals.is_compiler_loaded() and get_ident() not in compiled.observers:
+        call = _CompiledCall(loop)
+        compiled.observers[get_ident()] = compiled.Observer(call.begin, call.end)
+        patches.hold(loop.tape, *compiled.patches())  # These stay when the loop's are lifted.
+
+
+class _CompiledCall:
+    """Takes every patch and mode away while compiled code runs, except one for `backward`."""
+
+    def __init__(self, loop: Loop) -> None:
+        self._loop = loop
+        self._undo = Undo()
+
+    def begin(self, function: Callable[..., Any], args: Args, kwargs: Kwargs) -> None:
+        loop, undo = self._loop, self._undo
+        with loop:
+            is_outermost = not loop.depth and loop.is_listening
+            is_taping = loop.tape.is_on
+            if is_outermost and is_grad_enabled() and not loop.closure_passes:
+                with internals.no_torch_function():
+                    is_model = not any(t.requires_grad for t in tensors_in([args, kwargs]))
+                call = loop.begin_call(function, True) if is_model else None
+                loop.tape.begin_compiled(function, args, kwargs, call)
+                undo.push(self._end_outermost)
+            elif is_taping:
+                undo.push(loop.tape.switch, True)
+            loop.tape.switch(False)
+            holders: list[object] = [loop]
+            if sampler := loop.sampler:
+                undo.push(sampler.pause_for_compiled(tensors_in([args, kwargs])))
+                holders += [sampler.recorder, sampler]
+            undo.push(setattr, loop, "depth", loop.depth)
+            loop.depth += 1
+            undo.push(patches.lift(*holders))
+            undo.push(patches.release, _CompiledCall)
+            patches.hold(_CompiledCall, _backward_in_compiled_code())
+
+    def end(self) -> None:
+        with self._loop:
+            self._undo.run()
+
+    def _end_outermost(self) -> None:
+        """The function may have held the update."""
+        self._loop.tape.running = None
+        for follower in self._loop.followers:
+            follower.look_for_update_by_hand()
+        self._loop.end_call(is_taping=True)
+
+
+@cache
+def _backward_in_compiled_code() -> Patch:
+    return Wrap(Tensor, "backward", torch.compiler.disable(_backward))
+
+
+_ON_TOP = (Wrap(nn.Module, "__call__", _call_module),)
+# A sampler or a guard begins and ends inside these hooks. So their own hooks are held all the time,
+# between the loop's: torch's table of hooks must not change while torch walks it.
+_PATCHES = (
+    Item(internals.OPTIMIZER_PRE_HOOKS, _before_step),
+    REFUSE_UPDATES,
+    *updates.PATCHES,
+    Item(internals.OPTIMIZER_POST_HOOKS, _after_step),
+    *amp.PATCHES,
+    Wrap(GradScaler, "scale", _scale),
+    Wrap(GradScaler, "step", _scaler_step),
+    Wrap(nn.Module, "__call__", _call_module),
+    Wrap(internals.DataLoaderIterator, "__next__", _untaped),
+    Wrap(internals.body_cell(nn.utils.clip_grad_norm_), "cell_contents", _untaped),
+    Wrap(Tensor, "backward", _backward),
+    Wrap(torch.autograd, "backward", _backward),
+    Wrap(torch.autograd, "grad", _grad),
+    Wrap(torch, "compile", _compile),
+    *on_collectives(_collective),
+    KEEP_FAST_PATHS,
+    STAND_ASIDE,
+    ALLOW_SWAPS,
+)

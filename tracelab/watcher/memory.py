@@ -1,0 +1,70 @@
+"""Signs that memory grows with each step."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import psutil
+import torch
+
+from tracelab.compat import torch_internals as internals
+from tracelab.compat.allocator import process_size
+from tracelab.records import KeptGraphs
+from tracelab.source.ranges import LiveCode
+from tracelab.tensors.references import TensorReference, reference_to
+from tracelab.watcher.entries import Position
+from tracelab.watcher.tape import Tape
+
+_MOST_SURVIVORS = 1_000
+
+
+def memory_in_use(devices: Iterable[torch.device]) -> int | None:
+    """The bytes of this process, and of its tensors on these devices. None if neither is known."""
+    counts = [_resident_bytes()]
+    for device in devices:
+        backend = torch.get_device_module(device)
+        if hasattr(backend, "memory_allocated"):
+            counts.append(backend.memory_allocated(device))
+    return sum(filter(None, counts)) or None
+
+
+def _resident_bytes() -> int:
+    size = process_size()
+    return size.resident if size else int(psutil.Process().memory_info().rss)
+
+
+class _Survivor(NamedTuple):
+    tensor: TensorReference
+    step: int
+    position: Position
+
+
+class Survivors:
+    """The results with a graph that outlive their step, as in `losses.append(loss)`."""
+
+    def __init__(self) -> None:
+        self._alive: list[_Survivor] = []
+
+    def add(self, tape: Tape, step: int) -> None:
+        if len(self._alive) % 16 == 0 or len(self._alive) >= _MOST_SURVIVORS:
+            self._alive = [each for each in self._alive if each.tensor() is not None]
+        if len(self._alive) < _MOST_SURVIVORS:
+            results = tape.live_results()[-8:]
+            self._alive += [
+                _Survivor(reference_to(tensor), step, position) for tensor, position in results
+            ]
+
+    @internals.unobserved
+    def kept_graphs(self) -> KeptGraphs | None:
+        self._alive = [
+            each
+            for each in self._alive
+            if (tensor := each.tensor()) is not None and tensor.requires_grad
+        ]
+        if not self._alive:
+            return None
+        first = self._alive[0]
+        code, namespace, offset = first.position
+        source = LiveCode(code, namespace).locate(offset)
+        return KeptGraphs(len({each.step for each in self._alive}), first.step, source)

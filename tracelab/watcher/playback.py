@@ -1,0 +1,172 @@
+"""Runs entries of the tape again, inside a recording."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tracelab.capture.calls import OpenCall
+from tracelab.capture.conditions import GRAD, ambient_modes
+from tracelab.capture.observers import Args, Kwargs
+from tracelab.capture.recorder import Recorder
+from tracelab.compat.torch_internals import no_torch_function
+from tracelab.ops import Kind, Tag, describe
+from tracelab.ops.catalogue import entry_of
+from tracelab.records import Stack
+from tracelab.source.ranges import LiveCode
+from tracelab.tensors.nesting import result_tensors, tensors_in
+from tracelab.watcher.entries import (
+    Alike,
+    CodeEntry,
+    Cut,
+    Entry,
+    ModuleCall,
+    Outside,
+    Place,
+    Position,
+    with_tensors,
+)
+
+
+class _ReachedBackward(BaseException):
+    """Ends a call that holds a whole step. No handler of the user's may catch it."""
+
+
+def _stop_at_backward(recorder: Any, info: Any, func: Any, args: Args, kwargs: Kwargs) -> None:
+    raise _ReachedBackward(tensors_in(args[0]))
+
+
+class Playback:
+    """With `opens_calls` a model's call is played as its ops. Otherwise the model itself is called.
+
+    The recorder is told of each module call around the ops, so the trace looks like any other.
+    """
+
+    def __init__(self, recorder: Recorder, opens_calls: bool) -> None:
+        self._recorder, self._opens_calls = recorder, opens_calls
+        self._results: dict[int, list[Tensor]] = {}  # By serial.
+        self._stand_ins: dict[object, Tensor] = {}
+        self._open: list[tuple[ModuleCall, OpenCall | None]] = []
+        recorder.handlers[Kind.BACKWARD] = _stop_at_backward
+
+    def run(self, entries: list[Entry], ends: Sequence[Place]) -> Any:
+        """Returns the tensors at `ends`."""
+        self._frame = sys._getframe()
+        try:
+            for entry in entries:
+                self._go_into(entry.inside)
+                self._results[entry.serial] = self._play(entry)
+            self._go_into(None)
+            found = [tensor for end in ends for tensor in self._candidates(end)]
+        except _ReachedBackward as reached:
+            found = reached.args[0]
+        finally:
+            del self._frame, self._recorder, self._results, self._stand_ins
+        return found[0] if len(found) == 1 else found
+
+    def _play(self, entry: Entry) -> list[Tensor]:
+        if self._opens_calls and isinstance(entry, CodeEntry) and entry.returned is not None:
+            return [self._tensor_at(place) for place in entry.returned]
+        scope = self._recorder.stacks.scopes[-1]
+        around, scope.stack = scope.stack, _stack_at(entry.position, scope.stack)
+        try:
+            args, kwargs = with_tensors((entry.args, entry.kwargs or {}), self._tensor_at)
+            with no_torch_function():
+                for part in entry.random or ():
+                    part.restore()
+            with _modes_of(entry):
+                results = result_tensors(entry.func(*args, **kwargs))
+        finally:
+            scope.stack = around
+        if (
+            not entry.is_code
+            and Tag.UNINITIALISED in entry_of(describe(entry.func).qualified).spec.tags
+        ):
+            # A kernel that no mode sees may have filled it. Garbage must not pass for its NaN.
+            with no_torch_function():
+                results[0].data.zero_()
+        return results
+
+    def _go_into(self, wanted: ModuleCall | None) -> None:
+        """End the calls that are over, and begin those around the next entry."""
+        chain: list[ModuleCall] = []
+        while wanted:
+            chain.insert(0, wanted)
+            wanted = wanted.parent
+        calls = self._recorder.calls
+        while [each for each, _ in self._open] != chain[: len(self._open)]:
+            ended, call = self._open.pop()
+            results = [
+                self._results[s][n or 0] for s, n in ended.results or () if s in self._results
+            ]
+            if call:
+                calls.end(call, results[0] if len(results) == 1 else tuple(results))
+        for each in chain[len(self._open) :]:
+            stack = _stack_at(each.position, self._recorder.stacks.scopes[-1].stack)
+            args, kwargs = with_tensors((each.args, each.kwargs), self._tensor_at)
+            self._open.append((each, calls.begin(each.module, self._frame, stack, args, kwargs)))
+
+    def _tensor_at(self, place: Place) -> Tensor:
+        tensor = self._candidates(place)[0]
+        if isinstance(place, Cut) and place not in self._stand_ins:
+            self._stand_ins[place] = tensor.detach().requires_grad_()
+        return self._stand_ins[place] if isinstance(place, Cut) else tensor
+
+    def _candidates(self, place: Place) -> list[Tensor]:
+        if isinstance(place, Outside):
+            return [self._from_outside(place)]
+        assert place.entry is not None
+        results = self._results[place.entry.serial]
+        if not isinstance(place, Alike):
+            return results if place.number is None else [results[place.number]]
+        with no_torch_function():
+            wanted = place.likeness
+            alike = [t for t in results if (t.shape, t.dtype) == (wanted.shape, wanted.dtype)]
+            nearest = min(alike, key=partial(_distance, wanted), default=None)
+            return [wanted.detach().requires_grad_() if nearest is None else nearest]
+
+    def _from_outside(self, outside: Outside) -> Tensor:
+        """One that the step wrote to is played on a copy, which goes by the same name."""
+        tensor = outside.tensor
+        assert tensor is not None
+        if outside.copy is not None and outside not in self._stand_ins:
+            with no_torch_function():
+                copy = outside.copy.clone().requires_grad_(tensor.requires_grad)
+                copy = (
+                    nn.Parameter(copy, copy.requires_grad)
+                    if isinstance(tensor, nn.Parameter)
+                    else copy
+                )
+            self._stand_ins[outside], owners = copy, self._recorder.modules.owners
+            if id(tensor) in owners:
+                owners[id(copy)] = owners[id(tensor)]._replace(tensor=copy)
+        return self._stand_ins.get(outside, tensor)
+
+
+def _stack_at(position: Position | None, around: Stack) -> Stack:
+    """An op in one of torch's own layers has the position of the layer's call."""
+    if position is None:
+        return around
+    code, namespace, offset = position
+    if around and getattr(around[0], "code", None) is code and around[1] == offset:
+        return around
+    return LiveCode(code, namespace), offset, around
+
+
+def _modes_of(entry: Entry) -> ExitStack:
+    stack, autocast = ExitStack(), entry.autocast or {}
+    stack.enter_context(torch.set_grad_enabled(entry.grad_enabled))
+    for kind in filter(torch.amp.is_autocast_available, {*ambient_modes(), *autocast} - {GRAD}):
+        dtype = autocast.get(kind)
+        stack.enter_context(torch.autocast(kind, dtype, bool(dtype), cache_enabled=False))
+    return stack
+
+
+def _distance(first: Tensor, second: Tensor) -> float:
+    return float((first.nan_to_num(0, 0, 0) - second.detach().nan_to_num(0, 0, 0)).abs().sum())

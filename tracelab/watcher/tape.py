@@ -1,0 +1,353 @@
+"""Remembers the ops of a training step cheaply, so that they can run again if the step goes wrong.
+
+The tape keeps no activation. It keeps what each op was given, with a `Place` for each tensor.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from collections.abc import Callable, Sequence
+from sys import _getframe
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, is_grad_enabled, nn
+
+from tracelab.capture.observers import Args, Kwargs
+from tracelab.capture.operations import autocast_state
+from tracelab.capture.recorder import OwnMode, is_traced_by_user, recorders
+from tracelab.capture.stacks import HIDDEN
+from tracelab.capture.state.keeper import random_state
+from tracelab.compat import torch_internals as internals
+from tracelab.compat.torch_internals import any_autocast, in_transform, no_torch_function
+from tracelab.compat.tracers import is_torch_tracing
+from tracelab.ops import Kind, OpInfo, Tag, describe
+from tracelab.ops.catalogue import entry_of
+from tracelab.ops.effects import written_by
+from tracelab.tensors.layouts import address_of
+from tracelab.tensors.leaves import detached, is_leaf
+from tracelab.tensors.nesting import result_tensors, tensors_in
+from tracelab.watcher.counter import Call
+from tracelab.watcher.entries import (
+    CodeEntry,
+    Entry,
+    ModuleCall,
+    Place,
+    Position,
+    places_in,
+    position_of,
+)
+from tracelab.watcher.places import LITERALS, PLAIN, Oddities, Places
+
+_SMALL_BYTES = 2**20
+_MOST_EXAMINED = 16
+
+
+class Raised(NamedTuple):
+    """It does not hold the exception, whose frames may hold all that filled a device."""
+
+    entry: Entry
+    error: tuple[int, type]
+
+    def is_behind(self, error: BaseException) -> bool:
+        return any(
+            self.error == (id(e), type(e)) for e in (error, error.__cause__, error.__context__)
+        )
+
+
+class _Plan(NamedTuple):
+    """How the tape treats the calls of one function."""
+
+    info: OpInfo
+    is_plain: bool  # It only computes. The others below are then all false.
+    may_draw: bool
+    is_code: bool  # To run it again would run code of the user's, or wait for other ranks.
+    takes_data: bool  # Its result is data from outside, unless it is given a result of the tape's.
+    is_read: bool = False  # It hands numbers to Python.
+
+
+def _plan_for(func: Any) -> _Plan | None:
+    """None for a call that makes no tensor, such as `x.shape`."""
+    info, plan = describe(func), None
+    if info.kind in (Kind.COMPUTE, Kind.OPEN, Kind.GRAD, Kind.FLAG, Kind.IMPORT):
+        spec, name = entry_of(info.qualified).spec, info.qualified
+        drawing = (Tag.RANDOM, Tag.DROPOUT, Tag.ATTENTION, Tag.RECURRENT)
+        traits = (
+            not spec.name or spec.kind is Kind.OPEN or not spec.tags.isdisjoint(drawing),
+            not name.startswith(("torch.", "aten.")) or "distributed" in name,
+            info.kind in (Kind.FLAG, Kind.IMPORT) or info.name == "tensor",
+        )
+        plan = _Plan(info, not info.written and not any(traits), *traits)
+    elif info.kind in (Kind.EXTRACT, Kind.EXPORT):
+        plan = _Plan(info, False, False, False, False, is_read=True)
+    if "<" not in getattr(func, "__qualname__", ""):  # Closures would pile up.
+        _plans[func] = plan
+    return plan
+
+
+_plans: dict[Any, _Plan | None] = {}
+
+
+class Tape(OwnMode):
+    """As a mode it adds an entry for each op. The loop tells it of the calls of modules."""
+
+    def __init__(self, on_fault: Callable[[Exception], None]) -> None:
+        self.is_on = False
+        self.places = Places()
+        self.devices: set[torch.device] = set()  # The accelerators that the models are on.
+        self.running: CodeEntry | None = None  # A call of a model that has not returned.
+        self.raised: Raised | None = None
+        self.newest: Entry | None = None  # The newest outside the models that made a graph.
+        self.unused_result: Tensor | None = None  # Its result, until a backward pass comes.
+        # Scalars with a graph that the loop has looked at, as it must to skip a bad loss.
+        self.examined: deque[tuple[Place, Tensor]] = deque(maxlen=_MOST_EXAMINED)
+        self.has_read = False  # Numbers have reached Python, so a device has been waited for.
+        self._on_fault = on_fault
+        self._inside: ModuleCall | None = None
+        self._last: Entry | None = None  # The newest of all.
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
+        """This runs for every op of every step, so the usual case makes few calls."""
+        __tracebackhide__ = True
+        entry = None
+        try:
+            plan = _plans[func] if func in _plans else _plan_for(func)
+            if (
+                plan
+                and self.is_on
+                and not in_transform()
+                and not (recorders and is_traced_by_user())
+            ):
+                entry = self._begin_op(plan, func, args, kwargs, _getframe(1))
+        except Exception as error:
+            self._on_fault(error)
+        if entry is None:
+            return func(*args, **kwargs) if kwargs else func(*args)
+        try:
+            result = func(*args, **kwargs) if kwargs else func(*args)
+        except Exception as error:
+            self.raised = Raised(entry, (id(error), type(error)))
+            raise
+        try:
+            if type(result) is Tensor and self.running and not entry.is_code:
+                self.places.known[id(result)] = Place(result, entry, 0, entry.serial)
+            else:
+                self._put_results(entry, tensors_in(result))
+        except Exception as error:
+            self._on_fault(error)
+        return result
+
+    def switch(self, is_on: bool) -> None:
+        """Put the mode on torch's stack, or take it off."""
+        if is_on and not self.is_on:
+            self.is_on = True
+            internals.push_mode_below(self)
+        elif self.is_on and not is_on:
+            internals.remove_mode(self)
+            self.is_on = False
+
+    def code_entry(self, function: Any, args: Args, kwargs: Kwargs, call: Call | None) -> CodeEntry:
+        """For a call of the user's code as a whole. It holds the inputs themselves."""
+        places, odd = self.places, Oddities([], [])
+        places.sweep_if_due()
+        with no_torch_function():
+            given, named = places.taped(([*args], kwargs), odd, holds_data=True)
+        places.serial += 1
+        position, modes = position_of(_getframe()), (is_grad_enabled(), self._autocast())
+        entry = CodeEntry(places.serial, function, given, named, position, self._inside, *modes)
+        entry.random, entry.is_code = random_state(self.devices, odd.generators), True
+        entry.start, entry.call = entry.serial, call
+        return entry
+
+    def begin_model(self, model: nn.Module, args: Args, kwargs: Kwargs, call: Call) -> None:
+        self._last = self.running = self.code_entry(model, args, kwargs, call)
+        self.places.is_in_model = True
+
+    def end_model(self, result: Any, error: Exception | None) -> None:
+        entry, places, tensors = self.running, self.places, result_tensors(result)
+        if entry and error is None:
+            entry.returned = list(map(places.of, tensors))
+        self.running, places.is_in_model = None, False
+        if entry and error is None:
+            entry.serial = places.serial = places.serial + 1
+            self._put_results(entry, tensors)
+        elif (
+            error is not None and self._last and not (self.raised and self.raised.is_behind(error))
+        ):
+            self.raised = Raised(self._last, (id(error), type(error)))
+
+    def begin_compiled(self, function: Any, args: Args, kwargs: Kwargs, call: Call | None) -> None:
+        """The results of this call cannot be seen. A tensor that no entry made may be one."""
+        entry = self.code_entry(function, args, kwargs, call)
+        self.running = self.newest = self.places.compiled = entry
+        entry.has_graph = True
+
+    def call_module(self, original: Any, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
+        """Run any module, and note which entries lie inside it."""
+        __tracebackhide__ = True
+        parent, places = self._inside, self.places
+        # The same module again has come through a second wrapper.
+        if (parent and parent.module is module) or in_transform():
+            return original(module, *args, **kwargs)
+        try:
+            given = [places.of(each) if type(each) in PLAIN else None for each in args]
+            named = {name: places.of(each) for name, each in kwargs.items() if type(each) in PLAIN}
+            position = position_of(_getframe(3))
+            self._inside = ModuleCall(module, parent, given, named, position, places.serial)
+        except Exception as error:
+            self._on_fault(error)
+        call = self._inside
+        try:
+            result = original(module, *args, **kwargs)
+        finally:
+            self._inside = parent
+        if call and call is not parent:
+            found = map(places.find, [result] if type(result) is Tensor else tensors_in(result))
+            call.results = [
+                (each.entry.serial, each.number) for each in found if each and each.entry
+            ]
+        return result
+
+    def place_of(self, tensor: Tensor) -> Place | None:
+        """Where a tensor comes from, if an entry made it."""
+        place = self.places.find(tensor)
+        if place is None:
+            return None if self.running else self.places.compiled_result(tensor)
+        return self.places.of(tensor) if place.entry else None
+
+    def live_results(self) -> list[tuple[Tensor, Position]]:
+        """Those with a graph that the loop itself has got."""
+        entries = ((place, place.entry) for place in list(self.places.known.values()))
+        found = (
+            (place.reference(), e.position)
+            for place, e in entries
+            if e and e.has_graph and e.position
+        )
+        with no_torch_function():
+            return [(t, position) for t, position in found if t is not None and not is_leaf(t)]
+
+    def end_pass(self) -> None:
+        self.unused_result, self.has_read = None, False
+        self.examined.clear()
+
+    def clear(self) -> None:
+        self.end_pass()
+        self.places.clear()
+        self.raised = self.newest = self._last = None
+
+    def _begin_op(
+        self, plan: _Plan, func: Any, args: Args, kwargs: Kwargs | None, frame: Any
+    ) -> Entry | None:
+        """None for a call that is left off the tape. Its results then count as from outside."""
+        places = self.places
+        if plan.is_read:
+            if not places.is_in_model:
+                self.has_read = True
+                self._note_examined(args[:1])
+            return None
+        if not self.running:
+            places.sweep_if_due()
+        if plan.takes_data and not (args and isinstance(args[0], Tensor) and places.find(args[0])):
+            return None
+        known, taped, odd = places.known, [], None
+        for item in args:
+            if type(item) in PLAIN:
+                place = known.get(id(item))
+                is_current = place is not None and place.reference() is item and place.is_simple
+                item = place if is_current and not places.spoiled else places.of(item)
+            elif type(item) not in LITERALS:
+                item = places.taped(item, odd := odd or Oddities([], []))
+            taped.append(item)
+        named = kwargs
+        if kwargs and not LITERALS.issuperset(map(type, kwargs.values())):
+            named = places.taped(kwargs, odd := odd or Oddities([], []))
+        is_plain = (
+            plan.is_plain
+            and not odd
+            and not (kwargs and ("out" in kwargs or kwargs.get("inplace")))
+        )
+        written = [] if is_plain else written_by(plan.info, args, kwargs or {})
+        if written and not self._may_tape_writes(plan, written):
+            return None
+        places.serial += 1
+        autocast = self._autocast() if any_autocast() else None
+        self._last = entry = Entry(
+            places.serial,
+            func,
+            taped,
+            named,
+            self._position(frame),
+            self._inside,
+            is_grad_enabled(),
+            autocast,
+        )
+        if not is_plain:
+            entry.is_code = plan.is_code or bool(odd and odd.code)
+            if (plan.may_draw or (odd and odd.generators)) and not is_torch_tracing():
+                entry.random = random_state(self.devices, odd.generators if odd else ())
+            for tensor in written:
+                places.writes[address_of(tensor)].append(entry)
+        return entry
+
+    def _may_tape_writes(self, plan: _Plan, written: list[Tensor]) -> bool:
+        """The loop's own writes are mostly to weights, gradients and large stores of data."""
+        places = self.places
+
+        def may_tape(tensor: Tensor) -> bool:
+            if not (outsides := places.outside_of(tensor)):
+                return True
+            if self.running:
+                return places.keep_before_write(tensor, math.inf)
+            is_data = is_grad_enabled() and not isinstance(outsides[0].tensor, nn.Parameter)
+            return is_data and places.keep_before_write(tensor, _SMALL_BYTES)
+
+        if plan.info.opaque != "collective" and all(map(may_tape, written)):
+            return True
+        for tensor in written:
+            places.spoil(tensor)
+        return False
+
+    def _put_results(self, entry: Entry, results: list[Tensor]) -> None:
+        with no_torch_function():
+            has_graph = entry.grad_enabled and (
+                not results or any(t.requires_grad for t in results)
+            )
+            if entry.is_code and not has_graph and not isinstance(entry, CodeEntry):
+                return  # Its results are as good as data.
+            for number, tensor in enumerate(results):
+                self.places.known[id(tensor)] = Place(tensor, entry, number, entry.serial)
+            if self.running:
+                return
+            taken = list(places_in([entry.args, entry.kwargs]))
+            entry.has_graph = has_graph
+            entry.oldest = min((e.entry.oldest for e in taken if e.entry), default=entry.serial)
+            if not has_graph:
+                self._note_examined([each.reference() for each in taken if each.entry])
+            for tensor in results if has_graph and not is_torch_tracing() else ():
+                if not is_leaf(tensor):
+                    self.newest, self.unused_result = entry, detached(tensor)
+
+    def _note_examined(self, given: Sequence[Any]) -> None:
+        with no_torch_function():
+            for item in given:
+                if type(item) is Tensor and item.requires_grad and item.numel() == 1:
+                    if not is_torch_tracing() and (place := self.place_of(item)):
+                        self.examined.append((place, detached(item)))
+
+    def _position(self, frame: FrameType) -> Position | None:
+        while (code := frame.f_code).co_filename.startswith(HIDDEN) and frame.f_back:
+            if code is _CALL_MODULE and self.running:
+                return None
+            frame = frame.f_back
+        return frame.f_code, frame.f_globals, frame.f_lasti
+
+    def _autocast(self) -> dict[str, torch.dtype | None]:
+        kinds = {"cpu", *(device.type for device in self.devices)}
+        return {kind: (state := autocast_state(kind)) and state[1] for kind in kinds}
+
+
+_CALL_MODULE = Tape.call_module.__code__
