@@ -14,7 +14,7 @@ from tracelab.compat.torch_internals import unobserved
 from tracelab.config import check_metadata
 from tracelab.display.encoding import for_stdout
 from tracelab.facts.attention import attention_of
-from tracelab.facts.dataflow import Dataflow, leaves
+from tracelab.facts.dataflow import Dataflow
 from tracelab.facts.describe import dtype_text, module_text, shapes_text, variable_of
 from tracelab.facts.modules import parameters_of
 from tracelab.ops.flops import flops_of
@@ -27,6 +27,8 @@ from tracelab.records import (
     SourceRange,
     Stats,
     ValueRecord,
+    leaves,
+    map_arguments,
     one_line,
     source_of,
     sources_of,
@@ -226,12 +228,12 @@ class Op(Handle[OpRecord]):
     @property
     def args(self) -> tuple[Any, ...]:
         """Its positional arguments, with a Value for each tensor. A method's `self` comes first."""
-        return _map_values(self._record.args, self._argument)  # type: ignore[no-any-return]
+        return map_arguments(self._record.args, self._argument, ValueRecord)  # type: ignore[no-any-return]
 
     @property
     def kwargs(self) -> dict[str, Any]:
         """Its keyword arguments. Functions in `torch.nn.functional` pass on their defaults too."""
-        return _map_values(self._record.kwargs or {}, self._argument)  # type: ignore[no-any-return]
+        return map_arguments(self._record.kwargs or {}, self._argument, ValueRecord)  # type: ignore[no-any-return]
 
     @property
     def grad_input(self) -> tuple[Any, ...]:
@@ -278,7 +280,7 @@ class Op(Handle[OpRecord]):
     def _shares(self, item: Any) -> Any:
         if isinstance(item, ValueRecord):
             return self._gradient(self._owner.run.grad_input(self._record, item))
-        if not any(isinstance(leaf, ValueRecord) for leaf in leaves(item)):
+        if not any(leaves(item, ValueRecord)):
             return None
         if isinstance(item, dict):
             return {key: self._shares(each) for key, each in item.items()}
@@ -385,29 +387,14 @@ class Call(Handle[CallRecord]):
         return gradients.pass_of_call(self._record.index) or next(filter(None, inside), None)
 
     def _gradients(self, nesting: Any, side: Side) -> Any:
-        if isinstance(nesting, dict):
-            return {key: self._gradients(item, side) for key, item in nesting.items()}
-        if isinstance(nesting, list | tuple):
-            return type(nesting)(self._gradients(item, side) for item in nesting)
-        grad = (
-            None if nesting is None else self._owner.run.boundary_grad(self._record, side, nesting)
-        )
-        return grad and Value._of(self._owner, grad)
+        def gradient(position: int) -> Value | None:
+            grad = self._owner.run.boundary_grad(self._record, side, position)
+            return grad and Value._of(self._owner, grad)
+
+        return map_arguments(nesting, gradient, int)
 
     def __repr__(self) -> str:
         shapes = shapes_text(self._record.outputs)
         return for_stdout(
             f"<Call {module_text(self._record.module)}{' -> ' * bool(shapes)}{shapes}>"
         )
-
-
-def _map_values(item: Any, convert: Callable[[ValueRecord], Value]) -> Any:
-    if isinstance(item, ValueRecord):
-        return convert(item)
-    if type(item) in (list, tuple):
-        return type(item)(_map_values(each, convert) for each in item)
-    if type(item) is dict:
-        return {key: _map_values(each, convert) for key, each in item.items()}
-    if isinstance(item, slice):
-        return slice(*_map_values([item.start, item.stop, item.step], convert))
-    return item

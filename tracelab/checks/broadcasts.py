@@ -7,11 +7,11 @@ from contextlib import suppress
 import torch
 
 from tracelab.checks.report import Findings, report, sized
-from tracelab.facts.dataflow import Dataflow, is_op, leaves
+from tracelab.facts.dataflow import Dataflow, is_op
 from tracelab.facts.describe import is_float, shape_text
 from tracelab.facts.sequences import dense
 from tracelab.ops import Tag, argument, has_tag
-from tracelab.records import OpRecord, ValueRecord
+from tracelab.records import OpRecord, ValueRecord, leaves
 
 
 def broadcast(flow: Dataflow) -> Findings:
@@ -121,7 +121,7 @@ def missing_keepdim(flow: Dataflow) -> Findings:
         if not reduction.inputs or not reduction.outputs:
             continue
         whole, reduced = reduction.inputs[0], reduction.outputs[0]
-        dims = [dim for dim in leaves(argument(reduction, "dim")) if isinstance(dim, int)]
+        dims = list(leaves(argument(reduction, "dim"), int))
         if not dims or len(reduced.shape) >= len(whole.shape) or reduced.numel < 2:
             continue
         kept = [

@@ -12,11 +12,11 @@ from typing import NamedTuple
 
 import torch
 
-from tracelab.facts.dataflow import is_op, leaves
+from tracelab.facts.dataflow import is_op
 from tracelab.facts.describe import dtype_text, is_float, shape_text, value_text
 from tracelab.ops import Tag, argument, has_tag, operand
 from tracelab.ops.shapes import Axis, disagreement
-from tracelab.records import OpRecord, Run, ValueRecord
+from tracelab.records import OpRecord, Run, ValueRecord, leaves
 
 _ABOUT_DTYPES = re.compile(r"dtype|scalar type|\btype\b", re.IGNORECASE)
 _ABOUT_RANGE = re.compile(r"out of (range|bounds)|must be smaller|non-negative", re.IGNORECASE)
@@ -77,8 +77,8 @@ def _overflow(run: Run, op: OpRecord) -> Clash | None:
     for value in (value for value in op.inputs if value.dtype is not torch.bool):
         info = torch.finfo if is_float(value) else torch.iinfo
         limit, dtype = info(value.dtype).max, dtype_text(value.dtype)
-        for number in leaves([op.args, op.kwargs]):
-            if isinstance(number, int | float) and limit < abs(number) < math.inf:
+        for number in leaves([op.args, op.kwargs], int | float):
+            if limit < abs(number) < math.inf:
                 text = f"{number:g} overflows {dtype}, whose largest number is {limit:g}"
                 bound = f"torch.{info.__name__}(x.dtype).{'min' if number < 0 else 'max'}"
                 return Clash(text, f"Take the constant from the dtype: {bound}.", [value])
@@ -87,7 +87,7 @@ def _overflow(run: Run, op: OpRecord) -> Clash | None:
 
 def _element_count(run: Run, op: OpRecord) -> Clash | None:
     value = op.inputs[0]
-    sizes = [size for size in leaves(op.args[1:]) if isinstance(size, int)]
+    sizes = list(leaves(op.args[1:], int))
     wanted = math.prod(size for size in sizes if size != -1)
     fits = wanted and value.numel % wanted == 0 if -1 in sizes else wanted == value.numel
     if not sizes or fits:

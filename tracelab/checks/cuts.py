@@ -7,7 +7,7 @@ from functools import partial
 from tracelab.checks.failures import said, without_gradient
 from tracelab.checks.models import calls_using, has_learning_twin, names_text
 from tracelab.checks.report import Findings, report, sized
-from tracelab.facts.dataflow import Dataflow, is_op, leaves
+from tracelab.facts.dataflow import Dataflow, is_op
 from tracelab.facts.describe import is_float
 from tracelab.facts.usage import usage_of
 from tracelab.ops import Kind, Tag, data_inputs, has_tag, spec_of
@@ -17,6 +17,7 @@ from tracelab.records import (
     Run,
     Severity,
     ValueRecord,
+    leaves,
     source_of,
 )
 
@@ -108,8 +109,7 @@ def python_scalars(flow: Dataflow) -> dict[OpRecord, list[ValueRecord]]:
     read = {
         id(number): op.inputs[0]
         for op in flow.tagged(Tag.READS_OUT)
-        for number in leaves(op.result)
-        if isinstance(number, float)
+        for number in leaves(op.result, float)
     }
     if not read:
         return {}

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from tracelab.checks.domains import backward_cause, forward_cause
 from tracelab.checks.report import Findings, range_text, report
-from tracelab.facts.dataflow import Dataflow, leaves
+from tracelab.facts.dataflow import Dataflow
 from tracelab.facts.describe import role_and_name, shape_text, value_text
 from tracelab.facts.usage import is_scaled
 from tracelab.ops import Tag, data_inputs, has_tag, operand
@@ -23,6 +23,7 @@ from tracelab.records import (
     Run,
     Stats,
     ValueRecord,
+    leaves,
 )
 from tracelab.tensors.snapshots import non_finite
 
@@ -60,7 +61,7 @@ def first_non_finite(flow: Dataflow) -> Findings:
 
 
 def has_infinite_argument(op: OpRecord) -> bool:
-    return any(isinstance(a, float) and math.isinf(a) for a in leaves([op.args, op.kwargs]))
+    return any(map(math.isinf, leaves([op.args, op.kwargs], float)))
 
 
 def births_in(run: Run, backward: PassRecord) -> list[Birth]:

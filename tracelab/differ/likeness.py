@@ -6,10 +6,10 @@ from typing import Any
 
 from tracelab.differ.numbers import in_order
 from tracelab.differ.side import Side
-from tracelab.facts.dataflow import is_op, leaves
+from tracelab.facts.dataflow import is_op
 from tracelab.ops import Tag, argument, data_inputs, has_tag, spec_of
 from tracelab.ops.catalogue import entry_of
-from tracelab.records import OpRecord, ValueRecord
+from tracelab.records import OpRecord, ValueRecord, leaves
 
 ABOUT_AXES = ("dim", "keepdim", "normalized_shape", "size", "shape")
 _WITHOUT_EFFECT = (
@@ -80,7 +80,7 @@ def arguments_by_name(op: OpRecord) -> dict[str, Any]:
 
 
 def holds_tensor(given: Any) -> bool:
-    return any(isinstance(leaf, ValueRecord) for leaf in leaves(given))
+    return any(leaves(given, ValueRecord))
 
 
 def settings_of(op: OpRecord) -> dict[str, Any]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -14,19 +14,6 @@ from tracelab.records import CallRecord, EventKind, EventRecord, OpRecord, Run, 
 
 T = TypeVar("T")
 Follow = Callable[[OpRecord, ValueRecord], Iterable[ValueRecord]]
-
-
-def leaves(arguments: Any) -> Iterator[Any]:
-    """Everything in nested arguments that is not itself a container."""
-    waiting = [arguments]
-    while waiting:
-        item = waiting.pop()
-        if isinstance(item, list | tuple | dict):
-            waiting += reversed(item.values() if isinstance(item, dict) else item)
-        elif isinstance(item, slice):
-            waiting += [item.step, item.stop, item.start]
-        else:
-            yield item
 
 
 def is_op(op: OpRecord | None, *names: str) -> bool:

@@ -4,6 +4,7 @@ Records point at their owners by index, so they form no cycles: a trace frees it
 tensors the moment that it is dropped, with no wait for the garbage collector.
 """
 
+from tracelab.records.arguments import leaves, map_arguments
 from tracelab.records.backward import BoundaryKey, Gradients, NodeRecord, PassKind, PassRecord, Side
 from tracelab.records.findings import Experiments, Failure, FindingRecord, Place, Severity
 from tracelab.records.forward import CallRecord, ModuleRecord, OpRecord, Signature, SizeRead
@@ -87,6 +88,8 @@ __all__ = [
     "ValueRecord",
     "WatchFinding",
     "first_op_of",
+    "leaves",
+    "map_arguments",
     "one_line",
     "site_of",
     "sites_of",

@@ -14,10 +14,9 @@ from torch import Tensor
 
 from tracelab.capture.session import Session
 from tracelab.compat.torch_internals import unobserved
-from tracelab.facts.dataflow import leaves
 from tracelab.facts.describe import op_text, role_and_name, shapes_text
 from tracelab.ops import Kind, Tag, has_tag, spec_of
-from tracelab.records import OpRecord, Run, ValueRecord
+from tracelab.records import OpRecord, Run, ValueRecord, leaves
 from tracelab.tensors.nesting import ATOMS, result_tensors
 from tracelab.tensors.snapshots import Snapshot, prepare_stats
 from tracelab.tensors.stats import flat_elements
