@@ -14,7 +14,7 @@ import torch
 from harness import describe_machine, gpt2, medians, peak_megabytes, resnet50, timed, tiny_ops
 
 import tracelab
-from tracelab.display.requests import Answers
+from tracelab.display.answers.trace import Answers
 from tracelab.display.static import static_picture
 from tracelab.tensors.checksums import checksum
 from tracelab.tensors.store import BORROW_ABOVE

@@ -12,7 +12,7 @@ from harness import describe_machine, peak_megabytes, resident_megabytes, timed,
 from torch import nn
 
 import tracelab
-from tracelab.display import tensor_window
+from tracelab.display.answers import tensor_window
 
 
 def ten_times_the_ops():

@@ -14,7 +14,7 @@ from torch import nn
 from transformers import T5Config, T5ForConditionalGeneration
 
 from tracelab import last, trace
-from tracelab.display.what_if import _EditAnswers
+from tracelab.display.answers.what_if import _EditAnswers
 from tracelab.rerun.edits import Addresses
 from tracelab.rerun.what_if import rerun
 

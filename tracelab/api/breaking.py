@@ -16,7 +16,7 @@ from tracelab.capture.recorder import running_recorder
 from tracelab.capture.stacks import user_frames
 from tracelab.checks.non_finite import births_in, has_infinite_argument
 from tracelab.compat.ipython import ipython_shell
-from tracelab.display.encoding import for_stdout
+from tracelab.display.text.encoding import for_stdout
 from tracelab.facts.describe import op_text
 from tracelab.ops import Tag, has_tag
 from tracelab.records import OpRecord

@@ -11,8 +11,8 @@ from tracelab.api.handles import Op, Owner
 from tracelab.differ.outcome import Comparison, Outcome, Places
 from tracelab.differ.structure import compare_structure
 from tracelab.differ.values import compare_values
-from tracelab.display import diff_text
-from tracelab.display.encoding import for_stdout
+from tracelab.display.text import diff as diff_text
+from tracelab.display.text.encoding import for_stdout
 from tracelab.facts.describe import count_text
 from tracelab.records import Run
 

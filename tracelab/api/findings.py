@@ -7,9 +7,9 @@ from typing import Any, get_args
 
 from tracelab.api.handles import Call, Handle, Op, Owner
 from tracelab.config import parse_kinds
-from tracelab.display.encoding import for_stdout
-from tracelab.display.finding_text import finding_text
-from tracelab.display.watch_text import with_step
+from tracelab.display.text.encoding import for_stdout
+from tracelab.display.text.findings import finding_text
+from tracelab.display.text.watch import with_step
 from tracelab.records import FindingRecord, Place, Severity, SourceRange, one_line
 
 

@@ -12,7 +12,7 @@ from torch import Size, Tensor
 
 from tracelab.compat.torch_internals import unobserved
 from tracelab.config import check_metadata
-from tracelab.display.encoding import for_stdout
+from tracelab.display.text.encoding import for_stdout
 from tracelab.facts.attention import attention_of
 from tracelab.facts.dataflow import Dataflow
 from tracelab.facts.describe import dtype_text, module_text, shapes_text, variable_of

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 from tracelab.api.handles import Handle, Op
 from tracelab.capture.training.steps import losses_of, number_in
-from tracelab.display.encoding import for_stdout
+from tracelab.display.text.encoding import for_stdout
 from tracelab.records import (
     EventKind,
     EventRecord,

@@ -18,8 +18,8 @@ from tracelab.api.what_if import Sweep
 from tracelab.capture.modules import matches
 from tracelab.checks.registry import findings_of
 from tracelab.config import suggest
-from tracelab.display import text
-from tracelab.display.encoding import for_stdout
+from tracelab.display.text import trace as trace_text
+from tracelab.display.text.encoding import for_stdout
 from tracelab.errors import ReplayError
 from tracelab.records import Run
 from tracelab.rerun.what_if import Rerun, rerun
@@ -304,14 +304,14 @@ class Trace:
         return self._lists[name]
 
     def __repr__(self) -> str:
-        return for_stdout(f"<Trace {text.headline(self._run)}>")
+        return for_stdout(f"<Trace {trace_text.headline(self._run)}>")
 
     def __str__(self) -> str:
-        return for_stdout(text.report(self._run))
+        return for_stdout(trace_text.report(self._run))
 
     def _view(self) -> View:
+        from tracelab.display.answers.what_if import Traces
         from tracelab.display.views import TraceView
-        from tracelab.display.what_if import Traces
 
         return TraceView(self._run, Traces(trace_of, _session_of, partial(list, _traces)))
 

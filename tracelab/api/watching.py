@@ -23,8 +23,8 @@ from tracelab.capture.undo import ExitMethod, Undo
 from tracelab.checks.trends.verdict import Verdict, without_graph
 from tracelab.compat.ipython import ipython_shell
 from tracelab.compat.python import caller_of_with
-from tracelab.display import watch_text
-from tracelab.display.encoding import for_stdout
+from tracelab.display.text import watch as watch_text
+from tracelab.display.text.encoding import for_stdout
 from tracelab.facts.history import History
 from tracelab.records import FindingRecord, Progress, Run, Sample
 from tracelab.source.names import variable_name

@@ -15,8 +15,8 @@ from torch import Tensor
 from tracelab.api.handles import Call, Op, Value
 from tracelab.capture.session import Session
 from tracelab.differ.alignment import partners
-from tracelab.display.encoding import for_stdout
 from tracelab.display.sweep_plot import SweepPlot
+from tracelab.display.text.encoding import for_stdout
 from tracelab.facts.describe import count_text, short_name
 from tracelab.records import FindingRecord, Run, ValueRecord
 from tracelab.rerun.edits import Addresses, Edit, Replacement

@@ -9,8 +9,8 @@ import os
 from pathlib import Path
 from string import Template
 
-from tracelab.display import text
 from tracelab.display.static import NoPictureError, static_picture
+from tracelab.display.text import trace as trace_text
 from tracelab.display.widget import asset
 from tracelab.records import Run
 from tracelab.storage import archive, codec
@@ -33,7 +33,7 @@ def write_page(run: Run, path: str | os.PathLike[str]) -> Path:
 
 def _without_scripts(index: RunIndex) -> str:
     """What the page shows where no script may run: the report, and the first picture."""
-    report = f"<pre>{html.escape(text.report(index.run, index.tree))}</pre>"
+    report = f"<pre>{html.escape(trace_text.report(index.run, index.tree))}</pre>"
     try:
         picture = base64.b64encode(static_picture(index.tree).encode(errors="replace")).decode()
     except NoPictureError:

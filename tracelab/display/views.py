@@ -11,11 +11,13 @@ from typing import NamedTuple
 from tracelab.capture.observers import PassObserver
 from tracelab.checks.registry import findings_of
 from tracelab.differ.outcome import Outcome
-from tracelab.display import diff_text, text, watch_text
-from tracelab.display.comparisons import DiffAnswers
-from tracelab.display.requests import Answers, Reply
+from tracelab.display.answers.diff import DiffAnswers
+from tracelab.display.answers.trace import Answers, Reply
+from tracelab.display.answers.what_if import Traces, WhatIf
 from tracelab.display.static import NoPictureError, static_picture
-from tracelab.display.what_if import Traces, WhatIf
+from tracelab.display.text import diff as diff_text
+from tracelab.display.text import trace as trace_text
+from tracelab.display.text import watch as watch_text
 from tracelab.facts.history import History
 from tracelab.records import Run
 from tracelab.rerun.experiments import can_diagnose, diagnose
@@ -98,10 +100,12 @@ class TraceView(View):
 
     def content(self) -> Content:
         run, payload = self._answers.run, self._answers.summary()
-        report = text.report(run, self._answers.index.tree)
+        report = trace_text.report(run, self._answers.index.tree)
         if not self._picture:
             report += f"\n\n{self._why_no_picture}"
-        return Content(payload, report, self._picture, text.brief(run) if self._picture else report)
+        return Content(
+            payload, report, self._picture, trace_text.brief(run) if self._picture else report
+        )
 
     def answer(self, question: Question) -> Reply:
         if question.step is not None:

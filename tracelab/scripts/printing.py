@@ -6,7 +6,7 @@ import sys
 from contextlib import suppress
 from typing import TextIO
 
-from tracelab.display.encoding import for_stdout
+from tracelab.display.text.encoding import for_stdout
 
 
 def print_safely(item: object, file: TextIO | None = None) -> None:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from tracelab.display.finding_text import finding_paragraphs
-from tracelab.display.tree_text import tree_lines
+from tracelab.display.text.findings import finding_paragraphs
+from tracelab.display.text.tree import tree_lines
 from tracelab.facts.describe import count_text
 from tracelab.facts.modules import parameter_count
 from tracelab.hierarchy.tree import Hierarchy

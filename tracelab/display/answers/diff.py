@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from tracelab.differ.outcome import Comparison, Outcome, Places
-from tracelab.display import diff_text
-from tracelab.display.requests import Answers
+from tracelab.display.answers.trace import Answers
+from tracelab.display.text import diff as diff_text
 from tracelab.records import OpRecord, Run, source_of
 from tracelab.storage.schema.common import Real, to_real
 from tracelab.storage.schema.view import (

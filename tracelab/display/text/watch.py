@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tracelab.display.finding_text import finding_text
+from tracelab.display.text.findings import finding_text
 from tracelab.facts.describe import count_text
 from tracelab.facts.history import History
 from tracelab.records import FindingRecord

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from tracelab.compat.collector import without_collector
-from tracelab.display import search, tensor_window
-from tracelab.display.expressions import expression_for
+from tracelab.display.answers import search, tensor_window
+from tracelab.display.answers.expressions import expression_for
 from tracelab.facts.attention import attention_of
 from tracelab.records import Run
 from tracelab.storage.schema import protocol

@@ -5,7 +5,7 @@ from __future__ import annotations
 import textwrap
 
 from tracelab.differ.outcome import Comparison, Outcome
-from tracelab.display.finding_text import excerpt
+from tracelab.display.text.findings import excerpt
 from tracelab.facts.describe import count_text, op_text, path_text
 from tracelab.records import OpRecord, Run, source_of
 

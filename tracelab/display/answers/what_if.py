@@ -13,10 +13,11 @@ from tracelab.capture.session import Session
 from tracelab.differ.alignment import partners
 from tracelab.differ.outcome import Outcome, results_of
 from tracelab.differ.structure import compare_structure
-from tracelab.display import diff_text, offered_edits
-from tracelab.display.comparisons import DiffAnswers
-from tracelab.display.expressions import expression_for, variable_for, variable_holding
-from tracelab.display.requests import Answers, Reply
+from tracelab.display.answers import offered_edits
+from tracelab.display.answers.diff import DiffAnswers
+from tracelab.display.answers.expressions import expression_for, variable_for, variable_holding
+from tracelab.display.answers.trace import Answers, Reply
+from tracelab.display.text import diff as diff_text
 from tracelab.facts.describe import count_text, short_name
 from tracelab.records import Run, ValueRecord
 from tracelab.rerun.attribution import attribute

@@ -1,0 +1,1 @@
+"""Answers the requests that the explorer sends to a live kernel."""

@@ -1,0 +1,1 @@
+"""Traces, findings, diffs and watches as plain text."""
