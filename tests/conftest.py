@@ -4,7 +4,6 @@ import pytest
 import torch
 
 import tracelab
-from tracelab import config
 from tracelab.checks import registry
 
 # A fault in tracelab must fail a test, not become a note. Kernels and subprocesses inherit this.
@@ -26,4 +25,3 @@ def repeatable():
 def own_registry(monkeypatch):
     """A check that one test registers must not run in the next."""
     monkeypatch.setattr(registry, "CHECKS", dict(registry.CHECKS))
-    monkeypatch.setattr(config, "_has_own_kinds", False)

@@ -7,7 +7,7 @@ from pathlib import Path
 import finding_examples
 import pytest
 
-from tracelab.config import FINDING_KINDS
+from tracelab.checks.registry import KINDS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -41,7 +41,7 @@ def test_links(page):
 
 def test_every_kind_of_finding_is_documented():
     text = (ROOT / "docs" / "findings.md").read_text()
-    assert [kind for kind in FINDING_KINDS if f"`{kind}`" not in text] == []
+    assert [kind for kind in KINDS if f"`{kind}`" not in text] == []
 
 
 def without_numbers(text):
@@ -49,7 +49,7 @@ def without_numbers(text):
 
 
 def test_every_kind_of_finding_has_an_example():
-    assert set(finding_examples.examples()) == set(FINDING_KINDS) - {"internal"}
+    assert set(finding_examples.examples()) == set(KINDS) - {"internal"}
 
 
 @pytest.mark.filterwarnings("ignore:The rerun differs")

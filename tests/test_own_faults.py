@@ -22,7 +22,7 @@ from tracelab.capture.modules import Modules
 from tracelab.capture.stacks import Stacks
 from tracelab.capture.values.origins import Origins
 from tracelab.capture.values.tracker import Tracker
-from tracelab.checks import registry as findings
+from tracelab.checks.registry import check
 from tracelab.errors import InternalFault
 from tracelab.tensors.store import Store
 
@@ -95,7 +95,7 @@ def test_a_fault_does_not_replace_the_users_exception(lenient, monkeypatch):
 
 
 def test_a_fault_in_a_check_costs_only_that_check(lenient, monkeypatch):
-    monkeypatch.setitem(findings.CHECKS, "broken", findings.Check("broken", lambda flow: [][0]))
+    check("dead")(lambda flow: [][0])
     t = tracelab.trace(torch.log, -torch.ones(1))
     assert [finding.kind for finding in t.findings] == ["non-finite", "internal"]
 

@@ -9,7 +9,6 @@ from torch.nn import functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
 import tracelab
-from tracelab import config
 from tracelab.checks import registry
 
 
@@ -133,7 +132,6 @@ def test_a_users_finding_shows_saves_and_fails_the_check(tmp_path):
         assert_found(t)
     assert tracelab.trace(torch.exp, torch.ones(1), ignore="no-exp").findings == []
     registry.CHECKS.popitem()
-    config._has_own_kinds = False
     assert_found(tracelab.load(saved))
 
 

@@ -15,7 +15,7 @@ from oracle import assert_bit_equal
 from torch import nn
 
 import tracelab
-from tracelab.checks.registry import findings_of
+from tracelab.checks.runner import findings_of
 from tracelab.records import FindingRecord, Place, ValueRecord, sources_of
 from tracelab.storage import file
 from tracelab.storage.schema import typescript

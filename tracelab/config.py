@@ -6,27 +6,10 @@ import difflib
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any
 
-# Among findings of one severity, this is the order.
-FINDING_KINDS = (
-    *("exception", "non-finite", "overwritten", "non-finite-gradient"),
-    *("weights-not-loaded", "not-optimized", "gradients-unused", "gradients-not-cleared"),
-    *("clip-order", "update-too-large", "update-too-small", "optimizer-reset"),
-    *("broadcast", "scrambled-axes", "single-element-axis", "softmax-axis", "mask"),
-    *("double-softmax", "loss-input", "loss-target", "loss-reduced"),
-    *("label-shift", "labels-ignored"),
-    *("samples-mix", "batch-position", "future-leak", "padding"),
-    *("dropout-in-eval", "training-in-eval", "inference-in-train", "frozen-statistics"),
-    *("input-scale", "dropped-result", "input-overwritten", "shared-layer"),
-    *("unregistered", "gradient-cut", "constant-term", "dead", "exploding", "vanishing", "unused"),
-    *("learning-rate", "never-changes", "dying-units", "loss-diverges", "loss-stuck"),
-    *("graph-kept", "memory-grows", "rerun-differs"),
-    *("probe", "experiment", "fast-path", "unseen", "truncated", "empty"),
-    *("check-failed", "internal"),
-)
 KEEP_LEVELS = ("shapes", "stats", "auto", "all")
-_has_own_kinds = False
 
 
 def suggest(name: str, choices: Iterable[str]) -> str:
@@ -34,21 +17,19 @@ def suggest(name: str, choices: Iterable[str]) -> str:
     return f" Did you mean {' or '.join(map(repr, near))}?" if near else ""
 
 
-def allow_own_kinds() -> None:
-    """A user's check may yield any kind, so from now on no name can be called a typing error."""
-    global _has_own_kinds
-    _has_own_kinds = True
-
-
 def parse_kinds(kinds: str | Iterable[str], also: Iterable[str] = ()) -> frozenset[str]:
     if not isinstance(kinds, Iterable):
         raise TypeError(f"ignore must be a kind of finding or a list of them, not {kinds!r:.60}.")
     names = frozenset([kinds] if isinstance(kinds, str) else kinds)
-    for name in sorted(names - {*FINDING_KINDS, *also}, key=str):
-        if not _has_own_kinds or not isinstance(name, str):
-            hint = (
-                suggest(str(name), FINDING_KINDS) or f" The kinds are {', '.join(FINDING_KINDS)}."
-            )
+    if not names:
+        return names
+    # The checks import torch, so they load only when there is a name to look up.
+    registry = import_module("tracelab.checks.registry")
+    known = sorted(registry.KINDS)
+    for name in sorted(names - {*known, *also}, key=str):
+        # A user's check may yield any kind, so with one no name can be called a typing error.
+        if not registry.own_checks() or not isinstance(name, str):
+            hint = suggest(str(name), known) or f" The kinds are {', '.join(known)}."
             raise ValueError(f"{name!r} is not a kind of finding.{hint}")
     return names
 

@@ -150,7 +150,7 @@ class Value(Handle[ValueRecord]):
     @property
     def consumers(self) -> list[Op]:
         """The ops that took it as an input, in run order."""
-        ops = self._owner.dataflow().consumers.get(self._record, ())
+        ops = self._owner.dataflow().consumers(self._record)
         return [Op._of(self._owner, op) for op in dict.fromkeys(ops)]
 
     @property

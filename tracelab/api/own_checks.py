@@ -29,7 +29,7 @@ def register_check(check: F) -> F:
     qualified = getattr(check, "__qualname__", "<")
     key = id(check) if "<" in qualified else (getattr(check, "__module__", None), qualified)
     name = getattr(check, "__name__", type(check).__name__)
-    registry.register(key, registry.Check(name, partial(_run, check), is_built_in=False))
+    registry.CHECKS[key] = registry.Check(name, partial(_run, check))
     return check
 
 

@@ -16,7 +16,7 @@ from tracelab.api.steps import Step
 from tracelab.api.tables import to_pandas
 from tracelab.api.what_if import Sweep
 from tracelab.capture.modules import matches
-from tracelab.checks.registry import findings_of
+from tracelab.checks.runner import findings_of
 from tracelab.config import suggest
 from tracelab.display.text import trace as trace_text
 from tracelab.display.text.encoding import for_stdout

@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+from tracelab.checks.registry import check
 from tracelab.checks.report import Findings, report, sized
 from tracelab.facts.dataflow import Dataflow, is_op
 from tracelab.ops import Tag, argument, has_tag, operand
 from tracelab.records import OpRecord, ValueRecord
 
 
+@check(
+    "single-element-axis",
+    rank=230,
+    explains=["dead", "double-softmax", "loss-input", "loss-target"],
+)
 def single_element_axis(flow: Dataflow) -> Findings:
     """Such an op gives a constant, whatever goes in."""
     run = flow.run
@@ -24,7 +30,7 @@ def single_element_axis(flow: Dataflow) -> Findings:
         given = operand(op)
         if given is None or not given.shape or (axis := _lone_axis(op, given)) is None:
             continue
-        maker = flow.maker(given, Tag.ELEMENTWISE, Tag.DROPOUT)
+        maker = flow.producer(given, through=(Tag.KEEPS_NUMBERS, Tag.ELEMENTWISE, Tag.DROPOUT))
         # One key to attend to, or one expert, depends on the batch. One output of a layer does not.
         is_by_design = is_op(maker, "linear", "topk") or has_tag(maker, Tag.CONVOLUTION)
         has_one_output = (
@@ -76,6 +82,7 @@ def _lone_axis(op: OpRecord, given: ValueRecord) -> int | None:
     return dim % rank
 
 
+@check("softmax-axis", rank=240, explains=["samples-mix", "future-leak", "padding"])
 def softmax_axis(flow: Dataflow) -> Findings:
     """`weights @ values` sums along the last axis of the weights, so they must sum to 1 there."""
     for softmax in flow.named("softmax"):
@@ -86,16 +93,18 @@ def softmax_axis(flow: Dataflow) -> Findings:
             or dim in (-1, len(weights.shape) - 1)
         ):
             continue
-        scores = flow.maker(softmax.inputs[0], Tag.ARITHMETIC, Tag.MASKS)
+        scores = flow.producer(
+            softmax.inputs[0], through=(Tag.KEEPS_NUMBERS, Tag.ARITHMETIC, Tag.MASKS)
+        )
         if (
             not scores
             or not is_op(scores, "matmul", "bmm", "mm")
             or not all(v in flow.from_data and v.producer is not None for v in scores.inputs)
         ):
             continue
-        users = flow.users(weights)
+        users = flow.consumers(weights)
         while len(users) == 1 and has_tag(users[0], Tag.DROPOUT):
-            users = flow.users(weights := users[0].outputs[0])
+            users = flow.consumers(weights := users[0].outputs[0])
         if (
             len(users) == 1
             and is_op(users[0], "matmul", "bmm", "mm")

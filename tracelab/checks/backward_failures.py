@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from tracelab.checks.failures import is_out_of_memory, on_failed_device, said
+from tracelab.checks.registry import check
 from tracelab.checks.report import Findings, capital, report, sized
 from tracelab.facts.dataflow import Dataflow
 from tracelab.facts.describe import op_text
@@ -13,6 +14,9 @@ _OVERWRITTEN, _FREED, _NO_DERIVATIVE = "inplace", "second time", "not implemente
 _ONLY_IN_TRAINING = "can only be called in training mode"  # A cuDNN RNN says so.
 
 
+@check("overwritten", rank=30, explains=["graph-kept", "input-overwritten"])
+@check("exception")
+@check("probe", rank=910)
 def failed_backward(flow: Dataflow) -> Findings:
     run = flow.run
     for failure in run.failures:
@@ -72,7 +76,7 @@ def _old_graph(flow: Dataflow, failure: Failure) -> FindingRecord | None:
     users = [
         (op, v)
         for v in old
-        for op in flow.users(v)
+        for op in flow.consumers(v)
         if op.index >= earlier.start and fed & {*op.outputs}
     ]
     if not users:

@@ -6,6 +6,7 @@ from contextlib import suppress
 
 import torch
 
+from tracelab.checks.registry import check
 from tracelab.checks.report import Findings, report, sized
 from tracelab.facts.dataflow import Dataflow, is_op
 from tracelab.facts.describe import is_float, shape_text
@@ -14,6 +15,7 @@ from tracelab.ops import Tag, argument, has_tag
 from tracelab.records import OpRecord, ValueRecord, leaves
 
 
+@check("broadcast", rank=210, explains=["samples-mix"])
 def broadcast(flow: Dataflow) -> Findings:
     """Two operands begin with the same samples, and those land on different axes."""
     run = flow.run
@@ -65,7 +67,7 @@ def _misaligned(low: ValueRecord, high: ValueRecord) -> torch.Size | None:
 
 def _is_averaged(flow: Dataflow, op: OpRecord) -> bool:
     """As in an accuracy. A table of equal labels, for a contrastive loss, is used as a mask."""
-    readers = flow.readers(op.outputs[0])
+    readers = flow.consumers(op.outputs[0], through=Tag.KEEPS_NUMBERS)
     return bool(readers) and all(
         is_op(r, "sum", "mean") and r.outputs[0].numel == 1 for r in readers
     )
@@ -109,11 +111,16 @@ def _is_outer_product(flow: Dataflow, op: OpRecord, row: ValueRecord, column: Va
         return True  # A grid of positions or frequencies that the module made.
     # As in `a2 + b2 - 2 * a @ b.T`: the result meets a matrix that was square already.
     result = op.outputs[0]
-    others = [v for user in flow.users(result) for v in user.inputs if v is not result]
-    makers = [flow.maker(v, Tag.ARITHMETIC) for v in others if v.shape == result.shape]
+    others = [v for user in flow.consumers(result) for v in user.inputs if v is not result]
+    makers = [
+        flow.producer(v, through=(Tag.KEEPS_NUMBERS, Tag.ARITHMETIC))
+        for v in others
+        if v.shape == result.shape
+    ]
     return any(has_tag(maker, Tag.MATRIX_PRODUCT) for maker in makers)
 
 
+@check("broadcast")
 def missing_keepdim(flow: Dataflow) -> Findings:
     """`x / x.sum(1)` runs where sizes happen to agree, and divides each column by a row's sum."""
     run = flow.run
@@ -159,7 +166,7 @@ def _same_layout(flow: Dataflow, value: ValueRecord) -> set[ValueRecord]:
         )
 
     behind = flow.upstream([value], elementwise)
-    beside = (op for v in behind for op in flow.users(v) if has_tag(op, Tag.ELEMENTWISE))
+    beside = (op for v in behind for op in flow.consumers(v) if has_tag(op, Tag.ELEMENTWISE))
     return behind | {
         op.outputs[0]
         for op in beside
@@ -171,7 +178,7 @@ def _meetings(flow: Dataflow, reduced: ValueRecord) -> list[OpRecord]:
     """Where it meets a larger tensor. None, if it also gets its axis back: then both are meant."""
     found, waiting = [], [reduced]
     while waiting:
-        for op in flow.users(value := waiting.pop()):
+        for op in flow.consumers(value := waiting.pop()):
             if _adds_axis(op) or (has_tag(op, Tag.RESHAPES) and op.outputs):
                 return []
             if op.outputs and has_tag(op, Tag.ELEMENTWISE, Tag.DETACHES):

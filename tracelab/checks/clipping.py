@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from tracelab.checks.non_finite import has_infinite_argument
+from tracelab.checks.registry import check
 from tracelab.checks.report import Findings, report
 from tracelab.facts.dataflow import Dataflow
 from tracelab.facts.usage import is_scaled, usage_of, weights_of
 from tracelab.records import EventKind, EventRecord, Run, ValueRecord
 
 
+@check("clip-order", rank=150, explains=["update-too-large", "update-too-small"])
 def clip_order(flow: Dataflow) -> Findings:
     run, usage = flow.run, flow.shared(usage_of)
     fresh: set[ValueRecord] = set()  # The weights whose gradient no update has used yet.

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from tracelab.checks.cuts import find_cuts, is_straight_through, python_scalars
+from tracelab.checks.registry import check
 from tracelab.checks.report import Findings, first_and_last, report
 from tracelab.facts.dataflow import Dataflow, is_op
 from tracelab.facts.describe import is_float
@@ -16,6 +17,7 @@ from tracelab.records import (
 )
 
 
+@check("constant-term", rank=650)
 def constant_term(flow: Dataflow) -> Findings:
     """A term that is added to the loss, depends on the weights, and has been cut from them."""
     run = flow.run
@@ -49,7 +51,7 @@ def _constant_terms(flow: Dataflow, loss: ValueRecord) -> Iterator[tuple[OpRecor
     """Each summand that needs no gradient, with the op that adds it."""
     waiting, seen = [loss], set()
     while waiting:
-        op = flow.maker(waiting.pop())
+        op = flow.producer(waiting.pop(), through=Tag.KEEPS_NUMBERS)
         if (
             op is None
             or op in seen
@@ -83,7 +85,7 @@ def _cut_behind(flow: Dataflow, term: ValueRecord) -> OpRecord | None:
 
     ops = {flow.producer(value) for value in flow.upstream([term], within_term)}
     read = {value for op in ops if op for value in scalars.get(op, ())}
-    ops |= {op for value in read for op in flow.users(value) if has_tag(op, Tag.READS_OUT)}
+    ops |= {op for value in read for op in flow.consumers(value) if has_tag(op, Tag.READS_OUT)}
     for op in sorted((op for op in ops if op and op in cuts), key=lambda op: op.index):
         is_same_step = flow.step_of(op.index) == flow.step_of(term.producer or 0)
         if is_same_step and any(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from tracelab.checks.registry import check
 from tracelab.checks.report import Findings, report
 from tracelab.facts.dataflow import Dataflow
 from tracelab.ops import Tag
@@ -19,6 +20,7 @@ HIDDEN_BY = {
 }
 
 
+@check("unseen", rank=940)
 def unseen(flow: Dataflow) -> Findings:
     hidden = [op for op in flow.ops if op.opaque and op.opaque != "function"]
     if flow.run.has_unseen_updates:  # Those have a note of their own.
@@ -36,6 +38,7 @@ def unseen(flow: Dataflow) -> Findings:
         yield report(flow.run, "unseen", op, headline, fix=fix, severity="note")
 
 
+@check("empty", rank=960)
 def empty(flow: Dataflow) -> Findings:
     run = flow.run
     if not run.ops and not run.events and not run.failures and not run.truncated:

@@ -6,6 +6,7 @@ from functools import partial
 
 from tracelab.checks.failures import said, without_gradient
 from tracelab.checks.models import calls_using, has_learning_twin, names_text
+from tracelab.checks.registry import check
 from tracelab.checks.report import Findings, report, sized
 from tracelab.facts.dataflow import Dataflow, is_op
 from tracelab.facts.describe import is_float
@@ -22,6 +23,7 @@ from tracelab.records import (
 )
 
 
+@check("gradient-cut", rank=640, explains_there=["constant-term"])
 def gradient_cut(flow: Dataflow) -> Findings:
     run = flow.run
     if not flow.parameter_uses or run.truncated or not (cuts := flow.shared(find_cuts)):
@@ -44,7 +46,9 @@ def gradient_cut(flow: Dataflow) -> Findings:
         severed = (v for v in op.outputs if not v.requires_grad or has_tag(op, Tag.DETACHES))
         feeds = fed.intersection(severed) or (not op.outputs and via_python & {*op.inputs})
         # torch.func makes a graph of its own, from detached weights.
-        is_for_transform = any(u.opaque == "torch.func" for v in op.outputs for u in flow.users(v))
+        is_for_transform = any(
+            u.opaque == "torch.func" for v in op.outputs for u in flow.consumers(v)
+        )
         if not feeds or is_for_transform or is_straight_through(flow, op):
             continue
         behind = flow.upstream([v for v in data_inputs(op) if v.requires_grad], with_gradient)
@@ -122,7 +126,9 @@ def is_straight_through(flow: Dataflow, cut: OpRecord) -> bool:
     later = (op for op in flow.named("detach") if op.index > cut.index and op.call == cut.call)
     for op in [cut] if is_op(cut, "detach") else later:
         maker = flow.producer(op.inputs[0])
-        added = {v for user in flow.users(op.outputs[0]) if is_op(user, "add") for v in user.inputs}
+        added = {
+            v for user in flow.consumers(op.outputs[0]) if is_op(user, "add") for v in user.inputs
+        }
         if (
             maker
             and is_op(maker, "sub")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from tracelab.checks.depth import first_and_last_passes
+from tracelab.checks.registry import check
 from tracelab.checks.report import Findings, range_text, report, sized
 from tracelab.facts.dataflow import Dataflow, is_op
 from tracelab.ops import Tag, has_tag
@@ -10,6 +11,7 @@ from tracelab.records import FindingRecord, NodeRecord, PassRecord, ValueRecord
 from tracelab.tensors.snapshots import quick_norms
 
 
+@check("dead", rank=660)
 def dead(flow: Dataflow) -> Findings:
     for backward in first_and_last_passes(flow.run):
         grads = {flow.run.values[leaf]: backward.grads[leaf] for leaf in backward.fed_by}

@@ -8,6 +8,7 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
 
+from tracelab.checks.registry import check
 from tracelab.checks.report import Findings, report
 from tracelab.facts.dataflow import Dataflow
 from tracelab.facts.describe import path_text
@@ -41,12 +42,14 @@ def first_and_last_passes(run: Run) -> list[PassRecord]:
     return list(dict.fromkeys([*first.values(), *last.values()]))
 
 
+@check("exploding", rank=670)
+@check("vanishing", rank=680)
 def vanishing_or_exploding(flow: Dataflow) -> Findings:
     run = flow.run
     weights = {v: ops for v, ops in flow.parameter_uses.items() if len(v.shape) > 1}
     if not flow.parameter_uses:  # Plain tensors as weights.
         plain = (v for v in run.inputs if v.requires_grad and len(v.shape) > 1)
-        weights = {v: flow.consumers[v] for v in plain if v in flow.consumers}
+        weights = {v: ops for v in plain if (ops := flow.consumers(v))}
     for backward in first_and_last_passes(run):
         ran = {node.op for node in backward.nodes}
         uses = [own for ops in weights.values() if (own := [op for op in ops if op.index in ran])]

@@ -51,7 +51,14 @@ def forward_cause(flow: Dataflow, op: OpRecord) -> Cause:
                 "Find out why, or clamp(min=0) if it is round-off.",
             )
     if is_op(op, "log", "log2", "log10") and stats.zeros and given:
-        if is_op(maker := flow.maker(given, Tag.SELECTS), "softmax", "sigmoid") and maker:
+        if (
+            is_op(
+                maker := flow.producer(given, through=(Tag.KEEPS_NUMBERS, Tag.SELECTS)),
+                "softmax",
+                "sigmoid",
+            )
+            and maker
+        ):
             stable = "log_softmax" if is_op(maker, "softmax") else "F.logsigmoid"
             return Cause(
                 f"The {maker.name} before it has rounded to 0.", f"Use {stable} in place of both."
@@ -100,7 +107,7 @@ def backward_cause(op: OpRecord) -> Cause:
 
 
 def _division(flow: Dataflow, divisor: ValueRecord) -> Cause:
-    maker = flow.maker(divisor)
+    maker = flow.producer(divisor, through=Tag.KEEPS_NUMBERS)
     counted = _stats(maker.inputs[0]) if maker and is_op(maker, "sum") else None
     if (
         maker

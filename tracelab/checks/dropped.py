@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from tracelab.checks.registry import check
 from tracelab.checks.report import Findings, first_and_last, is_whole, report, sized
 from tracelab.facts.dataflow import Dataflow
 from tracelab.ops import Kind, Tag, has_tag, spec_of
 from tracelab.records import OpRecord, Run, ValueRecord, site_of
 
 
+@check("dropped-result", rank=605, explains=["future-leak", "padding"])
 def dropped_result(flow: Dataflow) -> Findings:
     """`x.masked_fill(...)` as a statement of its own, after which the code goes on with `x`."""
     run = flow.run
@@ -39,7 +41,7 @@ def _is_unread(flow: Dataflow, op: OpRecord) -> bool:
     """An op that returns its input untouched seems to be read, since later code reads that."""
     if op.writes or op.opaque or not op.inputs or not op.outputs:
         return False
-    is_read = any(value in flow.consumers or value in flow.run.outputs for value in op.outputs)
+    is_read = any(flow.consumers(value) or value in flow.run.outputs for value in op.outputs)
     return (not is_read or bool(op.outputs[0].same_as)) and spec_of(op).kind is Kind.COMPUTE
 
 

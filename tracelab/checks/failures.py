@@ -6,6 +6,7 @@ import re
 from dataclasses import replace
 
 from tracelab.checks.clashes import clash_of
+from tracelab.checks.registry import check
 from tracelab.checks.report import Findings, first_and_last, report, sized
 from tracelab.facts.costs import new_bytes
 from tracelab.facts.dataflow import Dataflow, is_op
@@ -24,6 +25,7 @@ _MOST_SUSPECTS = 5
 _DEBUG = "In a notebook, %debug opens the failing frame."
 
 
+@check("exception", rank=10, explains=["graph-kept"])
 def exception(flow: Dataflow) -> Findings:
     for failure in flow.run.failures:
         if failure.during != "forward":

@@ -5,6 +5,7 @@ from __future__ import annotations
 from itertools import pairwise
 
 from tracelab.checks.dropped import feeding_a_result
+from tracelab.checks.registry import check
 from tracelab.checks.report import Findings, first_and_last, report, sized
 from tracelab.facts.dataflow import Dataflow, is_op
 from tracelab.facts.describe import module_text, variable_of
@@ -12,6 +13,7 @@ from tracelab.ops import Tag, has_tag
 from tracelab.records import CallRecord, OpRecord, ValueRecord, site_of, sites_of
 
 
+@check("input-overwritten", rank=610)
 def input_overwritten(flow: Dataflow) -> Findings:
     """A module changes its argument in place, and other code reads that as if it had not."""
     run = flow.run
@@ -44,7 +46,7 @@ def _unaware_user(
 ) -> OpRecord | None:
     if any(value.storage == new.storage for value in call.outputs):
         return None  # The caller gets the changed tensor as the result.
-    users = flow.users(new)
+    users = flow.consumers(new)
     if not call.outputs or not users:
         return None  # To change it was all that the module is for.
     if after := next((op for op in users if op.index >= call.end and not flow.event_of(op)), None):
@@ -71,6 +73,7 @@ def _skip_connection(
     return None
 
 
+@check("input-overwritten")
 def two_names(flow: Dataflow) -> Findings:
     """After `noisy = add_noise_(clean)` both names mean one tensor, and the code reads `clean`."""
     run = flow.run
@@ -83,7 +86,9 @@ def two_names(flow: Dataflow) -> Findings:
         old = run.values[new.earlier]
         name = variable_of(run, old)
         users = [
-            op for op in flow.users(new) if not flow.shared(feeding_a_result).isdisjoint(op.outputs)
+            op
+            for op in flow.consumers(new)
+            if not flow.shared(feeding_a_result).isdisjoint(op.outputs)
         ]
         for user in users if name and old in flow.from_data else ():
             if name and (other := _other_name(flow, write, user, name)):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from tracelab.checks.modes import switched_layers
+from tracelab.checks.registry import check
 from tracelab.checks.report import Findings, first_and_last, range_text, report, sized
 from tracelab.facts.dataflow import Dataflow, is_op
 from tracelab.facts.describe import module_text
@@ -13,6 +14,7 @@ from tracelab.records import CallRecord, OpRecord, ValueRecord
 _FAR = 10  # Standard deviations. Another data set is off by 2 or 3, and raw pixels by 50 or more.
 
 
+@check("input-scale", rank=550)
 def input_scale(flow: Dataflow) -> Findings:
     """A model's first batch norm remembers what its input looked like in training."""
     run = flow.run

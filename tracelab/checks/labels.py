@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from tracelab.checks.domains import is_all_ignored
+from tracelab.checks.registry import check
 from tracelab.checks.report import Findings, first_and_last, report
 from tracelab.facts.dataflow import Dataflow
 from tracelab.facts.objectives import Objective, objectives_of
@@ -38,6 +39,7 @@ def _shifts(flow: Dataflow) -> dict[Objective, list[Shift]]:
     return {objectives[op]: shifts_of(flow, objectives[op]) for op in first_and_last(objectives)}
 
 
+@check("label-shift", rank=350)
 def label_shift(flow: Dataflow) -> Findings:
     shifts = flow.shared(_shifts)
     # Beside a right shift, another is an extra head, or the encoder of a copy task.
@@ -60,14 +62,18 @@ def label_shift(flow: Dataflow) -> Findings:
                     "Shift exactly once: score logits[:, :-1] against tokens[:, 1:].",
                     see=[
                         ("the tokens", shift.lookup),
-                        ("the labels", objective.target and flow.maker(objective.target)),
+                        (
+                            "the labels",
+                            objective.target
+                            and flow.producer(objective.target, through=Tag.KEEPS_NUMBERS),
+                        ),
                     ],
                 )
 
 
 def _is_causal(flow: Dataflow, op: OpRecord, path: list[OpRecord], length: int) -> bool:
     if has_tag(op, Tag.RECURRENT):
-        feeds_on = any(user in path for user in flow.users(op.outputs[0]))
+        feeds_on = any(user in path for user in flow.consumers(op.outputs[0]))
         return feeds_on and argument(op, "bidirectional") is False
     if has_tag(op, Tag.ATTENTION) and argument(op, "is_causal"):
         return True
@@ -87,6 +93,7 @@ def _is_triangular(value: ValueRecord) -> bool:
     )
 
 
+@check("labels-ignored", rank=360, explains=["dead"])
 def labels_ignored(flow: Dataflow) -> Findings:
     """With a mean the loss is NaN, and that is reported. With a sum it is silently 0."""
     losses = flow.named("cross_entropy", "nll_loss")
@@ -101,6 +108,7 @@ def labels_ignored(flow: Dataflow) -> Findings:
             yield report(flow.run, "labels-ignored", loss, headline, fix=fix)
 
 
+@check("padding", rank=440)
 def padding_in_loss(flow: Dataflow) -> Findings:
     for objective, shifts in flow.shared(_shifts).items():
         loss = objective.op

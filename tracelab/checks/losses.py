@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from tracelab.checks.registry import check
 from tracelab.checks.report import Findings, capital, first_and_last, range_text, report, sized
 from tracelab.checks.targets import TOLERANCE, bad_target
 from tracelab.facts.dataflow import Dataflow, is_op
@@ -14,7 +15,7 @@ from tracelab.facts.sequences import dense
 from tracelab.ops import Tag, has_tag, operand
 from tracelab.records import FindingRecord, OpRecord, ValueRecord
 
-_PASSING = (Tag.SELECTS, Tag.DROPOUT, Tag.JOINS)
+_PASSING = (Tag.KEEPS_NUMBERS, Tag.SELECTS, Tag.DROPOUT, Tag.JOINS)
 _MOST_ELEMENTS = 2**16
 
 
@@ -52,6 +53,9 @@ def _rows(value: ValueRecord, axis: int) -> _Rows | None:
     return None if rows.isnan().any() else _Rows(rows)
 
 
+@check("double-softmax", rank=310)
+@check("loss-input", rank=320, explains=["samples-mix"])
+@check("loss-target")
 def loss_inputs(flow: Dataflow) -> Findings:
     for loss in first_and_last(flow.tagged(Tag.LOSS)):
         if (given := operand(loss)) is None:
@@ -67,7 +71,7 @@ def loss_inputs(flow: Dataflow) -> Findings:
 
 
 def _wants_logits(flow: Dataflow, loss: OpRecord, scores: ValueRecord) -> FindingRecord | None:
-    run, maker = flow.run, flow.maker(scores, *_PASSING)
+    run, maker = flow.run, flow.producer(scores, through=_PASSING)
     if maker and has_tag(maker, Tag.PROBABILITIES):
         return report(
             run,
@@ -102,13 +106,14 @@ def _clipped_scores(flow: Dataflow, loss: OpRecord, relu: OpRecord) -> FindingRe
     return report(flow.run, "loss-input", relu, headline, evidence, fix, see=[("the loss", loss)])
 
 
+@check("double-softmax")
 def squashed_twice(flow: Dataflow) -> Findings:
     """Also where the loss is written by hand, or is that of a distribution."""
     for second in first_and_last(
         flow.named("softmax", "log_softmax", "logsumexp", "sigmoid", "logsigmoid")
     ):
         given, is_binary = second.inputs[0], is_op(second, "sigmoid", "logsigmoid")
-        first = flow.maker(given, Tag.DROPOUT)
+        first = flow.producer(given, through=(Tag.KEEPS_NUMBERS, Tag.DROPOUT))
         if first and given.requires_grad and is_op(first, "sigmoid" if is_binary else "softmax"):
             if first.outputs[0].numel == given.numel:
                 yield report(
@@ -122,11 +127,12 @@ def squashed_twice(flow: Dataflow) -> Findings:
                 )
 
 
+@check("loss-reduced", rank=340)
 def weighted_too_late(flow: Dataflow) -> Findings:
     """`(cross_entropy(scores, labels) * mask).sum()` weighs a number that is a mean already."""
     for loss in first_and_last(flow.tagged(Tag.LOSS)):
         mean = loss.outputs[0]
-        for op in flow.users(mean) if not mean.shape and mean.requires_grad else ():
+        for op in flow.consumers(mean) if not mean.shape and mean.requires_grad else ():
             others = (v for v in op.inputs if v.numel > 1 and v.role != "parameter")
             if is_op(op, "mul") and (weights := next(others, None)) and weights in flow.from_data:
                 yield report(
@@ -144,8 +150,8 @@ def _wants_log_probabilities(
     flow: Dataflow, loss: OpRecord, given: ValueRecord
 ) -> FindingRecord | None:
     run, axis = flow.run, 1 if is_op(loss, "nll_loss") else -1
-    maker, rows = flow.maker(given, *_PASSING), _rows(given, axis)
-    if any(is_op(op, "logsumexp") for op in flow.readers(given)):
+    maker, rows = flow.producer(given, through=_PASSING), _rows(given, axis)
+    if any(is_op(op, "logsumexp") for op in flow.consumers(given, through=Tag.KEEPS_NUMBERS)):
         return None  # The code normalises the scores itself.
     if rows is None or rows.form is Form.LOG_PROBABILITIES:
         return None

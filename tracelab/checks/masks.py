@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from tracelab.checks.registry import check
 from tracelab.checks.report import Findings, first_and_last, report
 from tracelab.facts.dataflow import Dataflow, is_op
 from tracelab.facts.sequences import dense
@@ -38,22 +39,26 @@ def _zeros_and_ones(flow: Dataflow, value: ValueRecord | None) -> Tensor | None:
 
 def _weighs_values(flow: Dataflow, weights: ValueRecord) -> bool:
     """Whether these are used as attention weights are, and are not normalised once more."""
-    readers = flow.readers(weights, Tag.DROPOUT)
+    readers = flow.consumers(weights, through=(Tag.KEEPS_NUMBERS, Tag.DROPOUT))
 
     def is_weighted_sum(op: OpRecord) -> bool:
         is_product = is_op(op, "mul") and op.outputs[0].numel > weights.numel
         return has_tag(op, Tag.MATRIX_PRODUCT) or (
-            is_product and any(is_op(r, "sum") for r in flow.readers(op.outputs[0]))
+            is_product
+            and any(
+                is_op(r, "sum") for r in flow.consumers(op.outputs[0], through=Tag.KEEPS_NUMBERS)
+            )
         )
 
     is_normalised = any(is_op(op, "div", "normalize", "sum") for op in readers)
     return not is_normalised and any(map(is_weighted_sum, readers))
 
 
+@check("mask", rank=250, explains=["future-leak", "padding"])
 def mask_after_softmax(flow: Dataflow) -> Findings:
     for softmax in first_and_last(flow.named("softmax")):
         weights, dim = softmax.outputs[0], argument(softmax, "dim")
-        for op in flow.users(weights) if isinstance(dim, int) else ():
+        for op in flow.consumers(weights) if isinstance(dim, int) else ():
             if (
                 not is_op(op, "mul", "masked_fill", "where")
                 or op.error
@@ -84,6 +89,7 @@ def mask_after_softmax(flow: Dataflow) -> Findings:
                 )
 
 
+@check("mask")
 def mask_hides_nothing(flow: Dataflow) -> Findings:
     """Before a softmax, a score of 0 is an ordinary score."""
     run = flow.run
@@ -102,9 +108,9 @@ def mask_hides_nothing(flow: Dataflow) -> Findings:
                 fix="Pass it as a bool tensor, or with -inf at the hidden places.",
             )
     for softmax in first_and_last(flow.named("softmax")):
-        last = flow.maker(softmax.inputs[0])
+        last = flow.producer(softmax.inputs[0], through=Tag.KEEPS_NUMBERS)
         while last and is_op(last, "mul", "div") and len(last.inputs) == 1:  # A temperature.
-            last = flow.maker(last.inputs[0])
+            last = flow.producer(last.inputs[0], through=Tag.KEEPS_NUMBERS)
         if (
             not last
             or not is_op(last, "mul", "masked_fill", "add", "baddbmm")

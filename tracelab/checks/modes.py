@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from tracelab.checks.models import has_learning_twin, weights_in
+from tracelab.checks.registry import check
 from tracelab.checks.report import Findings, first_and_last, report
 from tracelab.facts.dataflow import Dataflow, is_op
 from tracelab.facts.describe import listing, module_text
@@ -33,6 +34,7 @@ def _effects(ops: list[OpRecord], of_dropout: str, of_norm: str) -> str:
     return listing([of_dropout] * (True in kinds) + [of_norm] * (False in kinds))
 
 
+@check("dropout-in-eval", rank=510)
 def dropout_in_eval(flow: Dataflow) -> Findings:
     run = flow.run
     for op in flow.tagged(Tag.DROPOUT, Tag.ATTENTION):
@@ -50,6 +52,7 @@ def dropout_in_eval(flow: Dataflow) -> Findings:
             yield report(run, "dropout-in-eval", op, headline, fix=fix)
 
 
+@check("training-in-eval", rank=520)
 def training_in_eval(flow: Dataflow) -> Findings:
     run, usage = flow.run, flow.shared(usage_of)
     for call, layers in flow.shared(switched_layers).items():
@@ -82,6 +85,7 @@ def training_in_eval(flow: Dataflow) -> Findings:
         return
 
 
+@check("inference-in-train", rank=530)
 def inference_in_train(flow: Dataflow) -> Findings:
     run = flow.run
     layers_of = flow.shared(switched_layers)
@@ -98,7 +102,7 @@ def inference_in_train(flow: Dataflow) -> Findings:
             if argument(op, "training") and op.index not in checkpointed
         ]
         is_used = any(
-            flow.users(v) or v in run.outputs or v.storage in run.held for v in call.outputs
+            flow.consumers(v) or v in run.outputs or v.storage in run.held for v in call.outputs
         )
         if not active or not is_used or not serving.isdisjoint(call.outputs):
             continue  # Unused results mean that the statistics are being measured anew.
@@ -112,7 +116,10 @@ def inference_in_train(flow: Dataflow) -> Findings:
         ):
             continue  # Several draws for one input are Monte Carlo dropout.
         is_sampling = (
-            has_tag(flow.maker(call.inputs[0]) if call.inputs else None, Tag.RANDOM)
+            has_tag(
+                flow.producer(call.inputs[0], through=Tag.KEEPS_NUMBERS) if call.inputs else None,
+                Tag.RANDOM,
+            )
             and any(e.update for e in run.events)
             and len({c.module.root for c in run.calls if c.module.trainable}) > 1
         )
@@ -142,6 +149,7 @@ def _has_update_between(run: Run, a: CallRecord, b: CallRecord) -> bool:
     return any(event.update and first < event.calls_before <= last for event in run.events)
 
 
+@check("frozen-statistics", rank=540)
 def frozen_statistics(flow: Dataflow) -> Findings:
     run = flow.run
     drifting = [

@@ -9,6 +9,7 @@ import math
 from typing import NamedTuple
 
 from tracelab.checks.domains import backward_cause, forward_cause
+from tracelab.checks.registry import check
 from tracelab.checks.report import Findings, range_text, report
 from tracelab.facts.dataflow import Dataflow
 from tracelab.facts.describe import role_and_name, shape_text, value_text
@@ -48,6 +49,8 @@ class Birth(NamedTuple):
         return bool(non_finite(filter(None, self.node.incoming)))
 
 
+@check("non-finite", rank=20, explains=["labels-ignored", "dead", "update-too-small"])
+@check("non-finite-gradient", rank=40)
 def first_non_finite(flow: Dataflow) -> Findings:
     run = flow.run
     non_finite(run.losses)  # One batch for all steps.
@@ -161,7 +164,7 @@ def _blame(flow: Dataflow, value: ValueRecord, reached: str) -> FindingRecord:
             if is_data
             else "It was spoiled earlier. tracelab.watch finds the step."
         )
-    user = blamed or next(iter(flow.users(value)), None)
+    user = blamed or next(iter(flow.consumers(value)), None)
     return report(run, "non-finite", user, headline, fix=fix, severity="error")
 
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from tracelab.checks.registry import check
 from tracelab.checks.report import Findings, capital, report, sized
 from tracelab.facts.dataflow import Dataflow
-from tracelab.ops import data_inputs
+from tracelab.ops import Tag, data_inputs
 from tracelab.records import OpRecord, ValueRecord
 
 
+@check("graph-kept", rank=810)
 def graph_kept(flow: Dataflow) -> Findings:
     run = flow.run
     steps = [s for s in run.steps if any(run.events[index].update for index in s.events)]
@@ -19,7 +21,7 @@ def graph_kept(flow: Dataflow) -> Findings:
         if not any(value.requires_grad and not value.same_as for value in op.outputs):
             continue
         if old := next((v for v in data_inputs(op) if _is_from_earlier_step(flow, v, op)), None):
-            is_total, users = old.numel == 1, flow.users(op.outputs[0])
+            is_total, users = old.numel == 1, flow.consumers(op.outputs[0])
             if len(op.inputs) == 1 == len(users) and users[0].call == op.call:
                 op = users[0]  # In `0.9 * mean + new`, the sum is what joins the two graphs.
             yield report(
@@ -43,5 +45,5 @@ def _is_from_earlier_step(flow: Dataflow, value: ValueRecord, user: OpRecord) ->
     if made_in is None or made_in >= (len(flow.run.steps) - 1 if used_in is None else used_in):
         return False
     # A leaf that the code makes anew, as with `.detach().requires_grad_()`, has no old graph.
-    maker = flow.maker(value.original)
+    maker = flow.producer(value.original, through=Tag.KEEPS_NUMBERS)
     return bool(maker and maker.grad_enabled and any(each.requires_grad for each in maker.inputs))

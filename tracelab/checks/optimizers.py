@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from tracelab.checks.models import calls_using, names_text, uses_by_weight
+from tracelab.checks.registry import check
 from tracelab.checks.report import Findings, report
 from tracelab.checks.unused import strays
 from tracelab.facts.dataflow import Dataflow
@@ -11,6 +12,7 @@ from tracelab.facts.usage import usage_of, weights_of
 from tracelab.records import EventKind, EventRecord, FindingRecord, Run, ValueRecord
 
 
+@check("not-optimized", rank=120)
 def not_optimized(flow: Dataflow) -> Findings:
     """Weights get a gradient, and the updates pass them by."""
     run, usage = flow.run, flow.shared(usage_of)
@@ -74,7 +76,9 @@ def not_optimized(flow: Dataflow) -> Findings:
 
 def _made_in_a_step(flow: Dataflow, weights: set[ValueRecord]) -> EventRecord | None:
     ordered = sorted(weights, key=lambda weight: weight.index)
-    events = (flow.event_of(op) for w in ordered for op in (flow.producer(w), *flow.users(w)[:1]))
+    events = (
+        flow.event_of(op) for w in ordered for op in (flow.producer(w), *flow.consumers(w)[:1])
+    )
     made = [event for event in events if event and event.kind == EventKind.CONSTRUCT]
     return next((e for e in made if any(e.stack == o.stack and e is not o for o in made)), None)
 
@@ -98,7 +102,9 @@ def _trained_roots(flow: Dataflow) -> set[int]:
 
 def _holds_nothing_used(flow: Dataflow, event: EventRecord) -> bool:
     values = [each.value for each in event.update.parameters] if event.update else []
-    used = (value for value in values if value for op in flow.users(value) if not flow.event_of(op))
+    used = (
+        value for value in values if value for op in flow.consumers(value) if not flow.event_of(op)
+    )
     return next(used, None) is None
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from itertools import accumulate, pairwise
 from operator import mul
 
+from tracelab.checks.registry import check
 from tracelab.checks.report import Findings, report, sized
 from tracelab.facts.dataflow import Dataflow, is_op
 from tracelab.facts.describe import shape_text
@@ -16,6 +17,7 @@ from tracelab.records import OpRecord
 Sizes = list[int]
 
 
+@check("scrambled-axes", rank=220, explains=["samples-mix", "future-leak", "padding"])
 def scrambled_axes(flow: Dataflow) -> Findings:
     run = flow.run
     verdicts: dict[object, int | None] = {}
@@ -90,7 +92,9 @@ def _merges_heads_in_place(flow: Dataflow, op: OpRecord) -> bool:
     is_weighted = (
         maker
         and is_op(maker, "matmul")
-        and is_op(flow.maker(maker.inputs[0], Tag.DROPOUT), "softmax")
+        and is_op(
+            flow.producer(maker.inputs[0], through=(Tag.KEEPS_NUMBERS, Tag.DROPOUT)), "softmax"
+        )
     )
     if len(given) != 4 or 1 in given[1:3] or not (is_weighted or has_tag(maker, Tag.ATTENTION)):
         return False
@@ -103,7 +107,11 @@ def _is_about_heads(flow: Dataflow, op: OpRecord, before: Sizes, after: Sizes) -
     short, long = sorted([before, after], key=len)
     if (len(short), len(long)) != (2, 3) or short != [long[1], long[0] * long[2]]:
         return False
-    beside = flow.readers(op.outputs[0]) if long is after else [flow.maker(op.inputs[0])]
+    beside = (
+        flow.consumers(op.outputs[0], through=Tag.KEEPS_NUMBERS)
+        if long is after
+        else [flow.producer(op.inputs[0], through=Tag.KEEPS_NUMBERS)]
+    )
     return any(
         has_tag(each, Tag.ATTENTION) or is_op(each, "matmul", "bmm", "einsum") for each in beside
     )
@@ -111,7 +119,7 @@ def _is_about_heads(flow: Dataflow, op: OpRecord, before: Sizes, after: Sizes) -
 
 def _is_skew(flow: Dataflow, op: OpRecord) -> bool:
     """Relative attention pads each row, reads them at another length, and cuts the rest off."""
-    is_padded = is_op(flow.maker(op.inputs[0]), "pad", "cat")
+    is_padded = is_op(flow.producer(op.inputs[0], through=Tag.KEEPS_NUMBERS), "pad", "cat")
     keeps_rank = (
         op.inputs[0].shape[:-2] == op.outputs[0].shape[:-2]
         or op.inputs[0].shape[2:] == op.outputs[0].shape[2:]
@@ -119,7 +127,10 @@ def _is_skew(flow: Dataflow, op: OpRecord) -> bool:
     return (
         is_padded
         and keeps_rank
-        and any(has_tag(each, Tag.SELECTS) for each in flow.readers(op.outputs[0], Tag.ELEMENTWISE))
+        and any(
+            has_tag(each, Tag.SELECTS)
+            for each in flow.consumers(op.outputs[0], through=(Tag.KEEPS_NUMBERS, Tag.ELEMENTWISE))
+        )
     )
 
 
@@ -130,9 +141,9 @@ def _is_undone(flow: Dataflow, op: OpRecord) -> bool:
         maker = flow.producer(maker.inputs[0])
     if maker and has_tag(maker, Tag.RESHAPES) and maker.inputs[0].shape == op.outputs[0].shape:
         return True
-    users = flow.users(op.outputs[0])
+    users = flow.consumers(op.outputs[0])
     while len(users) == 1 and len(users[0].inputs) == 1 and has_tag(users[0], Tag.ELEMENTWISE):
-        users = flow.users(users[0].outputs[0])
+        users = flow.consumers(users[0].outputs[0])
     return (
         len(users) == 1
         and has_tag(users[0], Tag.RESHAPES)

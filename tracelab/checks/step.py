@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from tracelab.checks.models import names_text
+from tracelab.checks.registry import check
 from tracelab.checks.report import Findings, report
 from tracelab.facts.dataflow import Dataflow
 from tracelab.facts.describe import count_text
@@ -10,6 +11,7 @@ from tracelab.facts.usage import Use, usage_of, weights_of
 from tracelab.records import EventKind, EventRecord, PassRecord, Run, ValueRecord
 
 
+@check("gradients-not-cleared", rank=140, explains=["update-too-large"])
 def not_cleared(flow: Dataflow) -> Findings:
     run, usage = flow.run, flow.shared(usage_of)
     events = {backward: event for event, backward in usage.passes.items()}
@@ -83,6 +85,7 @@ def _has_foreign_pass(flow: Dataflow, use: Use) -> bool:
     return first_use(others) < first_use(own) and not others & usage.trained[last]
 
 
+@check("gradients-unused", rank=130)
 def gradients_unused(flow: Dataflow) -> Findings:
     """A backward pass whose gradients nobody reads."""
     run, usage = flow.run, flow.shared(usage_of)
@@ -124,6 +127,7 @@ def gradients_unused(flow: Dataflow) -> Findings:
         yield from _no_backward(run)
 
 
+@check("gradients-unused")
 def update_dropped(flow: Dataflow) -> Findings:
     """`w = w - lr * w.grad` makes a new tensor, and the model keeps the old one."""
     run = flow.run
@@ -132,8 +136,8 @@ def update_dropped(flow: Dataflow) -> Findings:
     from_gradients = flow.downstream(value for op in reads for value in op.outputs)
     for op in flow.named("add", "sub"):
         weight, result = op.inputs[0], op.outputs[0]
-        is_lost = not op.writes and not flow.users(result) and result not in run.outputs
-        is_read_again = any(user.index > op.index for user in flow.users(weight))
+        is_lost = not op.writes and not flow.consumers(result) and result not in run.outputs
+        is_read_again = any(user.index > op.index for user in flow.consumers(weight))
         if result in from_gradients and weight.role == "parameter" and is_lost and is_read_again:
             yield report(
                 run,

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from tracelab.checks.registry import check
 from tracelab.checks.report import Findings, capital, first_and_last, range_text, report, sized
 from tracelab.facts.dataflow import Dataflow, is_op
 from tracelab.facts.describe import is_float
 from tracelab.facts.objectives import REGRESSIONS, objectives_of
 from tracelab.facts.sequences import dense
-from tracelab.ops import argument, operand
+from tracelab.ops import Tag, argument, operand
 from tracelab.records import FindingRecord, OpRecord, ValueRecord
 
 TOLERANCE = 0.02  # Of a sum of probabilities. bfloat16 is this coarse.
@@ -65,7 +66,7 @@ def bad_target(flow: Dataflow, loss: OpRecord, given: ValueRecord) -> FindingRec
         headline,
         evidence,
         fix,
-        see=[("where they were made", flow.maker(target))],
+        see=[("where they were made", flow.producer(target, through=Tag.KEEPS_NUMBERS))],
     )
 
 
@@ -89,6 +90,7 @@ def _one_row(flow: Dataflow, loss: OpRecord, given: ValueRecord) -> FindingRecor
     return report(flow.run, "loss-input", loss, headline, evidence, fix)
 
 
+@check("loss-target", rank=330)
 def targets_out_of_reach(flow: Dataflow) -> Findings:
     regressions = {each.op: each for each in flow.shared(objectives_of) if each.is_regression}
     for op in first_and_last(regressions):
@@ -100,7 +102,7 @@ def targets_out_of_reach(flow: Dataflow) -> Findings:
 def _out_of_reach(
     flow: Dataflow, loss: OpRecord, given: ValueRecord, target: ValueRecord
 ) -> FindingRecord | None:
-    last = flow.maker(given)
+    last = flow.producer(given, through=Tag.KEEPS_NUMBERS)
     bounds = next((bounds for name, bounds in _RANGES.items() if is_op(last, name)), None)
     if not last or not bounds or target.requires_grad or (numbers := dense(target)) is None:
         return None

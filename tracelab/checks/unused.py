@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from tracelab.capture.modules import join
 from tracelab.checks.models import names_text
+from tracelab.checks.registry import check
 from tracelab.checks.report import Findings, capital, is_whole, report
 from tracelab.facts.dataflow import Dataflow
 from tracelab.facts.describe import count_text, listing, module_text
@@ -14,6 +15,7 @@ from tracelab.ops import Tag
 from tracelab.records import FindingRecord, ModuleRecord, OpRecord, Severity, ValueRecord, source_of
 
 
+@check("unused", rank=690, explains_there=["dropped-result"])
 def unused(flow: Dataflow) -> Findings:
     run = flow.run
     if not is_whole(run):
@@ -49,6 +51,7 @@ def unused(flow: Dataflow) -> Findings:
         yield FindingRecord("unused", severity, headline, fix, None, first.path, first.definition)
 
 
+@check("unused")
 def discarded(flow: Dataflow) -> Findings:
     """`self.layer(x)` where `x = self.layer(x)` was meant."""
     run = flow.run
@@ -111,6 +114,7 @@ def strays(flow: Dataflow) -> dict[ValueRecord, OpRecord]:
     return found
 
 
+@check("unregistered", rank=630)
 def unregistered(flow: Dataflow) -> Findings:
     groups: dict[str, list[ValueRecord]] = {}
     uses = flow.shared(strays)
@@ -132,6 +136,7 @@ def unregistered(flow: Dataflow) -> Findings:
         )
 
 
+@check("shared-layer", rank=620)
 def shared_layer(flow: Dataflow) -> Findings:
     """`[layer] * n` makes a list of one layer, n times."""
     run = flow.run

@@ -7,6 +7,7 @@ import statistics
 from itertools import pairwise
 
 from tracelab.capture.training.steps import losses_of, number_in
+from tracelab.checks.registry import check
 from tracelab.checks.report import Findings, report
 from tracelab.facts.dataflow import Dataflow
 from tracelab.facts.describe import dtype_text, listing
@@ -45,6 +46,11 @@ def _rate_text(update: UpdateRecord) -> str:
     )
 
 
+@check(
+    "update-too-large",
+    rank=160,
+    explains=["non-finite", "non-finite-gradient", "dead", "exploding", "vanishing"],
+)
 def too_large(flow: Dataflow) -> Findings:
     run, usage = flow.run, flow.shared(usage_of)
     fed_by = {use.update: use.passes[0] for use in usage.uses}
@@ -93,6 +99,7 @@ def _diverges(losses: list[float], change: float) -> bool:
     return change > _VERY_LARGE or is_steady or finite[-1] > 1e4 * finite[0] > 1
 
 
+@check("update-too-small", rank=170)
 def too_small(flow: Dataflow) -> Findings:
     run = flow.run
     scheduled = {event.optimizer for event in run.events if event.kind == EventKind.SCHEDULE}
@@ -126,6 +133,7 @@ def too_small(flow: Dataflow) -> Findings:
         )
 
 
+@check("update-too-small")
 def lost_in_rounding(flow: Dataflow) -> Findings:
     """Half precision has 3 or 4 digits, so a small step rounds back to the old weight."""
     run = flow.run
@@ -153,6 +161,7 @@ def lost_in_rounding(flow: Dataflow) -> Findings:
             )
 
 
+@check("optimizer-reset", rank=180)
 def optimizer_reset(flow: Dataflow) -> Findings:
     for first, *others in _by_line(flow.run):
         is_new_each_time = len({event.optimizer for event in (first, *others)}) > max(
@@ -170,6 +179,7 @@ def optimizer_reset(flow: Dataflow) -> Findings:
             )
 
 
+@check("weights-not-loaded", rank=110)
 def weights_not_loaded(flow: Dataflow) -> Findings:
     """To leave out a head is usual. To match no key, or to miss keys by a prefix, is not."""
     for event in flow.run.events:

@@ -140,11 +140,15 @@ def _gradient_norm(side: Side, weight: ValueRecord) -> float:
 
 def _sender(side: Side, value: ValueRecord) -> OpRecord | None:
     """The likeliest source of another gradient: an op that cuts it, or has a rule of its own."""
-    readers = side.flow.readers(value)
+    readers = side.flow.consumers(value, through=Tag.KEEPS_NUMBERS)
     nearby, waiting = list(readers), list(readers)
     while waiting and len(nearby) < _REACH:
         for result in waiting.pop(0).outputs:
-            further = [] if side.agrees(result) else side.flow.readers(result)
+            further = (
+                []
+                if side.agrees(result)
+                else side.flow.consumers(result, through=Tag.KEEPS_NUMBERS)
+            )
             nearby += further
             waiting += further
     odd = (op for op in nearby if has_tag(op, Tag.DETACHES) or op.opaque or not op.grad_enabled)

@@ -216,7 +216,7 @@ def _reader(own: Suspects, start: _Start) -> OpRecord | None:
     side, source = own.side, _newest(own.side, start.sources)
     if source is None:
         return None
-    readers = side.flow.readers(source, Tag.SELECTS, Tag.DROPOUT)
+    readers = side.flow.consumers(source, through=(Tag.KEEPS_NUMBERS, Tag.SELECTS, Tag.DROPOUT))
     best = max(readers, key=lambda op: likeness(side, op, start.op), default=None)
     return best or side.flow.producer(source)
 
@@ -280,7 +280,7 @@ def _match_before_scaling(own: Suspects, other: Suspects, tolerance: float) -> N
     """One run may scale a factor of a product, and the other its result."""
     side = own.side
     for value in (value for start in own.frontier() for value in start.op.outputs):
-        readers, numbers = side.flow.readers(value), side.whole(value)
+        readers, numbers = side.flow.consumers(value, through=Tag.KEEPS_NUMBERS), side.whole(value)
         is_scaled = any(is_op(op, "mul", "div") and len(op.inputs) == 1 for op in readers)
         if not (numbers and is_scaled and has_tag(side.flow.producer(value), Tag.MATRIX_PRODUCT)):
             continue

@@ -306,11 +306,16 @@ def _functions(p: OpRecord, q: OpRecord) -> Reason:
 
 def _epsilon_at(side: Side, op: OpRecord) -> tuple[OpRecord, float | None]:
     """That of a norm, or the small number that a norm by hand adds before its root."""
-    adding = side.flow.maker(op.inputs[0]) if is_op(op, "sqrt", "rsqrt") else op
+    adding = (
+        side.flow.producer(op.inputs[0], through=Tag.KEEPS_NUMBERS)
+        if is_op(op, "sqrt", "rsqrt")
+        else op
+    )
     found = argument(op, "eps") if has_tag(op, Tag.NORMALISES) else None
     if adding and is_op(adding, "add") and adding.outputs:
         if any(
-            is_op(each, "sqrt", "rsqrt", "pow") for each in side.flow.readers(adding.outputs[0])
+            is_op(each, "sqrt", "rsqrt", "pow")
+            for each in side.flow.consumers(adding.outputs[0], through=Tag.KEEPS_NUMBERS)
         ):
             op, found = adding, argument(adding, "other")
     return op, float(found) if isinstance(found, int | float) else None
@@ -319,7 +324,11 @@ def _epsilon_at(side: Side, op: OpRecord) -> tuple[OpRecord, float | None]:
 def _folded(a: Side, p: OpRecord, b: Side, q: OpRecord) -> str | None:
     """Which run has no batch norm after a layer, where the other has one."""
     first, second = (
-        any(is_op(each, "batch_norm") for value in op.outputs for each in side.flow.readers(value))
+        any(
+            is_op(each, "batch_norm")
+            for value in op.outputs
+            for each in side.flow.consumers(value, through=Tag.KEEPS_NUMBERS)
+        )
         for side, op in ((a, p), (b, q))
     )
     if first == second or not operand(q if first else p, "bias"):

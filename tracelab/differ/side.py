@@ -68,7 +68,9 @@ class Side:
         return self._read(value, False)
 
     def gets_a_bias(self, value: ValueRecord) -> bool:
-        sums = (op for op in self.flow.readers(value) if is_op(op, "add"))
+        sums = (
+            op for op in self.flow.consumers(value, through=Tag.KEEPS_NUMBERS) if is_op(op, "add")
+        )
         return any(each not in self.activations for op in sums for each in op.inputs)
 
     def upstream(self, values: Iterable[ValueRecord]) -> set[ValueRecord]:

@@ -9,7 +9,7 @@ from functools import partial
 from typing import NamedTuple
 
 from tracelab.capture.observers import PassObserver
-from tracelab.checks.registry import findings_of
+from tracelab.checks.runner import findings_of
 from tracelab.differ.outcome import Outcome
 from tracelab.display.answers.diff import DiffAnswers
 from tracelab.display.answers.trace import Answers, Reply

@@ -14,6 +14,14 @@ from tracelab.records import CallRecord, EventKind, EventRecord, OpRecord, Run, 
 
 T = TypeVar("T")
 Follow = Callable[[OpRecord, ValueRecord], Iterable[ValueRecord]]
+# The ops that a walk looks through: those with a tag, with one of some tags, or that pass a test.
+Through = Tag | tuple[Tag, ...] | Callable[[OpRecord], bool]
+
+
+def _is_among(op: OpRecord, through: Through) -> bool:
+    if callable(through):
+        return through(op)
+    return has_tag(op, *through) if isinstance(through, tuple) else has_tag(op, through)
 
 
 def is_op(op: OpRecord | None, *names: str) -> bool:
@@ -46,15 +54,6 @@ class Dataflow:
         return [op for op in self.run.ops if op.index not in hidden and op.opaque != "inlined"]
 
     @cached_property
-    def consumers(self) -> dict[ValueRecord, list[OpRecord]]:
-        """For each value, all ops that took it, also those inside events."""
-        ops = defaultdict(list)
-        for op in self.run.ops:
-            for value in op.inputs:
-                ops[value].append(op)
-        return dict(ops)
-
-    @cached_property
     def parameter_uses(self) -> dict[ValueRecord, list[OpRecord]]:
         uses = defaultdict(list)
         for op in self.run.ops:
@@ -82,12 +81,6 @@ class Dataflow:
         ops = [op for name in names for op in self._by_name.get(SPECS[name].name, ())]
         return sorted(ops, key=lambda op: op.index)
 
-    def users(self, value: ValueRecord) -> list[OpRecord]:
-        return self.consumers.get(value, [])
-
-    def producer(self, value: ValueRecord) -> OpRecord | None:
-        return self.run.producer(value)
-
     def event_of(self, op: OpRecord | None) -> EventRecord | None:
         return None if op is None else self._events_by_op.get(op.index)
 
@@ -98,21 +91,31 @@ class Dataflow:
     def outermost_call(self, op: OpRecord) -> CallRecord | None:
         return next((call for call in self.run.enclosing(op.call) if call.parent is None), None)
 
-    def maker(self, value: ValueRecord, *through: Tag) -> OpRecord | None:
-        """The op that computed a value's numbers, behind views, casts and ops with these tags."""
-        op = self.producer(value)
-        while op and op.inputs and (value.same_as or has_tag(op, Tag.KEEPS_NUMBERS, *through)):
+    def producer(self, value: ValueRecord, through: Through | None = None) -> OpRecord | None:
+        """The op that made a value, or None for a value from outside.
+
+        The walk goes on to the first input of an op that is one of `through`, or that returned
+        its input untouched.
+        """
+        op = self.run.producer(value)
+        while through and op and op.inputs and (value.same_as or _is_among(op, through)):
             value = op.inputs[0]
-            op = self.producer(value)
+            op = self.run.producer(value)
         return op
 
-    def readers(self, value: ValueRecord, *through: Tag) -> list[OpRecord]:
-        """The ops that compute with a value's numbers, beyond views, casts and these tags."""
+    def consumers(self, value: ValueRecord, through: Through | None = None) -> list[OpRecord]:
+        """The ops that took a value, also inside events. One that took it twice is there twice.
+
+        With `through`, they are the ops that compute with its numbers, each once. The walk goes on
+        to the results of an op that is one of `through` and has the value as its first input.
+        """
+        if through is None:
+            return self._consumers.get(value, [])
         found, waiting = [], [value]
         while waiting:
             given = waiting.pop()
-            for op in dict.fromkeys(self.users(given)):
-                if op.inputs[0] is given and has_tag(op, Tag.KEEPS_NUMBERS, *through):
+            for op in dict.fromkeys(self.consumers(given)):
+                if op.inputs[0] is given and _is_among(op, through):
                     waiting += op.outputs
                 elif given in data_inputs(op):
                     found.append(op)
@@ -141,12 +144,20 @@ class Dataflow:
         waiting = list(found)
         while waiting:
             value = waiting.pop()
-            for op in self.users(value):
+            for op in self.consumers(value):
                 if (event := self.event_of(op)) is None or event.kind == EventKind.SCALE:
                     new = [v for v in op.outputs if v not in found and value in data_inputs(op)]
                     found.update(new)
                     waiting += new
         return found
+
+    @cached_property
+    def _consumers(self) -> dict[ValueRecord, list[OpRecord]]:
+        ops = defaultdict(list)
+        for op in self.run.ops:
+            for value in op.inputs:
+                ops[value].append(op)
+        return dict(ops)
 
     @cached_property
     def _events_by_op(self) -> dict[int, EventRecord]:

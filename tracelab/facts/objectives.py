@@ -51,7 +51,7 @@ def _picked(flow: Dataflow, op: OpRecord) -> Objective | None:
         return None
     labels, axis = op.inputs[-1], argument(op, "dim", -1)
     if is_op(op, "mul"):
-        makers = (flow.maker(value) for value in op.inputs)
+        makers = (flow.producer(value, through=Tag.KEEPS_NUMBERS) for value in op.inputs)
         if (one_hot := next((each for each in makers if is_op(each, "one_hot")), None)) is None:
             return None
         labels = one_hot.inputs[0]
@@ -61,7 +61,11 @@ def _picked(flow: Dataflow, op: OpRecord) -> Objective | None:
 
 
 def _is_log_probability(flow: Dataflow, value: ValueRecord) -> bool:
-    maker = flow.maker(value, Tag.SELECTS) if value.requires_grad else None
+    maker = (
+        flow.producer(value, through=(Tag.KEEPS_NUMBERS, Tag.SELECTS))
+        if value.requires_grad
+        else None
+    )
     return has_tag(maker, Tag.LOG_PROBABILITIES) or is_op(maker, "log")
 
 
@@ -72,9 +76,9 @@ def _difference(flow: Dataflow, op: OpRecord) -> Objective | None:
     target, prediction = sorted(op.inputs, key=lambda value: value.requires_grad)
     if target.shape != prediction.shape or prediction.role != "result":
         return None
-    sizes = [each for each in flow.users(op.outputs[0]) if is_op(each, "pow", "square", "abs")]
-    readers = [each for size in sizes if size.outputs for each in flow.users(size.outputs[0])]
-    if len(sizes) == len(flow.users(op.outputs[0])) and any(
+    sizes = [each for each in flow.consumers(op.outputs[0]) if is_op(each, "pow", "square", "abs")]
+    readers = [each for size in sizes if size.outputs for each in flow.consumers(size.outputs[0])]
+    if len(sizes) == len(flow.consumers(op.outputs[0])) and any(
         is_op(r, "mean", "sum") for r in readers
     ):
         return Objective(op, prediction, target, is_regression=True)

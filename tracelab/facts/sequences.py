@@ -83,7 +83,7 @@ def _matches(
 
 def first_position(flow: Dataflow, scores: ValueRecord, length: int) -> int | None:
     """How many positions a slice has dropped from the front of the scores. None if unclear."""
-    start, op = 0, flow.maker(scores, Tag.LOG_PROBABILITIES)
+    start, op = 0, flow.producer(scores, through=(Tag.KEEPS_NUMBERS, Tag.LOG_PROBABILITIES))
     while op and is_op(op, "getitem"):
         index = op.args[1] if isinstance(op.args[1], tuple) else (op.args[1],)
         if not all(part is ... or isinstance(part, slice) for part in index):
@@ -91,13 +91,16 @@ def first_position(flow: Dataflow, scores: ValueRecord, length: int) -> int | No
         starts = [part.start for part in index if part is not ... and part.start]
         if starts and (starts not in ([1], [2]) or length not in op.inputs[0].shape):
             return None
-        start, op = start + sum(starts), flow.maker(op.inputs[0], Tag.LOG_PROBABILITIES)
+        start, op = (
+            start + sum(starts),
+            flow.producer(op.inputs[0], through=(Tag.KEEPS_NUMBERS, Tag.LOG_PROBABILITIES)),
+        )
     return start
 
 
 def ops_between(flow: Dataflow, shift: Shift, scores: ValueRecord) -> list[OpRecord]:
     """The model's ops from the tokens to the scores, without the slices that follow those."""
-    last = flow.maker(scores, Tag.LOG_PROBABILITIES, Tag.SELECTS)
+    last = flow.producer(scores, through=(Tag.KEEPS_NUMBERS, Tag.LOG_PROBABILITIES, Tag.SELECTS))
     values = flow.upstream(last.outputs if last else ()) & flow.downstream(shift.lookup.outputs)
     ops = {flow.run.ops[value.producer] for value in values if value.producer is not None}
     return sorted(ops, key=lambda op: op.index)

@@ -8,7 +8,8 @@ from typing import Any
 from torch import nn
 
 from tracelab.api.traces import Trace
-from tracelab.config import FINDING_KINDS, KEEP_LEVELS
+from tracelab.checks.registry import KINDS
+from tracelab.config import KEEP_LEVELS
 from tracelab.magic.options import FLAGS, VALUED
 
 
@@ -23,7 +24,7 @@ def _choices(shell: Any, line: str) -> tuple[str, list[str]]:
         return "", []
     previous, word = (match[1].split() or [""])[-1], match[2]
     if previous == "--ignore":
-        return word.rpartition(",")[2], list(FINDING_KINDS)
+        return word.rpartition(",")[2], sorted(KINDS)
     if previous in ("--keep", "--break"):
         models = [v for k, v in shell.user_ns.items() if isinstance(v, nn.Module) and k[0] != "_"]
         paths = [path for model in models for path, _ in model.named_modules() if path]

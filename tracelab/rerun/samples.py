@@ -149,7 +149,10 @@ def _intent(
         return "warning", "Move the batch axis with .transpose or .permute, and only then reshape."
     if has_tag(op, Tag.PROBABILITIES, Tag.LOG_PROBABILITIES, Tag.NORMALISES) or is_op(op, "cumsum"):
         is_similarity = given.shape.count(batch.size) > 1 and is_op(
-            flow.maker(given, Tag.ARITHMETIC), "matmul", "mm", "einsum"
+            flow.producer(given, through=(Tag.KEEPS_NUMBERS, Tag.ARITHMETIC)),
+            "matmul",
+            "mm",
+            "einsum",
         )
         return (
             None if is_similarity else "warning",
@@ -165,7 +168,7 @@ def _intent(
             has_tag(each, Tag.JOINS)
             for v in flow.downstream(op.outputs)
             if v.numel < given.numel
-            for each in flow.users(v)
+            for each in flow.consumers(v)
         )
         return (
             "warning" if is_sure and not is_feature else "note",

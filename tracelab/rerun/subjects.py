@@ -105,7 +105,7 @@ def along_time(
     maker = flow.producer(value)
     while maker and has_tag(maker, Tag.ELEMENTWISE, Tag.DROPOUT):
         maker = flow.producer(maker.inputs[0])
-    beside = [maker, *flow.users(value)]
+    beside = [maker, *flow.consumers(value)]
     if last in axes and any(
         is_op(op, "linear", "layer_norm", "embedding") or has_tag(op, Tag.RECURRENT)
         for op in beside
@@ -136,7 +136,7 @@ def where_it_spreads(
         if not has_spread(op) and any(output in reaches for output in op.outputs)
         for value in op.inputs
         if verdicts.get(value)
-        if not any(map(has_spread, flow.users(value)))
+        if not any(map(has_spread, flow.consumers(value)))
     ]
 
     def can_mix(op: OpRecord, value: ValueRecord) -> bool:
@@ -150,22 +150,26 @@ def where_it_spreads(
     # Where an axis was in doubt, the spread shows only behind a transpose or the like.
     while found and has_tag(found[0], Tag.KEEPS_NUMBERS) and not can_mix(*found):
         value = found[0].outputs[0]
-        found = next(((op, value) for op in flow.users(value) if op in replica.ops), None)
+        found = next(((op, value) for op in flow.consumers(value) if op in replica.ops), None)
     return found
 
 
 def attention_softmax(flow: Dataflow, op: OpRecord) -> OpRecord | None:
     """If an op applies attention weights or computes their scores, the softmax between the two."""
-    makers = [flow.maker(value, Tag.DROPOUT) for value in op.inputs]
+    makers = [flow.producer(value, through=(Tag.KEEPS_NUMBERS, Tag.DROPOUT)) for value in op.inputs]
     is_scores = is_op(op, "matmul", "bmm", "einsum") and all(v in flow.from_data for v in op.inputs)
-    readers = flow.readers(op.outputs[0], Tag.ARITHMETIC, Tag.MASKS) if is_scores else []
+    readers = (
+        flow.consumers(op.outputs[0], through=(Tag.KEEPS_NUMBERS, Tag.ARITHMETIC, Tag.MASKS))
+        if is_scores
+        else []
+    )
     return next((each for each in [*makers, *readers] if is_op(each, "softmax")), None)
 
 
 def attention_mask(flow: Dataflow, op: OpRecord) -> tuple[OpRecord, ValueRecord] | None:
     """If an op applies weights that were masked by hand: the op that masked them, and the mask."""
     softmax = attention_softmax(flow, op)
-    last = softmax and flow.maker(softmax.inputs[0])
+    last = softmax and flow.producer(softmax.inputs[0], through=Tag.KEEPS_NUMBERS)
     if not last or not is_op(last, "masked_fill", "where", "add"):
         return None
     scores = last.outputs[0]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from tracelab.checks.registry import findings_of
+from tracelab.checks.runner import findings_of
 from tracelab.config import check_metadata
 from tracelab.facts.describe import dtype_text, variable_of
 from tracelab.records import (

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import statistics
 
+from tracelab.checks.registry import check
 from tracelab.checks.trends.course import Course, Point, Trends, level
 
 _FEWEST_STEPS = 30
@@ -12,6 +13,7 @@ _STEPS_TO_RECOVER = 60  # A new task makes the loss jump too, for a while.
 _FEWEST_NOISY_STEPS = 200  # A slow start is hard to tell from the noise of the batches.
 
 
+@check("loss-diverges", rank=740, stage="watch")
 def diverges(course: Course) -> Trends:
     """In reinforcement learning a loss may well grow a hundredfold. A rise alone says little."""
     losses = course.losses
@@ -74,6 +76,7 @@ def _falls_without_end(course: Course) -> Trends:
         )
 
 
+@check("loss-stuck", rank=750, stage="watch")
 def stuck(course: Course) -> Trends:
     losses = course.losses
     if len(losses) < _FEWEST_STEPS or abs(course.last_loss) < 1e-6:

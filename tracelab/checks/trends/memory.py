@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from itertools import pairwise
 
+from tracelab.checks.registry import check
 from tracelab.checks.report import capital, sized
 from tracelab.checks.trends.course import Course, Point, Trends, level
 from tracelab.facts.dataflow import Dataflow
@@ -13,10 +14,11 @@ _FEWEST_STEPS = 20
 _LEAST_GROWTH = 64 * 2**20
 
 
+@check("graph-kept", stage="watch")
 def graphs_kept(course: Course) -> Trends:
     sample, kept = course.newest, course.progress.kept_graphs
     if sample.carried:
-        users = Dataflow(sample.run).users(sample.carried)
+        users = Dataflow(sample.run).consumers(sample.carried)
         yield course.finding(
             1,
             "graph-kept",
@@ -39,6 +41,7 @@ def graphs_kept(course: Course) -> Trends:
         yield found._replace(record=replace(found.record, source=kept.source))
 
 
+@check("memory-grows", rank=820, stage="watch")
 def memory_grows(course: Course) -> Trends:
     """An allocator grows at first, and then in jumps. A leak grows in every part of the run."""
     points = [Point(p.step, p.memory) for p in course.history.curve.points if p.memory is not None]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from tracelab.checks.registry import check
 from tracelab.checks.trends.course import Course, Trends, place_of
 from tracelab.facts.describe import path_text
 
@@ -10,6 +11,7 @@ _NEARLY_ALL, _MOST, _RISE = 0.9, 0.6, 0.3
 _FEWEST_UNITS = 8
 
 
+@check("dying-units", rank=730, stage="watch")
 def dying_units(course: Course) -> Trends:
     run = course.newest.run
     for units in course.newest.silent_units:

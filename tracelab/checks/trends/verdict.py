@@ -7,18 +7,13 @@ from collections.abc import Hashable
 from dataclasses import replace
 
 from tracelab.checks.failures import said
-from tracelab.checks.registry import findings_of, rank_of
-from tracelab.checks.trends import losses, memory, units, weights
+from tracelab.checks.registry import built_in_checks, rank_of
+from tracelab.checks.runner import findings_of
 from tracelab.checks.trends.course import Course, Reading
 from tracelab.config import settings
 from tracelab.facts.history import History
 from tracelab.records import Failure, FindingRecord, Progress, Run, Sample, WatchFinding
 
-_TRENDS = (
-    *(losses.diverges, losses.stuck, weights.never_updated, weights.never_changes),
-    *(weights.optimizer_reset, weights.update_size, weights.learning_rate_gone),
-    *(weights.never_cleared, units.dying_units, memory.graphs_kept, memory.memory_grows),
-)
 # One step can show these by chance, or at a stage that passes. They count while they last.
 _WHILE_LASTING = ("dead", "vanishing", "exploding", "labels-ignored")
 # And these count only if every sample has them. Another step may take another branch.
@@ -108,7 +103,7 @@ class Verdict:
             seen = [each for each in seen if _still_holds(each, course)]
             # A sample's own finding of a kind has the better place.
             kinds = {each.record.kind for each in seen if each.record.severity != "note"}
-            trends = [each for check in _TRENDS for each in check(course)]
+            trends = [each for check in built_in_checks("watch") for each in check.run(course)]
             starts = {each.record.kind: each.step for each in trends}
             seen = [f._replace(step=min(f.step, starts.get(f.record.kind, f.step))) for f in seen]
             trends = [each for each in trends if each.record.kind not in kinds]

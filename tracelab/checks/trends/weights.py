@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import statistics
 
+from tracelab.checks.registry import check
 from tracelab.checks.trends.course import Course, Trends
 from tracelab.facts.describe import count_text, listing, path_text
 from tracelab.records import STEPS_TO_CLEAR
@@ -14,6 +15,7 @@ _FEWEST_UPDATES = 20
 _NOTHING = 5e-5  # Of the highest learning rate. Four steps down by a tenth are still a schedule.
 
 
+@check("gradients-unused", stage="watch")
 def never_updated(course: Course) -> Trends:
     progress = course.progress
     if (
@@ -40,6 +42,7 @@ def never_updated(course: Course) -> Trends:
         )
 
 
+@check("gradients-not-cleared", stage="watch")
 def never_cleared(course: Course) -> Trends:
     """The first sample cannot show this, and the second may be far away."""
     if course.progress.stale_updates >= STEPS_TO_CLEAR:
@@ -53,6 +56,7 @@ def never_cleared(course: Course) -> Trends:
         )
 
 
+@check("never-changes", rank=720, stage="watch")
 def never_changes(course: Course) -> Trends:
     progress, sample = course.progress, course.newest
     if progress.unchanged and progress.updates >= _FEWEST_UPDATES:
@@ -71,6 +75,7 @@ def never_changes(course: Course) -> Trends:
         )
 
 
+@check("optimizer-reset", stage="watch")
 def optimizer_reset(course: Course) -> Trends:
     if (count := course.progress.new_optimizers_in_a_row) >= 3:
         yield course.finding(
@@ -83,6 +88,8 @@ def optimizer_reset(course: Course) -> Trends:
         )
 
 
+@check("update-too-large", stage="watch")
+@check("update-too-small", stage="watch")
 def update_size(course: Course) -> Trends:
     """A loss that has fallen shows that the size is good enough, whatever it is."""
     changes = [(r.step, r.matrix_change) for r in course.readings if r.matrix_change is not None]
@@ -122,6 +129,7 @@ def _could_be_too_small(course: Course) -> bool:
     return course.progress.updates >= _FEWEST_UPDATES and has_far_to_go and not is_warming_up
 
 
+@check("learning-rate", rank=710, stage="watch")
 def learning_rate_gone(course: Course) -> Trends:
     """A schedule that ends at 0 spends only its last few steps there."""
     points = [

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import textwrap
 
-from tracelab.checks.registry import checked_text, findings_of
+from tracelab.checks.runner import checked_text, findings_of
 from tracelab.records import FindingRecord, Run, SourceRange, one_line
 
 _MOST_FINDINGS = 10

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from msgspec import structs
 
-from tracelab.checks.registry import checked_text, findings_of
+from tracelab.checks.runner import checked_text, findings_of
 from tracelab.compat.collector import without_collector
 from tracelab.config import check_metadata
 from tracelab.hierarchy.nodes import Node
