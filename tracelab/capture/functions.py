@@ -16,9 +16,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tracelab.capture import patches
+from tracelab.capture import hub, patches
 from tracelab.capture.observers import Args
-from tracelab.capture.patches import Patch, Wrap
+from tracelab.capture.patches import Level, Patch, Subscription, Wrap
 from tracelab.capture.recorder import Recorder, listening, running_recorder
 from tracelab.capture.values.writes import those_made
 from tracelab.compat import torch_internals as internals
@@ -68,9 +68,10 @@ def _patches_for(function: Any) -> list[Patch]:
     """torch calls these methods too, if they are overridden, and they are part of the op."""
     base = torch.autograd.Function
     others = [n for n in ("setup_context", "jvp") if getattr(function, n) is not getattr(base, n)]
+    handlers = {"forward": _forward} | dict.fromkeys(others, _unrecorded)
     return [
-        Wrap(function, "forward", _forward, "staticmethod"),
-        *(Wrap(function, name, _unrecorded, "staticmethod") for name in others),
+        Subscription(Wrap(function, name, "staticmethod"), handler, Level.RECORDER)
+        for name, handler in handlers.items()
     ]
 
 
@@ -141,6 +142,4 @@ def _is_in(item: Any, tensors: list[Tensor]) -> bool:
     return any(item is tensor for tensor in tensors)
 
 
-PATCHES = [Wrap(owner, "apply", _apply, "classmethod") for owner in internals.APPLY_OWNERS]
-if internals.APPLY_IS_NATIVE:
-    PATCHES.append(Wrap(internals.FunctionContext, "__init__", _make_context))
+PATCHES = [*hub.FUNCTION_APPLY.to(_apply), *hub.FUNCTION_CONTEXT.to(_make_context)]

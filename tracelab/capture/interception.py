@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from tracelab.capture import functions, patches
+from tracelab.capture import functions, hub, patches
 from tracelab.capture.integrations.exporting import STAND_ASIDE
 from tracelab.capture.integrations.swapping import ALLOW_SWAPS
-from tracelab.capture.patches import Patch, Setting, Wrap
+from tracelab.capture.patches import Patch, Setting
 from tracelab.capture.recorder import (
     FailedCall,
     OwnMode,
@@ -40,7 +40,7 @@ def attach(recorder: Recorder, undo: Undo, more: Iterable[Patch] = ()) -> None:
     undo.push(internals.remove_mode, recorder)
     patches.hold(recorder, *_PATCHES, *functions.PATCHES, *more)
     if internals.is_compiler_loaded() and not recorder.is_background:
-        patches.hold(recorder, FORCE_EAGER)
+        patches.hold(recorder, hub.FORCE_EAGER)
     if (outer := recorders.get(thread)) and outer.is_background:
         undo.push(setattr, outer.suspension, "depth", outer.suspension.depth)
         outer.suspension.begin()
@@ -57,7 +57,6 @@ def _hand_back(thread: int, outer: Recorder | None) -> None:
 
 
 def _call_module(original: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    """Global hooks would not do: they get no keyword arguments, and run before the user's own."""
     __tracebackhide__ = True
     recorder, call, result = listening(), None, None
     if recorder is not None:
@@ -100,18 +99,16 @@ def _from_numpy(original: Any, array: Any, /) -> Any:
 
 
 def _enter_saved_tensors_hooks(original: Any, block: Any, /) -> Any:
-    """The probe must know all the code that its pass will run, a checkpointed block too."""
     if recorder := running_recorder():
         recorder.operations.observations.note_unpack_hook(block.unpack_hook)
     return original(block)
 
 
 def _compile(original: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """The first call loads the compiler, which would go on to compile the recorder."""
     __tracebackhide__ = True
     if (recorder := running_recorder()) and not recorder.is_background:
         with recorder.suspension:
-            patches.hold(recorder, FORCE_EAGER)
+            patches.hold(recorder, hub.FORCE_EAGER)
     compiled = original(*args, **kwargs)
     return partial(_control_flow, compiled) if internals.needs_compiler(_caller()) else compiled
 
@@ -131,15 +128,14 @@ def _control_flow(compiled: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _has_torch_function(original: Any, tensors: Any, /) -> Any:
-    """Transformer layers leave their fused path under any mode, which would change results."""
     if internals.mode_count() and _caller().startswith("torch.nn.modules."):
         return internals.without_modes(OwnMode, partial(original, tensors))
     return original(tensors)
 
 
 def _caller() -> str:
-    """The name of the module that called the wrapper whose handler calls this."""
-    return str(sys._getframe(3).f_globals.get("__name__", ""))
+    """The name of the module that made the call which is being handled."""
+    return str(hub.caller().f_globals.get("__name__", ""))
 
 
 def _fewer_collections(thresholds: tuple[int, ...]) -> tuple[int, ...]:
@@ -149,23 +145,15 @@ def _fewer_collections(thresholds: tuple[int, ...]) -> tuple[int, ...]:
     return youngest and max(youngest, 50_000), *older
 
 
-def _more_frames(limit: int) -> int:
-    """Each module call takes five frames where it took three, and recording an op takes more."""
-    return min(2 * limit, 2**31 - 1)
-
-
-KEEP_FAST_PATHS = Wrap(torch.overrides, "has_torch_function", _has_torch_function)
-FORCE_EAGER = Setting(
-    internals.compiler_stance, internals.set_compiler_stance, internals.eager_stance
-)
-_PATCHES = (
-    Wrap(nn.Module, "__call__", _call_module),
-    Wrap(torch, "from_numpy", _from_numpy),
-    Wrap(torch, "compile", _compile),
-    Wrap(torch.autograd.graph.saved_tensors_hooks, "__enter__", _enter_saved_tensors_hooks),
-    KEEP_FAST_PATHS,
-    STAND_ASIDE,
-    ALLOW_SWAPS,
+KEEP_FAST_PATHS = hub.HAS_TORCH_FUNCTION.to(_has_torch_function)
+_PATCHES: tuple[Patch, ...] = (
+    *hub.MODULE_CALL.to(_call_module),
+    *hub.FROM_NUMPY.to(_from_numpy),
+    *hub.COMPILE.to(_compile),
+    *hub.SAVED_TENSORS_HOOKS.to(_enter_saved_tensors_hooks),
+    *KEEP_FAST_PATHS,
+    *STAND_ASIDE,
+    *ALLOW_SWAPS,
     Setting(gc.get_threshold, lambda limits: gc.set_threshold(*limits), _fewer_collections),
-    Setting(sys.getrecursionlimit, sys.setrecursionlimit, _more_frames),
+    hub.RECURSION_LIMIT,
 )

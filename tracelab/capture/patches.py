@@ -1,4 +1,4 @@
-"""The one table of changes that tracelab makes to global state.
+"""How a change to global state is made and taken back. `hub.py` lists the changes.
 
 A patch is applied while at least one holder (a trace, a watch, a probe) holds it. Applying and
 undoing can be cut short by Ctrl-C at any line, and calling `release` again finishes the work.
@@ -8,24 +8,23 @@ from __future__ import annotations
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from enum import IntEnum
 from functools import partial, update_wrapper
 from types import BuiltinFunctionType, CellType, CodeType, FunctionType
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 T = TypeVar("T")
 Handler = Callable[..., Any]
 Binding = Literal["function", "classmethod", "staticmethod", "property"]
 
 
-class Patch(ABC):
+class Patch(Protocol):
     """One change. Both methods may be called again, also after either was interrupted."""
 
-    @abstractmethod
     def apply(self) -> None: ...
 
-    @abstractmethod
     def undo(self) -> None: ...
 
 
@@ -86,47 +85,109 @@ def without_any(function: Callable[[], T]) -> T:
                 patch.apply()
 
 
+class Level(IntEnum):
+    """The order in which subscribers hear of a call. Each can start or end those after it."""
+
+    SCRIPT = 0
+    WATCH = 1
+    RERUN = 2
+    RECORDER = 3
+
+
+class Subscription(NamedTuple):
+    """A patch that sends the calls at one point to a handler, as `hub.py` describes."""
+
+    point: PatchPoint
+    handler: Handler
+    level: Level
+
+    def apply(self) -> None:
+        self.point.subscriptions[self] = None
+        self.point.refresh()
+
+    def undo(self) -> None:
+        self.point.subscriptions.pop(self, None)
+        self.point.refresh()
+
+
+class PatchPoint(ABC):
+    """A place in torch where calls can be intercepted. It is patched while it has subscriptions."""
+
+    def __init__(self, owner: Any, name: str) -> None:
+        self.owner, self.name = owner, name
+        self.subscriptions: dict[Subscription, None] = {}
+
+    @abstractmethod
+    def refresh(self) -> None:
+        """Make torch agree with `subscriptions`. It is harmless to call this again."""
+
+
+class _Chain:
+    """Leads a call through the handlers, level by level, and then to the original function."""
+
+    def __init__(self, original: Callable[..., Any]) -> None:
+        self.entries = [original] * (len(Level) + 1)  # Where a call enters each level.
+
+    def link(self, subscriptions: Iterable[Subscription]) -> None:
+        entries = [self.entries[-1]] * len(self.entries)
+        for _, handler, level in sorted(subscriptions, key=lambda each: -each.level):
+            proceed = entries[level]
+            if proceed is entries[level + 1] and level is not Level.RECORDER:
+                proceed = partial(_enter, self.entries, level + 1)
+            entries[: level + 1] = [partial(handler, proceed)] * (level + 1)
+        self.entries[:] = entries
+
+    @property
+    def is_empty(self) -> bool:
+        return self.entries[0] is self.entries[-1]
+
+
+def _enter(entries: list[Any], level: int, /, *args: Any, **kwargs: Any) -> Any:
+    """The level is looked up only now, since the handler before it may have subscribed to it."""
+    __tracebackhide__ = True
+    return entries[level](*args, **kwargs)
+
+
+def shared_code() -> list[CodeType]:
+    """The code that runs between a patched call and its handlers."""
+    inner = Wrap._make_layer.__code__.co_consts
+    return [_enter.__code__, *(each for each in inner if isinstance(each, CodeType))]
+
+
 @dataclass(eq=False)
 class _Layer:
     """One wrapper, and what it lies over."""
 
     below: Any  # None if the owner only inherits the attribute.
+    chain: _Chain
     wrapper: Any = None
-    is_active: bool = False
 
 
-class Wrap(Patch):
-    """Sends the calls of `owner.name` to `handler`, which gets the original as its first argument.
+class Wrap(PatchPoint):
+    """Replaces the attribute `owner.name` with a wrapper.
 
     If other code has put its own wrapper on top, undoing leaves that in place, and this one only
     passes calls on. It is taken out later, when it is on top again.
     """
 
-    def __init__(
-        self, owner: Any, name: str, handler: Handler, binding: Binding = "function"
-    ) -> None:
-        self.owner, self.name, self.handler, self.binding = owner, name, handler, binding
+    def __init__(self, owner: Any, name: str, binding: Binding = "function") -> None:
+        super().__init__(owner, name)
+        self.binding = binding
         self._layer: _Layer | None = None
 
-    def apply(self) -> None:
-        self._remove_idle_layers()
-        below = self._current()
-        # Using the same wrapper again revives methods that were bound to it in an earlier trace.
-        if self._layer is None or self._layer.below is not below:
-            self._layer = self._make_layer(below)
-        _layers.setdefault((id(self.owner), self.name), set()).add(self._layer)
-        self._layer.is_active = True
-        setattr(self.owner, self.name, self._layer.wrapper)
-
-    def undo(self) -> None:
+    def refresh(self) -> None:
+        if self.subscriptions and (self._layer is None or self._layer.chain.is_empty):
+            self._remove_idle_layers()
+            below = self._current()
+            # The same wrapper revives methods that were bound to it in an earlier trace.
+            if self._layer is None or self._layer.below is not below:
+                self._layer = self._make_layer(below)
+            _layers.setdefault((id(self.owner), self.name), set()).add(self._layer)
+            setattr(self.owner, self.name, self._layer.wrapper)
         if self._layer:
-            self._layer.is_active = False
-        self._remove_idle_layers()
-
-    @staticmethod
-    def wrapper_code() -> CodeType:
-        """The code that all wrappers share."""
-        return next(c for c in Wrap._make_layer.__code__.co_consts if isinstance(c, CodeType))
+            self._layer.chain.link(list(self.subscriptions))
+        if not self.subscriptions:
+            self._remove_idle_layers()
 
     def _current(self) -> Any:
         if isinstance(self.owner, CellType):
@@ -137,7 +198,7 @@ class Wrap(Patch):
         key = id(self.owner), self.name
         layers = _layers.get(key, set())
         while top := next((each for each in layers if each.wrapper is self._current()), None):
-            if top.is_active:
+            if not top.chain.is_empty:
                 return
             if top.below is None:
                 delattr(self.owner, self.name)
@@ -148,13 +209,12 @@ class Wrap(Patch):
             _layers.pop(key, None)
 
     def _make_layer(self, below: Any) -> _Layer:
-        layer, handler, original = _Layer(below), self.handler, self._original(below)
+        layer = _Layer(below, _Chain(self._original(below)))
+        entries = layer.chain.entries
 
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             __tracebackhide__ = True
-            if layer.is_active:
-                return handler(original, *args, **kwargs)
-            return original(*args, **kwargs)
+            return entries[0](*args, **kwargs)
 
         update_wrapper(wrapper, getattr(self.owner, self.name), updated=())
         bind: Any = _DESCRIPTORS.get(self.binding)
@@ -193,43 +253,68 @@ class _BuiltinWrapper(partial[Any]):
         return self.__wrapped__.__reduce__()
 
 
-class WrapBody(Patch):
+class WrapBody(PatchPoint):
     """As `Wrap`, but it changes the function itself, and so reaches every name that this has."""
 
-    def __init__(self, function: Any, handler: Handler) -> None:
-        self.function = function
+    def __init__(self, function: Any) -> None:
+        super().__init__(function, "__code__")
         self._own = function.__code__, function.__kwdefaults__
         original = FunctionType(
             function.__code__, function.__globals__, None, function.__defaults__
         )
         original.__kwdefaults__ = function.__kwdefaults__
-        self._handler = partial(handler, original)
+        self._chain = _Chain(original)
 
-    def apply(self) -> None:
-        self.function.__kwdefaults__ = {**(self._own[1] or {}), "handler_": self._handler}
-        self.function.__code__ = _call_handler.__code__
+    def refresh(self) -> None:
+        self._chain.link(list(self.subscriptions))
+        if self.subscriptions:
+            self.owner.__kwdefaults__ = {**(self._own[1] or {}), "chain_": self._chain}
+            self.owner.__code__ = _call_chain.__code__
+        else:
+            self.owner.__code__, self.owner.__kwdefaults__ = self._own
 
-    def undo(self) -> None:
-        self.function.__code__, self.function.__kwdefaults__ = self._own
 
-
-def _call_handler(*args: Any, handler_: Handler, **kwargs: Any) -> Any:
+def _call_chain(*args: Any, chain_: _Chain, **kwargs: Any) -> Any:
     __tracebackhide__ = True
-    return handler_(*args, **kwargs)
+    return chain_.entries[0](*args, **kwargs)
+
+
+class Hook(PatchPoint):
+    """One of torch's public global hooks. It stays registered while subscribers come and go,
+    which they may do inside the hook, where torch's table of hooks must not change."""
+
+    def __init__(self, register: Callable[[Any], Any]) -> None:
+        super().__init__(register, register.__name__)
+        self._chain, self._handle = _Chain(_do_nothing), None
+
+    def refresh(self) -> None:
+        if self.subscriptions and self._handle is None:
+            # Ctrl-C may strike before the handle is stored. That hook's chain then stays empty.
+            self._chain = _Chain(_do_nothing)
+            self._handle = self.owner(partial(_enter, self._chain.entries, 0))
+        self._chain.link(list(self.subscriptions))
+        if self._handle and not self.subscriptions:
+            self._handle.remove()
+            self._handle = None
+
+
+def _do_nothing(*_: object) -> None:
+    pass
 
 
 _DESCRIPTORS = {"classmethod": classmethod, "staticmethod": staticmethod, "property": property}
 _layers: dict[tuple[int, str], set[_Layer]] = {}  # The wrappers that lie on each attribute.
 
 
-class Setting(Patch):
-    """Changes a setting, and puts the old value back unless other code has set its own since."""
+@dataclass(eq=False)
+class Setting:
+    """A patch that changes a setting. It puts the old value back unless other code has set one."""
 
-    def __init__(
-        self, read: Callable[[], Any], write: Callable[[Any], Any], change: Callable[[Any], Any]
-    ) -> None:
-        self.read, self.write, self.change = read, write, change
-        self._before: Any = None
+    read: Callable[[], Any]
+    write: Callable[[Any], Any]
+    change: Callable[[Any], Any]
+    reason: str = ""
+    _before: Any = None
 
     def apply(self) -> None:
         self._before = self.read()
@@ -239,16 +324,3 @@ class Setting(Patch):
         if self._before is not None and self.read() == self.change(self._before):
             self.write(self._before)
         self._before = None
-
-
-class Item(Patch):
-    """Puts an item into one of torch's registries, such as its table of hooks."""
-
-    def __init__(self, registry: dict[Any, Any], value: Any) -> None:
-        self.registry, self.value = registry, value
-
-    def apply(self) -> None:
-        self.registry[self] = self.value
-
-    def undo(self) -> None:
-        self.registry.pop(self, None)

@@ -46,11 +46,6 @@ AccumulateGrad = _C._functions.AccumulateGrad
 outside_inference_mode = partial(_C._InferenceMode, False)
 push_mode: Callable[[object], None] = _C._push_on_torch_function_stack
 DataLoaderIterator = torch.utils.data.dataloader._BaseDataLoaderIter
-# What `register_optimizer_step_pre_hook` and its twin add to. They hand back a handle, and Ctrl-C
-# could strike before that is stored.
-_optimizer: Any = importlib.import_module("torch.optim.optimizer")
-OPTIMIZER_PRE_HOOKS: dict[Any, Any] = _optimizer._global_optimizer_pre_hooks
-OPTIMIZER_POST_HOOKS: dict[Any, Any] = _optimizer._global_optimizer_post_hooks
 SCRIPT_CALLABLES = (_C.ScriptFunction, _C.ScriptMethod)
 
 # Up to torch 2.13, `Function.apply` is Python code that calls its base class's `apply` through
@@ -322,8 +317,11 @@ def is_compiler_loaded() -> bool:
     return "torch._dynamo" in sys.modules
 
 
+EVAL_FRAME = "torch._dynamo.eval_frame"
+
+
 def eval_frame_module() -> Any:
-    return importlib.import_module("torch._dynamo.eval_frame")
+    return importlib.import_module(EVAL_FRAME)
 
 
 # In that module. The wrapper that `torch.compile` returns calls the first, and the second twice.

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from tracelab.capture import patches
+from tracelab.capture import hub, patches
 from tracelab.capture.observers import Args, Kwargs
 from tracelab.capture.recorder import OwnMode, Recorder
 from tracelab.capture.results import Template
@@ -178,7 +178,7 @@ class QuickEditor(OwnMode):
     def call(self, function: Callable[..., Any], args: Args, kwargs: Kwargs, undo: Undo) -> Any:
         __tracebackhide__ = True
         undo.push(patches.release, self)
-        patches.hold(self, patches.Wrap(nn.Module, "__call__", self._call_module))
+        patches.hold(self, *hub.MODULE_CALL.to(self._call_module, patches.Level.RERUN))
         undo.push(setattr, self, "_stop", None)
         undo.push(internals.remove_mode, self)
         self._stop = sys._getframe()

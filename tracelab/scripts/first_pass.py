@@ -11,8 +11,8 @@ from torch import nn
 
 from tracelab.api.traces import Trace
 from tracelab.api.tracing import Recording
-from tracelab.capture import patches
-from tracelab.capture.patches import Wrap
+from tracelab.capture import hub, patches
+from tracelab.capture.patches import Level
 from tracelab.capture.recorder import running_recorder
 from tracelab.scripts.as_main import Script
 
@@ -40,7 +40,7 @@ class _FirstPass:
             return original(module, *args, **kwargs)
         self.recording = recording = Recording(keep=self.keep)
         self.trace = self.script.begin(recording)
-        result = module(*args, **kwargs)
+        result = original(module, *args, **kwargs)
         if not torch.is_grad_enabled():
             self.finish(result, None)
         return result
@@ -71,9 +71,9 @@ def trace_script(script: Script, output: Path, keep: str) -> int:
     try:
         patches.hold(
             first,
-            Wrap(nn.Module, "__call__", first.call),
-            Wrap(torch.Tensor, "backward", first.backward),
-            Wrap(torch.autograd, "backward", first.backward),
+            *hub.MODULE_CALL.to(first.call, Level.SCRIPT),
+            *hub.TENSOR_BACKWARD.to(first.backward, Level.SCRIPT),
+            *hub.AUTOGRAD_BACKWARD.to(first.backward, Level.SCRIPT),
         )
         script.run()
     except SystemExit:

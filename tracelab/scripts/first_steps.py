@@ -8,16 +8,14 @@ import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-import torch
 from torch import nn
 
 from tracelab.api.traces import Trace
 from tracelab.api.tracing import Recording
-from tracelab.capture import patches
-from tracelab.capture.patches import Wrap
+from tracelab.capture import hub, patches
+from tracelab.capture.patches import Level
 from tracelab.capture.recorder import listening, running_recorder
 from tracelab.capture.tracebacks import hide_own_frames
-from tracelab.compat import torch_internals as internals
 from tracelab.records import EventKind
 from tracelab.scripts.as_main import Script
 
@@ -44,10 +42,10 @@ class FirstSteps:
     def run(self) -> None:
         patches.hold(
             self,
-            Wrap(torch.optim.Optimizer, "__init__", self._make_optimizer),
-            Wrap(nn.Module, "load_state_dict", self._load),
-            Wrap(nn.Module, "__call__", self._call_first),
-            Wrap(torch.Tensor, "backward", self._backward_first),
+            *hub.NEW_OPTIMIZER.to(self._make_optimizer, Level.SCRIPT),
+            *hub.LOAD.to(self._load, Level.SCRIPT),
+            *hub.MODULE_CALL.to(self._call_first, Level.SCRIPT),
+            *hub.TENSOR_BACKWARD.to(self._backward_first, Level.SCRIPT),
         )
         try:
             self.script.run()
@@ -74,13 +72,8 @@ class FirstSteps:
             return False
         self._recording = Recording(diagnose=True)
         self.trace = self.script.begin(self._recording)
-        # These lie over the recorder's patches, so that it records nothing of the next step.
-        starts = [
-            (nn.Module, "__call__"),
-            (internals.DataLoaderIterator, "__next__"),
-            (torch.Tensor, "backward"),
-        ]
-        patches.hold(self, *(Wrap(owner, name, self._stop_if_done) for owner, name in starts))
+        for signal in (hub.MODULE_CALL, hub.FETCH, hub.TENSOR_BACKWARD):
+            patches.hold(self, *signal.to(self._stop_if_done, Level.SCRIPT))
         return True
 
     def _make_optimizer(self, original: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -92,14 +85,14 @@ class FirstSteps:
     def _load(self, original: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         """Only a load that is not strict can fail in silence."""
         __tracebackhide__ = True
-        if not (args[1] if len(args) > 1 else kwargs.get("strict", True)) and self._begin():
-            return nn.Module.load_state_dict(module, *args, **kwargs)
+        if not (args[1] if len(args) > 1 else kwargs.get("strict", True)):
+            self._begin()
         return original(module, *args, **kwargs)
 
     def _call_first(self, original: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        if not self.trace and next(module.parameters(), None) is not None and self._begin():
-            return nn.Module.__call__(module, *args, **kwargs)
+        if not self.trace and next(module.parameters(), None) is not None:
+            self._begin()
         return original(module, *args, **kwargs)
 
     def _backward_first(self, original: Any, /, *args: Any, **kwargs: Any) -> None:

@@ -12,8 +12,9 @@ from functools import cache
 from types import FrameType
 from typing import Any, NamedTuple
 
+from tracelab.capture import hub
 from tracelab.capture.observers import Args, Kwargs
-from tracelab.capture.patches import Patch, Wrap
+from tracelab.capture.patches import Level, Patch, shared_code
 from tracelab.compat import torch_internals as internals
 
 
@@ -63,11 +64,10 @@ def forget() -> None:
 @cache
 def patches() -> tuple[Patch, ...]:
     """Call it only once the compiler is loaded."""
-    module = internals.eval_frame_module()
     found = (
-        Wrap(module, internals.CHOOSE_CALLBACK, _choose_callback),
-        Wrap(module, internals.SWITCH_COMPILER, _switch_compiler),
+        *hub.COMPILED_CALL.to(_choose_callback, Level.WATCH),
+        *hub.COMPILER_SWITCH.to(_switch_compiler, Level.WATCH),
     )
-    for code in (_choose_callback.__code__, _switch_compiler.__code__, Wrap.wrapper_code()):
+    for code in (_choose_callback.__code__, _switch_compiler.__code__, *shared_code()):
         internals.never_compile(code)
     return found

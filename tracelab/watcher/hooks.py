@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import sys
 from collections.abc import Callable, Iterator
 from functools import cache, partial
 from threading import get_ident
@@ -15,17 +14,14 @@ from torch import Tensor, is_grad_enabled, nn
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
-from tracelab.capture import patches
-from tracelab.capture.integrations import amp
+from tracelab.capture import hub, patches
 from tracelab.capture.integrations.exporting import STAND_ASIDE
 from tracelab.capture.integrations.groups import on_collectives
 from tracelab.capture.integrations.swapping import ALLOW_SWAPS
 from tracelab.capture.integrations.wrappers import innermost
 from tracelab.capture.interception import KEEP_FAST_PATHS
 from tracelab.capture.observers import Args, Kwargs
-from tracelab.capture.patches import Item, Patch, Wrap
-from tracelab.capture.state.guard import REFUSE_UPDATES
-from tracelab.capture.training import updates
+from tracelab.capture.patches import Level, Patch
 from tracelab.capture.undo import Undo
 from tracelab.compat import torch_internals as internals
 from tracelab.compat.tracers import is_torch_tracing
@@ -42,7 +38,7 @@ _stepping: dict[Loop, FrameType] = {}  # The frame of the outermost optimizer's 
 def attach(follower: Follower, stop: FrameType | None, undo: Undo) -> Loop:
     """Tell `follower` of this thread's training, until `undo` runs."""
     thread = get_ident()
-    loop = _loops.get(thread) or Loop(stop, _ON_TOP)
+    loop = _loops.get(thread) or Loop(stop)
     undo.push(_detach, thread, loop, follower)
     _loops[thread] = loop
     patches.hold(loop, *_PATCHES)
@@ -137,22 +133,22 @@ def _grad(original: Any, /, outputs: Any, inputs: Any, *args: Any, **kwargs: Any
     return gradients
 
 
-def _before_step(optimizer: Optimizer, args: Args, kwargs: Kwargs) -> None:
-    if (loop := _loops.get(get_ident())) is None or loop.is_broken or is_torch_tracing():
-        return
-    # An optimizer may hand the work to another, or to its base class. The outer one counts.
-    frame: FrameType | None = sys._getframe(1)
-    while frame and loop in _stepping:
-        if frame is _stepping[loop]:
-            return
-        frame = frame.f_back
-    _stepping[loop] = sys._getframe(1)
-    loop.before_update(optimizer, any(map(callable, [*args[1:], kwargs.get("closure")])))
+def _before_step(proceed: Any, optimizer: Optimizer, args: Args, kwargs: Kwargs) -> Any:
+    if (loop := _loops.get(get_ident())) and not loop.is_broken and not is_torch_tracing():
+        # An optimizer may hand the work to another, or to its base class. The outer one counts.
+        frame: FrameType | None = hub.caller() if loop in _stepping else None
+        while frame and frame is not _stepping[loop]:
+            frame = frame.f_back
+        if frame is None:
+            _stepping[loop] = hub.caller()
+            loop.before_update(optimizer, any(map(callable, [*args[1:], kwargs.get("closure")])))
+    return proceed(optimizer, args, kwargs)
 
 
-def _after_step(optimizer: Optimizer, args: Args, kwargs: Kwargs) -> None:
+def _after_step(proceed: Any, optimizer: Optimizer, args: Args, kwargs: Kwargs) -> None:
+    proceed(optimizer, args, kwargs)
     loop = _loops.get(get_ident())
-    if loop and _stepping.get(loop) is sys._getframe(1):
+    if loop and _stepping.get(loop) is hub.caller():
         del _stepping[loop]
         loop.skipped_updates = 0
         loop.after_update(optimizer)
@@ -226,12 +222,12 @@ class _CompiledCall:
             holders: list[object] = [loop]
             if sampler := loop.sampler:
                 undo.push(sampler.pause_for_compiled(tensors_in([args, kwargs])))
-                holders += [sampler.recorder, sampler]
+                holders += [sampler.recorder]
             undo.push(setattr, loop, "depth", loop.depth)
             loop.depth += 1
             undo.push(patches.lift(*holders))
             undo.push(patches.release, _CompiledCall)
-            patches.hold(_CompiledCall, _backward_in_compiled_code())
+            patches.hold(_CompiledCall, *_backward_in_compiled_code())
 
     def end(self) -> None:
         with self._loop:
@@ -246,30 +242,24 @@ class _CompiledCall:
 
 
 @cache
-def _backward_in_compiled_code() -> Patch:
-    return Wrap(Tensor, "backward", torch.compiler.disable(_backward))
+def _backward_in_compiled_code() -> list[Patch]:
+    return [*hub.TENSOR_BACKWARD.to(torch.compiler.disable(_backward), Level.WATCH)]
 
 
-_ON_TOP = (Wrap(nn.Module, "__call__", _call_module),)
-# A sampler or a guard begins and ends inside these hooks. So their own hooks are held all the time,
-# between the loop's: torch's table of hooks must not change while torch walks it.
 _PATCHES = (
-    Item(internals.OPTIMIZER_PRE_HOOKS, _before_step),
-    REFUSE_UPDATES,
-    *updates.PATCHES,
-    Item(internals.OPTIMIZER_POST_HOOKS, _after_step),
-    *amp.PATCHES,
-    Wrap(GradScaler, "scale", _scale),
-    Wrap(GradScaler, "step", _scaler_step),
-    Wrap(nn.Module, "__call__", _call_module),
-    Wrap(internals.DataLoaderIterator, "__next__", _untaped),
-    Wrap(internals.body_cell(nn.utils.clip_grad_norm_), "cell_contents", _untaped),
-    Wrap(Tensor, "backward", _backward),
-    Wrap(torch.autograd, "backward", _backward),
-    Wrap(torch.autograd, "grad", _grad),
-    Wrap(torch, "compile", _compile),
-    *on_collectives(_collective),
-    KEEP_FAST_PATHS,
-    STAND_ASIDE,
-    ALLOW_SWAPS,
+    *hub.MODULE_CALL.to(_call_module, Level.WATCH),
+    *hub.FETCH.to(_untaped, Level.WATCH),
+    *hub.SCALE.to(_scale, Level.WATCH),
+    *hub.TENSOR_BACKWARD.to(_backward, Level.WATCH),
+    *hub.AUTOGRAD_BACKWARD.to(_backward, Level.WATCH),
+    *hub.AUTOGRAD_GRAD.to(_grad, Level.WATCH),
+    *hub.CLIP.to(_untaped, Level.WATCH),
+    *hub.SCALER_STEP.to(_scaler_step, Level.WATCH),
+    *hub.BEFORE_UPDATE.to(_before_step, Level.WATCH),
+    *hub.AFTER_UPDATE.to(_after_step, Level.WATCH),
+    *hub.COMPILE.to(_compile, Level.WATCH),
+    *on_collectives(_collective, level=Level.WATCH),
+    *KEEP_FAST_PATHS,
+    *STAND_ASIDE,
+    *ALLOW_SWAPS,
 )

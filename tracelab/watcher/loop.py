@@ -21,7 +21,6 @@ from torch.optim import Optimizer
 from tracelab.capture.integrations.wrappers import innermost
 from tracelab.capture.modules import is_training
 from tracelab.capture.observers import Args, Kwargs
-from tracelab.capture.patches import Patch
 from tracelab.capture.recorder import is_traced_by_user
 from tracelab.compat import torch_internals as internals
 from tracelab.compat.tracers import is_torch_tracing
@@ -45,8 +44,8 @@ class Loop:
     Bookkeeping runs in `with self:`. A fault there ends the watching with a note.
     """
 
-    def __init__(self, stop: FrameType | None, on_top: tuple[Patch, ...]) -> None:
-        """`stop` is the frame above the loop. `on_top` are for `Sampler.start`."""
+    def __init__(self, stop: FrameType | None) -> None:
+        """`stop` is the frame above the loop."""
         self.followers: list[Follower] = []
         self.tape = Tape(self.give_up)
         self.sampler: Sampler | None = None
@@ -57,7 +56,7 @@ class Loop:
         self.closure_passes: int | None = None  # Those of the optimizer's step that is running.
         self.unscaled: tuple[Tensor, Tensor] | None = None  # A scaled loss, and the loss itself.
         self.skipped_updates = 0  # In a row, by a GradScaler.
-        self._stop, self._on_top = stop, on_top
+        self._stop = stop
         self._step_starts: deque[int] = deque(maxlen=_REMEMBERED_STEPS)
         self._ended_since_clear: set[Follower] = set()
         self._losses: list[Place] = []  # Of the newest pass.
@@ -100,14 +99,12 @@ class Loop:
                 self.tape.begin_model(inner, args, kwargs, call)
             # Validation and rollouts are not worth the tape's time.
             self._set_taping(call is not None)
-        # If a sampler has just begun, its patch lies outside `original`.
-        dispatch = original if self.sampler is sampler else nn.Module.__call__
         self.depth += 1
         try:
             if self.tape.is_on:
-                result = self.tape.call_module(dispatch, module, args, kwargs)
+                result = self.tape.call_module(original, module, args, kwargs)
             else:
-                result = dispatch(module, *args, **kwargs)
+                result = original(module, *args, **kwargs)
             return result
         except Exception as error:
             raised = error
@@ -421,7 +418,7 @@ class Loop:
             self.tape.devices |= follower.weights.devices
         self.sampler = Sampler(models, self._stop, self._is_late)
         self._is_late = False
-        self.sampler.start(self._on_top)
+        self.sampler.session.start()
 
     def _end_sampler(self, is_offered: bool = True, error: BaseException | None = None) -> None:
         if (sampler := self.sampler) is None:

@@ -9,7 +9,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from tracelab.capture import patches
 from tracelab.capture.observers import OpObserver
 from tracelab.capture.session import Session
 from tracelab.capture.values.tracker import Tracker
@@ -56,12 +55,6 @@ class Sampler:
         with session.writer, internals.no_torch_function():
             for name, model in models.items():
                 recorder.modules.adopt_root(model, None, name)
-
-    def start(self, on_top: Sequence[patches.Patch]) -> None:
-        """`on_top` lie over the recorder's patches, to end the recording before a call begins."""
-        self.session.start()
-        self.session.undo.push(patches.release, self)
-        patches.hold(self, *on_top)
 
     @property
     def is_wasted(self) -> bool:

@@ -11,13 +11,11 @@ import threading
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from tracelab.capture import patches
+from tracelab.capture import hub, patches
 from tracelab.capture.backward.graph import Node
-from tracelab.capture.patches import Wrap
 from tracelab.capture.state.keeper import State
 from tracelab.capture.state.tensors import SavedTensors
 from tracelab.capture.undo import Undo
@@ -84,7 +82,7 @@ def _run_nested_pass(original: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 _PATCHES = [
-    *(Wrap(internals.FunctionContext, name, _run_backward) for name in internals.BACKWARD_METHODS),
-    Wrap(internals.FunctionContext, "saved_tensors", _read_saved_tensors, "property"),
-    Wrap(torch.autograd, internals.RUN_ENGINE, _run_nested_pass),
+    *hub.FUNCTION_BACKWARD.to(_run_backward),
+    *hub.SAVED_TENSORS.to(_read_saved_tensors),
+    *hub.ENGINE.to(_run_nested_pass),
 ]

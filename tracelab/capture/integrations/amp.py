@@ -9,8 +9,8 @@ from typing import Any
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
+from tracelab.capture import hub
 from tracelab.capture.events import Label
-from tracelab.capture.patches import Wrap
 from tracelab.capture.recorder import Recorder, listening
 from tracelab.capture.training import updates
 from tracelab.capture.training.wrapping import run_as_event
@@ -63,8 +63,8 @@ def _add_skipped_update(recorder: Recorder, optimizer: Optimizer) -> None:
 
 
 PATCHES = (
-    Wrap(GradScaler, "scale", partial(_method, EventKind.SCALE)),
-    Wrap(GradScaler, "unscale_", partial(_method, EventKind.UNSCALE)),
-    Wrap(GradScaler, "update", partial(_method, EventKind.RESCALE)),
-    Wrap(GradScaler, "step", _step),
+    *hub.SCALE.to(partial(_method, EventKind.SCALE)),
+    *hub.UNSCALE.to(partial(_method, EventKind.UNSCALE)),
+    *hub.RESCALE.to(partial(_method, EventKind.RESCALE)),
+    *hub.SCALER_STEP.to(_step),
 )

@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tracelab.capture import hub
 from tracelab.capture.backward.graph import GraphNotes
 from tracelab.capture.integrations.groups import on_collectives
 from tracelab.capture.integrations.wrappers import is_sharded
 from tracelab.capture.observers import CallObserver
-from tracelab.capture.patches import Patch, Wrap, hold
+from tracelab.capture.patches import Patch, hold
 from tracelab.capture.recorder import listening, running_recorder
 from tracelab.capture.values.origins import Origins
-from tracelab.compat import torch_internals as internals
 from tracelab.ops import Kind, OpInfo
 from tracelab.ops.writes import first_argument
 from tracelab.records import CallRecord, FindingRecord, Run
@@ -32,20 +32,18 @@ _COLLECTIVES = (
 
 
 def patches() -> list[Patch]:
-    """Not every function of `torch.distributed` shows to a mode, but each calls its group."""
     if not torch.distributed.is_available():
         return []
-    return _group_patches() if torch.distributed.is_initialized() else _start_patches()
-
-
-@cache
-def _start_patches() -> list[Patch]:
-    return [Wrap(torch.distributed.distributed_c10d, internals.SET_DEFAULT_GROUP, _start)]
+    return (
+        _group_patches()
+        if torch.distributed.is_initialized()
+        else [*hub.NEW_PROCESS_GROUP.to(_start)]
+    )
 
 
 @cache
 def _group_patches() -> list[Patch]:
-    return [*on_collectives(_collective), Wrap(torch.distributed.Work, "wait", _wait)]
+    return [*on_collectives(_collective), *hub.WAIT.to(_wait)]
 
 
 def _start(original: Any, /, *args: Any, **kwargs: Any) -> Any:

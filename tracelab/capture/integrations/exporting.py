@@ -6,9 +6,7 @@ import sys
 from functools import partial
 from typing import Any
 
-import torch
-
-from tracelab.capture import patches
+from tracelab.capture import hub, patches
 from tracelab.capture.recorder import OwnMode, listening
 from tracelab.compat import torch_internals as internals
 from tracelab.records import source_of
@@ -24,4 +22,4 @@ def _export(original: Any, /, *args: Any, **kwargs: Any) -> Any:
     return patches.without_any(partial(internals.without_modes, OwnMode, export))
 
 
-STAND_ASIDE = patches.WrapBody(torch.export.export, _export)
+STAND_ASIDE = hub.EXPORT.to(_export)

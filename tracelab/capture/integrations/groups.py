@@ -6,7 +6,8 @@ from functools import partial
 
 import torch
 
-from tracelab.capture.patches import Handler, Patch, Wrap
+from tracelab.capture import hub
+from tracelab.capture.patches import Handler, Level, Patch, Subscription
 from tracelab.compat import torch_internals as internals
 
 
@@ -15,10 +16,8 @@ def has_other_ranks() -> bool:
     return ranks.is_available() and ranks.is_initialized() and ranks.get_world_size() > 1
 
 
-def on_collectives(handler: Handler, *more: str) -> list[Patch]:
-    """`handler` gets the collective's name, and then what the handler of any `Wrap` gets."""
-    group = getattr(torch.distributed, "ProcessGroup", object)
-    methods = internals.COLLECTIVES | dict(zip(more, more, strict=True))
-    return [
-        Wrap(group, m, partial(handler, name)) for m, name in methods.items() if m in vars(group)
-    ]
+def on_collectives(handler: Handler, *more: str, level: Level = Level.RECORDER) -> list[Patch]:
+    """`handler` gets the collective's name, and then what any handler gets."""
+    names = internals.COLLECTIVES | dict(zip(more, more, strict=True))
+    points = (point for point in hub.COLLECTIVE.points() if point.name in names)
+    return [Subscription(point, partial(handler, names[point.name]), level) for point in points]

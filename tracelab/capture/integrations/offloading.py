@@ -2,24 +2,20 @@
 
 from __future__ import annotations
 
-import sys
 from typing import Any
 
 from torch import Tensor, nn
 
+from tracelab.capture import hub
 from tracelab.capture.modules import join
-from tracelab.capture.patches import Patch, Wrap
+from tracelab.capture.patches import Subscription
 from tracelab.capture.recorder import listening
 from tracelab.compat import torch_internals as internals
 
-_patches: list[Patch] = []
 
-
-def patches() -> list[Patch]:
+def patches() -> list[Subscription]:
     """None unless the user's code has imported accelerate."""
-    if not _patches and (hooks := sys.modules.get("accelerate.hooks")):
-        _patches.append(Wrap(hooks, "set_module_tensor_to_device", _swap_in))
-    return _patches
+    return hub.OFFLOAD.to(_swap_in)
 
 
 def _swap_in(original: Any, module: nn.Module, name: str, /, *args: Any, **kwargs: Any) -> Any:

@@ -14,8 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tracelab.capture import patches
-from tracelab.capture.patches import Wrap
+from tracelab.capture import hub, patches
 from tracelab.capture.recorder import running_recorder
 from tracelab.compat.torch_internals import is_wrapper, no_torch_function
 from tracelab.tensors.references import references_of_others
@@ -42,7 +41,7 @@ def allow_while_alive(holder: object, weights: Iterable[Tensor]) -> None:
     if torch.__future__.get_swap_module_params_on_conversion() or any(map(is_wrapper, weights)):
         key = object()
         weakref.finalize(holder, patches.release, key).atexit = False
-        patches.hold(key, ALLOW_SWAPS)
+        patches.hold(key, *ALLOW_SWAPS)
 
 
-ALLOW_SWAPS = Wrap(torch.utils, "swap_tensors", _swap_tensors)
+ALLOW_SWAPS = hub.SWAP_TENSORS.to(_swap_tensors)

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, jit, nn
 
+from tracelab.capture import hub
 from tracelab.capture.modules import is_training
-from tracelab.capture.patches import Wrap
 from tracelab.capture.recorder import Recorder, listening
 from tracelab.compat import torch_internals as internals
 from tracelab.ops import Kind, OpInfo
@@ -63,7 +63,7 @@ def _call_script(original: Any, script: Any, /, *args: Any, **kwargs: Any) -> An
             op.inputs += inputs
 
 
-PATCHES = [Wrap(owner, "__call__", _call_script) for owner in internals.SCRIPT_CALLABLES]
+PATCHES = hub.SCRIPT_CALL.to(_call_script)
 
 
 class _Place(NamedTuple):

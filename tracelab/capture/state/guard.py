@@ -6,15 +6,15 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer
 
-from tracelab.capture import patches
+from tracelab.capture import hub, patches
 from tracelab.capture.backward.graph import walk
 from tracelab.capture.integrations.groups import has_other_ranks, on_collectives
-from tracelab.capture.interception import FORCE_EAGER, KEEP_FAST_PATHS
+from tracelab.capture.interception import KEEP_FAST_PATHS
 from tracelab.capture.observers import Args, Kwargs
+from tracelab.capture.patches import Level
 from tracelab.capture.recorder import OwnMode
 from tracelab.capture.state.keeper import State
 from tracelab.capture.undo import Undo
@@ -51,13 +51,15 @@ class Guard(OwnMode):
         _guards.add(self)
         patches.hold(
             self,
-            KEEP_FAST_PATHS,
-            patches.Wrap(torch.autograd, internals.RUN_ENGINE, self._run_pass),
-            REFUSE_UPDATES,
-            *[FORCE_EAGER] * internals.is_compiler_loaded(),
+            *KEEP_FAST_PATHS,
+            *hub.ENGINE.to(self._run_pass, Level.RERUN),
+            *hub.BEFORE_UPDATE.to(_refuse_update, Level.RERUN),
+            *[hub.FORCE_EAGER] * internals.is_compiler_loaded(),
         )
         if self._is_alone:
-            patches.hold(self, *on_collectives(self._refuse_collective, "barrier"))
+            patches.hold(
+                self, *on_collectives(self._refuse_collective, "barrier", level=Level.RERUN)
+            )
         internals.push_mode_below(self)
 
     def __torch_function__(
@@ -117,10 +119,10 @@ class Guard(OwnMode):
                 leaf.grad = None if self._hides_grads else leaf.grad.clone()
 
 
-def _refuse_update(optimizer: Optimizer, *_: Any) -> None:
+def _refuse_update(proceed: Any, optimizer: Optimizer, *more: Any) -> Any:
     if any(guard.is_running_here() for guard in list(_guards)):
         raise Refusal(f"updates the weights ({type(optimizer).__name__}.step)")
+    return proceed(optimizer, *more)
 
 
 _guards: set[Guard] = set()
-REFUSE_UPDATES = patches.Item(internals.OPTIMIZER_PRE_HOOKS, _refuse_update)

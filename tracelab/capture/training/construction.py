@@ -10,8 +10,8 @@ from typing import Any
 
 from torch import nn
 
+from tracelab.capture import hub
 from tracelab.capture.events import Events, Label
-from tracelab.capture.patches import Wrap
 from tracelab.capture.recorder import Recorder, listening
 from tracelab.capture.training.wrapping import run_as_event
 from tracelab.compat.python import locals_of
@@ -80,4 +80,4 @@ def _load(original: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any
     return run_as_event(EventKind.LOAD, name, body, complete, _CHECKPOINT)
 
 
-PATCHES = (Wrap(nn.Module, "__init__", _construct), Wrap(nn.Module, "load_state_dict", _load))
+PATCHES = (*hub.CONSTRUCT.to(_construct), *hub.LOAD.to(_load))

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
-from torch.utils.data import DataLoader
 
+from tracelab.capture import hub
 from tracelab.capture.events import Label
-from tracelab.capture.patches import Patch, Wrap
+from tracelab.capture.patches import Patch
 from tracelab.capture.recorder import Recorder
 from tracelab.capture.training.updates import rates_text, updates_of
 from tracelab.capture.training.wrapping import run_as_event
@@ -55,8 +53,10 @@ def _zero_grad(original: Any, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
     return run_as_event(EventKind.ZERO_GRAD, name, body, complete)
 
 
-def _clip(name: str, limit_name: str, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _clip(original: Any, /, *args: Any, **kwargs: Any) -> Any:
     __tracebackhide__ = True
+    name = original.__name__
+    limit_name = "max_norm" if "norm" in name else "clip_value"
 
     def complete(_: Recorder, event: EventRecord, __: Any) -> None:
         limit = args[1] if len(args) > 1 else kwargs.get(limit_name)
@@ -79,30 +79,10 @@ def _schedule(original: Any, scheduler: LRScheduler, /, *args: Any, **kwargs: An
     return run_as_event(EventKind.SCHEDULE, f"{type(scheduler).__name__}.step", body, complete)
 
 
-def _scheduler_patches(kind: type[LRScheduler] = LRScheduler) -> Iterator[Patch]:
-    """Several schedulers have a `step` of their own, and users add more."""
-    if "step" in vars(kind):
-        yield _schedulers.get(kind) or _schedulers.setdefault(kind, Wrap(kind, "step", _schedule))
-    for subclass in type.__subclasses__(kind):
-        yield from _scheduler_patches(subclass)
-
-
-def _clip_patch(name: str, limit_name: str) -> Patch:
-    cell = internals.body_cell(getattr(nn.utils, name))
-    return Wrap(cell, "cell_contents", partial(_clip, name, limit_name))
-
-
 def patches() -> list[Patch]:
-    return [*_PATCHES, *_scheduler_patches()]
-
-
-_schedulers: dict[type, Patch] = {}
-_PATCHES = (
-    Wrap(DataLoader, "__iter__", _fetch),
-    Wrap(internals.DataLoaderIterator, "__next__", _fetch),
-    Wrap(torch.optim.Optimizer, "zero_grad", _zero_grad),
-    Wrap(nn.Module, "zero_grad", _zero_grad),
-    _clip_patch("clip_grad_norm_", "max_norm"),
-    _clip_patch("clip_grads_with_norm_", "max_norm"),
-    _clip_patch("clip_grad_value_", "clip_value"),
-)
+    return [
+        *hub.FETCH.to(_fetch),
+        *hub.ZERO_GRAD.to(_zero_grad),
+        *hub.CLIP.to(_clip),
+        *hub.SCHEDULE.to(_schedule),
+    ]

@@ -6,6 +6,7 @@ import gc
 
 from torch.optim import Optimizer
 
+from tracelab.capture import hub
 from tracelab.capture.recorder import Recorder
 from tracelab.capture.training import updates
 from tracelab.capture.training.by_hand import updates_by_hand
@@ -45,10 +46,7 @@ def _look_for_idle_optimizers(recorder: Recorder) -> None:
     left_out = {run.first_version(leaf) for leaf in leaves if leaf.role == "parameter"} - held
     if not left_out or not (made or len(run.steps) > 1):
         return
-    kinds = [Optimizer]
-    for kind in kinds:
-        kinds += kind.__subclasses__()
-    for found in gc.get_referrers(*kinds):
+    for found in gc.get_referrers(*hub.family(Optimizer)):
         if issubclass(type(found), Optimizer) and "param_groups" in vars(found):
             entries = map(recorder.tracker.find, updates.parameters_of(found))
             run.in_idle_optimizer |= left_out & {run.first_version(e.value) for e in entries if e}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -13,9 +12,9 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.optim import Optimizer
 
+from tracelab.capture import hub
 from tracelab.capture.events import Label
 from tracelab.capture.observers import Args, Kwargs
-from tracelab.capture.patches import Item
 from tracelab.capture.recorder import Recorder, listening, running_recorder
 from tracelab.compat import torch_internals as internals
 from tracelab.records import EventKind, EventRecord, GradientState, ParameterUpdate, UpdateRecord
@@ -87,13 +86,15 @@ def describe_parameter(recorder: Recorder, parameter: Tensor) -> ParameterUpdate
     return ParameterUpdate(entry.value.original if entry else None, state, moved=False)
 
 
-def _before_step(optimizer: Optimizer, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
+def _before_step(
+    _: Any, optimizer: Optimizer, args: Args, kwargs: Kwargs
+) -> tuple[Args, Kwargs] | None:
     if (recorder := listening()) is None:
         if (paused := running_recorder()) and internals.graph_task() != -1:
             paused.writer.note_unseen_update()
         return None
     with recorder.writer, internals.no_torch_function():
-        running = _RunningUpdate(optimizer, sys._getframe(1))
+        running = _RunningUpdate(optimizer, hub.caller())
         # An optimizer may hand the work to another, or to its base class. The outer one counts.
         if not _begin_event(recorder, running):
             return None
@@ -180,10 +181,10 @@ def _run_closure(
     return result
 
 
-def _after_step(optimizer: Optimizer, args: Args, kwargs: Kwargs) -> None:
+def _after_step(_: Any, optimizer: Optimizer, args: Args, kwargs: Kwargs) -> None:
     recorder = running_recorder()
     running = recorder and updates_of(recorder).running
-    if not recorder or not running or running.frame is not sys._getframe(1) or not _show_ops():
+    if not recorder or not running or running.frame is not hub.caller() or not _show_ops():
         return
     with recorder.writer, internals.no_torch_function():
         updates_of(recorder).running = None
@@ -205,7 +206,4 @@ def _after_step(optimizer: Optimizer, args: Args, kwargs: Kwargs) -> None:
         recorder.events.end()
 
 
-PATCHES = (
-    Item(internals.OPTIMIZER_PRE_HOOKS, _before_step),
-    Item(internals.OPTIMIZER_POST_HOOKS, _after_step),
-)
+PATCHES = (*hub.BEFORE_UPDATE.to(_before_step), *hub.AFTER_UPDATE.to(_after_step))
