@@ -23,7 +23,7 @@ def hit_rate(cases):
     missed = [
         name
         for name, case in cases.items()
-        if not is_blamed_fairly(case, diagnosed(case.build(True)))
+        if not is_blamed_fairly(case, diagnosed(case.build(True), case.raises))
     ]
     return (
         f"{len(cases) - len(missed)} of {len(cases)} blamed at a fair expression. Missed: {missed}"

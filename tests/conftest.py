@@ -25,3 +25,9 @@ def repeatable():
 def own_registry(monkeypatch):
     """A check that one test registers must not run in the next."""
     monkeypatch.setattr(registry, "CHECKS", dict(registry.CHECKS))
+
+
+@pytest.fixture(autouse=True)
+def no_earlier_trace():
+    """`tracelab.last()` must never give a test the trace of another."""
+    tracelab.clear()

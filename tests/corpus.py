@@ -1,16 +1,26 @@
 """Runs the programs with known bugs, and the correct ones. The benchmark uses this too."""
 
-import contextlib
 import warnings
+
+import pytest
 
 import tracelab
 
 
-def diagnosed(run):
-    with contextlib.suppress(Exception), warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        tracelab.trace(run, diagnose=True)
+def traced(function, *args, raises=None, **options):
+    """The trace of a call that must raise `raises`, or nothing if that is None."""
+    if raises is None:
+        return tracelab.trace(function, *args, **options)
+    with pytest.raises(raises) as caught:
+        tracelab.trace(function, *args, **options)
+    assert tracelab.last().error is caught.value
     return tracelab.last()
+
+
+def diagnosed(run, raises=None):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return traced(run, raises=raises, diagnose=True)
 
 
 def alarms(t):

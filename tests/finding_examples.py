@@ -1,13 +1,14 @@
 """Reads and runs the examples in docs/examples.md."""
 
-import contextlib
 import re
+from contextlib import nullcontext
 from pathlib import Path
 from typing import NamedTuple
 
-import tracelab
+import pytest
 
 PAGE = Path(__file__).parents[1] / "docs" / "examples.md"
+RAISING = {"exception", "overwritten"}  # The kinds whose faulty example ends in a RuntimeError.
 
 
 class Example(NamedTuple):
@@ -23,7 +24,8 @@ def examples():
     }
 
 
-def findings_of(diff, is_faulty, folder):
+def findings_of(kind, is_faulty, folder):
+    diff = examples()[kind].diff
     setup = re.search(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)[1]
     lines = (line[1:] for line in diff.splitlines() if line[0] != ("+" if is_faulty else "-"))
     (path := folder / f"example_{is_faulty}.py").write_text(text := "\n".join(lines))
@@ -32,6 +34,7 @@ def findings_of(diff, is_faulty, folder):
     if "tracelab." in text:
         exec(code, variables)
         return variables.get("w", variables.get("t")).findings
-    with contextlib.suppress(RuntimeError), eval("tracelab.record(diagnose=True)", variables):
+    ending = pytest.raises(RuntimeError) if is_faulty and kind in RAISING else nullcontext()
+    with ending, eval("tracelab.record(diagnose=True)", variables) as t:
         exec(code, variables)
-    return tracelab.last().findings
+    return t.findings

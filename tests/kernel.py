@@ -11,8 +11,8 @@ class Kernel:
     def __init__(self, client):
         self.client = client
 
-    def run(self, code, cell_id=None, answers=()):
-        """The messages that a cell causes, as (type, content)."""
+    def run(self, code, cell_id=None, answers=(), raises=None):
+        """The messages that a cell causes, as (type, content). `raises` names its exception."""
         content = {"code": code, "silent": False, "store_history": True, "allow_stdin": True}
         content["stop_on_error"] = False  # Or the kernel may drop a cell that follows an error.
         request = self.client.session.msg("execute_request", content, metadata={"cellId": cell_id})
@@ -20,12 +20,13 @@ class Kernel:
         for answer in answers:
             self.client.get_stdin_msg(timeout=60)
             self.client.input(answer)
-        self.client.get_shell_msg(timeout=120)
+        reply = self.client.get_shell_msg(timeout=120)["content"]
         messages = []
         while not messages or messages[-1][1].get("execution_state") != "idle":
             message = self.client.get_iopub_msg(timeout=60)
             if message["parent_header"].get("msg_id") == request["header"]["msg_id"]:
                 messages.append((message["msg_type"], message["content"]))
+        assert reply.get("ename") == raises, "\n".join(reply.get("traceback", []))
         return messages
 
     def text(self, code, **options):

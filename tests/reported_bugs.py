@@ -23,11 +23,12 @@ class Case:
     build: Callable
     blame: object  # a string, or a list of acceptable strings
     cause: str
+    raises: type | None = None  # The exception that ends the faulty twin.
 
 
-def case(blame, cause):
+def case(blame, cause, raises=None):
     def register(build):
-        CASES[build.__name__] = Case(build, blame, cause)
+        CASES[build.__name__] = Case(build, blame, cause, raises)
         return build
 
     return register
@@ -400,6 +401,7 @@ def penalty_on_detached_tensor(bug):
 @case(
     blame="scores.argmax(1)",
     cause="The loss is taken after argmax, so backward has nothing to differentiate",
+    raises=RuntimeError,
 )
 def argmax_before_loss(bug):
     torch.manual_seed(0)
@@ -482,6 +484,7 @@ def block_result_lost_in_loop(bug):
 @case(
     blame=["self.rnn(x, self.state)", "self.state = state"],
     cause="The LSTM state is carried to the next batch with its graph: backward a second time",
+    raises=RuntimeError,
 )
 def hidden_state_not_detached(bug):
     torch.manual_seed(0)
@@ -513,6 +516,7 @@ def hidden_state_not_detached(bug):
 @case(
     blame="h /= length",
     cause="An in-place division overwrites a tensor that backward needs",
+    raises=RuntimeError,
 )
 def inplace_normalise(bug):
     torch.manual_seed(0)
@@ -543,6 +547,7 @@ def inplace_normalise(bug):
 @case(
     blame="self.head(pooled)",
     cause="Pooled features of shape (N, C, 1, 1) go into a Linear unflattened",
+    raises=RuntimeError,
 )
 def flatten_missing(bug):
     torch.manual_seed(0)
@@ -574,6 +579,7 @@ def flatten_missing(bug):
 @case(
     blame="pooled.squeeze()",
     cause="squeeze() also drops the batch axis when the last batch has one sample",
+    raises=ValueError,
 )
 def squeeze_drops_batch(bug):
     torch.manual_seed(0)
@@ -604,6 +610,7 @@ def squeeze_drops_batch(bug):
 @case(
     blame=["torch.tensor(table, dtype=torch.float64)", "model(x)"],
     cause="Data from NumPy is float64 and the weights are float32",
+    raises=RuntimeError,
 )
 def float64_input(bug):
     torch.manual_seed(0)
@@ -622,6 +629,7 @@ def float64_input(bug):
 @case(
     blame=["self.places(torch.arange(ids.shape[1]))", "model(ids)"],
     cause="The text is longer than the table of positions: index out of range in self",
+    raises=IndexError,
 )
 def text_longer_than_positions(bug):
     torch.manual_seed(0)
@@ -653,6 +661,7 @@ def text_longer_than_positions(bug):
 @case(
     blame=["grey.long()", "F.cross_entropy(model(x), target)"],
     cause="A segmentation mask holds grey levels, not class indices: Target out of bounds",
+    raises=IndexError,
 )
 def mask_holds_grey_levels(bug):
     torch.manual_seed(0)
@@ -743,6 +752,7 @@ def sqrt_of_zero(bug):
 @case(
     blame="scores.masked_fill(padding[:, None], -1e12)",
     cause="The mask's large constant does not fit in float16",
+    raises=RuntimeError,
 )
 def mask_constant_overflows_half(bug):
     torch.manual_seed(0)

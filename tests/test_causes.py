@@ -1,6 +1,5 @@
 """A finding names the true cause, and its advice fits the case."""
 
-import contextlib
 import math
 import re
 import subprocess
@@ -8,7 +7,7 @@ import sys
 
 import pytest
 import torch
-from corpus import alarms
+from corpus import alarms, traced
 from torch import nn
 from torch.nn import functional as F
 
@@ -17,10 +16,8 @@ import tracelab
 X, CLASSES = torch.linspace(-1, 1, 12).view(3, 4), torch.tensor([0, 1, 2])
 
 
-def only_alarm(function, *args):
-    with contextlib.suppress(Exception):
-        tracelab.trace(function, args)
-    (finding,) = alarms(tracelab.last())
+def only_alarm(function, *args, raises=None):
+    (finding,) = alarms(traced(function, args, raises=raises))
     return finding
 
 
@@ -79,12 +76,22 @@ CASES = [
     (lambda m: m(X).sum() + 0.1 * m.weight.norm().item(), "One term of the loss", "no_grad"),
 ]
 # fmt: on
+# The cases that end in an exception, by what is said of them.
+RAISES = {
+    "runs from 1 to 20": IndexError,
+    "overflows float16": RuntimeError,
+    "flatten(1)": RuntimeError,
+    "(3, 4) comes from linear": ValueError,
+    "ran out of memory": RuntimeError,
+    ".detach() between steps": RuntimeError,
+    "before the update": RuntimeError,
+}
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize(("function", "said", "not_said"), CASES, ids=[case[1] for case in CASES])
 def test_the_cause_and_the_advice(function, said, not_said):
-    finding = only_alarm(function, nn.Linear(4, 4))
+    finding = only_alarm(function, nn.Linear(4, 4), raises=RAISES.get(said))
     assert said in finding.message and not_said not in finding.message
     assert finding.message.endswith(finding.fix)
 

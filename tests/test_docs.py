@@ -56,9 +56,7 @@ def test_every_kind_of_finding_has_an_example():
 @pytest.mark.parametrize("kind", finding_examples.examples())
 def test_an_example_gives_its_message_and_its_fix_works(kind, tmp_path):
     example = finding_examples.examples()[kind]
-    faulty, mended = (
-        finding_examples.findings_of(example.diff, each, tmp_path) for each in (True, False)
-    )
+    faulty, mended = (finding_examples.findings_of(kind, each, tmp_path) for each in (True, False))
     finding = next(each for each in faulty if each.kind == kind)
     assert without_numbers(finding.message).startswith(without_numbers(example.headline))
     assert without_numbers(finding.fix) == without_numbers(example.fix)

@@ -7,6 +7,7 @@ import sys
 import numpy as np
 import pytest
 import torch
+from corpus import traced
 from torch import nn
 from torch.nn import functional as F
 
@@ -31,11 +32,8 @@ CAUSAL = torch.ones(6, 4, dtype=torch.bool).triu(1)
 
 
 def alarms(model, x=None, **options):
-    try:
-        tracelab.trace(model, torch.randn(6, 4) if x is None else x, **options)
-    except (RuntimeError, IndexError, ValueError):
-        assert tracelab.last().error
-    return [finding for finding in tracelab.last().findings if finding.severity != "note"]
+    t = traced(model, torch.randn(6, 4) if x is None else x, **options)
+    return [finding for finding in t.findings if finding.severity != "note"]
 
 
 def both(m, x):
@@ -248,7 +246,7 @@ def test_nan_in_an_input_or_a_parameter_blames_it():
     ],
 )
 def test_an_exception_names_what_clashes(forward, text):
-    (finding,) = alarms(Net(forward))
+    (finding,) = alarms(Net(forward), raises=IndexError if "classes" in text else RuntimeError)
     assert (finding.kind, finding.op) == ("exception", tracelab.last().ops[-1])
     assert text in finding.message
 

@@ -32,6 +32,11 @@ def kernel(tmp_path_factory):
         yield kernel
 
 
+@pytest.fixture(autouse=True)
+def no_earlier_trace_in_the_kernel(kernel):
+    kernel.run("tracelab.clear()")
+
+
 def contents(messages, kind):
     return [content for name, content in messages if name == kind]
 
@@ -148,12 +153,12 @@ def test_a_short_option_that_is_not_python_is_unknown():
     ],
 )
 def test_bad_input_gets_one_line(kernel, cell, message):
-    (line,) = kernel.text(cell).splitlines()
+    (line,) = kernel.text(cell, raises="UsageError").splitlines()
     assert message in line
 
 
 def test_an_exception_shows_the_graph_and_debug_still_works(kernel):
-    messages = kernel.run("%trace model(torch.ones(3, 5))")
+    messages = kernel.run("%trace model(torch.ones(3, 5))", raises="RuntimeError")
     (output,), (error,) = contents(messages, "display_data"), contents(messages, "error")
     assert "dimension 1 of the output of ones is 5" in output["data"]["text/plain"]
     assert error["ename"] == "RuntimeError" and "tracelab/" not in "".join(error["traceback"])
@@ -206,7 +211,9 @@ def test_help_names_every_option(kernel):
 
 
 def test_stepping_in_the_debugger_is_quiet_and_quitting_is_no_finding(kernel):
-    printed = kernel.text("%trace --break body.1 model(x)", answers=["n", "n", "q"])
+    printed = kernel.text(
+        "%trace --break body.1 model(x)", answers=["n", "n", "q"], raises="BdbQuit"
+    )
     assert "ignored module" not in printed
     assert "exception" not in kernel.value("[f.kind for f in tracelab.last().findings]")
 

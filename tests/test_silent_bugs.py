@@ -18,14 +18,17 @@ UNSEEN = {
     "labels_shuffled_apart",
     "target_network_shares_weights",
 }
+# Only silence is expected to fail. A wrong diagnosis of these bugs fails as any test does.
+missed = pytest.mark.xfail(raises=pytest.fail.Exception, reason="No check finds this bug.")
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[missed] * (name in UNSEEN)) for name in CASES]
+)
 def test_a_bug_gives_one_finding_at_a_fair_expression(name, tmp_path):
-    t = diagnosed(CASES[name].build(True))
-    if name in UNSEEN:
-        assert alarms(t) == []
-        return
+    t = diagnosed(CASES[name].build(True), CASES[name].raises)
+    if not alarms(t):
+        pytest.fail(f"Nothing was found. The cause: {CASES[name].cause}")
     (finding,) = alarms(t)
     assert is_blamed_fairly(CASES[name], t), str(finding)
     assert finding.fix and finding.message.endswith(finding.fix)
