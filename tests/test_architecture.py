@@ -11,7 +11,7 @@ import tracelab
 PACKAGE = Path(tracelab.__file__).parent
 LAYERS = [
     *("compat", "records", "config", "errors", "tensors", "ops", "source", "capture", "facts"),
-    *("hierarchy", "checks", "differ", "rerun", "watcher", "storage", "export", "display", "api"),
+    *("hierarchy", "rerun", "checks", "differ", "watcher", "storage", "export", "display", "api"),
     *("scripts", "magic", "cli"),
     "__main__",
 ]

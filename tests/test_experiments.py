@@ -12,6 +12,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import tracelab
+from tracelab.rerun.interpreter import RunInterpreter
 
 # Each takes and gives (batch, time, width), with whether it mixes samples and sees the future.
 LAYERS = {
@@ -128,3 +129,14 @@ def test_what_stops_them_is_said():
     assert [f.kind for f in t.findings] == ["experiment"] and "Product" in t.findings[0].message
     with pytest.raises(ValueError, match="need the tensors"):
         tracelab.trace(torch.neg, torch.ones(1), keep="stats", diagnose=True)
+
+
+def test_the_interpreter_runs_a_traces_ops_on_other_inputs():
+    layers = nn.Linear(4, 6), nn.BatchNorm1d(6), nn.ReLU(True), nn.GLU()
+    model, x = nn.Sequential(*layers), torch.randn(7, 4)
+    run = tracelab.trace(lambda x: model(x).max(1)[0], torch.randn(3, 4))._run
+    before = copy.deepcopy(model)
+    interpreter = RunInterpreter(run, {run.inputs[0]: x})
+    interpreter.run_ops(run.ops)
+    assert torch.equal(model[1].running_mean, before[1].running_mean)
+    assert torch.equal(interpreter.fetch(run.outputs[0]), before(x).max(1)[0])

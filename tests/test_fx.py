@@ -3,8 +3,10 @@
 import contextlib
 import io
 import math
+import types
 
 import numpy as np
+import ports
 import pytest
 import torch
 from example import Example
@@ -301,3 +303,57 @@ def test_a_buffer_that_is_assigned_anew():
         frozen(Remembering(lambda memory, x: x), x)
     model = Remembering(lambda memory, x: memory.detach())
     assert_bit_equal(frozen(model, x)(x), model(x))
+
+
+class FirstUse(nn.Module):
+    """It makes its state at its first call: a table to write into, or a tensor beside a counter."""
+
+    def __init__(self, has_table):
+        super().__init__()
+        self.has_table, self.state = has_table, types.SimpleNamespace(seen=None)
+        self.register_buffer("count", torch.zeros(()))
+
+    def forward(self, x):
+        state = self.state
+        if self.has_table:
+            state.seen = torch.zeros(4) if state.seen is None else state.seen
+            return state.seen.add_(x) * 2
+        state.seen = x * 1 if state.seen is None else state.seen + x
+        return state.seen / self.count.add_(1)
+
+
+@pytest.mark.parametrize("keep", ["auto", "shapes"])
+@pytest.mark.parametrize("has_table", [False, True])
+def test_state_that_the_code_makes_at_its_first_call(has_table, keep):
+    x, model, twin = torch.randn(4), FirstUse(has_table), FirstUse(has_table)
+    with refused("keeps it for the next call"):
+        frozen(model, x, keep=keep)
+    if has_table:
+        program, _ = frozen(model, x, keep=keep), (twin(x), twin(x))
+        assert_bit_equal([program(-x), program(x * 3)], [twin(-x), twin(x * 3)])
+
+
+def test_a_table_that_the_code_fills_and_returns_is_no_state():
+    def fill(x):
+        table = torch.zeros(2, 4)
+        table[0] = x.sum(0)
+        return table
+
+    assert torch.equal(frozen(fill, OLD)(NEW), fill(NEW))
+
+
+def test_a_static_cache_is_refused_while_it_is_empty_and_then_is_shared():
+    from transformers import StaticCache
+
+    model, ids = ports.llama(), torch.randint(97, (5, 1, 1))
+    cache, twin = (StaticCache(model.config, max_cache_len=8) for _ in range(2))
+
+    def step(token, cache=cache):
+        return model(token, past_key_values=cache).logits
+
+    with torch.no_grad():
+        with pytest.raises(ReplayError, match="keeps it for the next call"):
+            frozen(step, ids[0])
+        program = frozen(step, ids[1])
+        expected = [step(token, twin) for token in ids]
+        assert_bit_equal([program(token) for token in ids[2:]], expected[2:])

@@ -25,10 +25,11 @@ from tracelab.capture.state.keeper import Changes
 from tracelab.capture.symbols import Symbols, plain
 from tracelab.capture.tracebacks import hide_own_frames
 from tracelab.capture.undo import ExitMethod, Undo
+from tracelab.checks.experiments.runner import diagnose as run_experiments
+from tracelab.checks.experiments.runner import is_quick
 from tracelab.compat.python import locals_of
 from tracelab.config import parse_keep, parse_kinds, parse_labels, settings, suggest
 from tracelab.records import Run
-from tracelab.rerun import experiments
 from tracelab.source.names import closure_of
 from tracelab.source.ranges import is_decorating
 
@@ -158,8 +159,8 @@ class Recording:
         if isinstance(self._break_on, str) and self._break_on != "nan":
             globs.append(self._break_on)
         session.note_unmatched(globs)
-        if self._diagnose or (self._diagnose is None and experiments.is_quick(session.run)):
-            experiments.diagnose(session.run, is_asked_for=bool(self._diagnose))
+        if self._diagnose or (self._diagnose is None and is_quick(session.run)):
+            run_experiments(session.run, is_asked_for=bool(self._diagnose))
         for breaker in breakers if session.run.gradients.kind == "probe" else ():
             breaker.backward_ended(sys._getframe())
 

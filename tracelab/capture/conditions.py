@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from tracelab.capture.observations import Obstacle, OutsideRead, TensorHook
+from tracelab.capture.observations import Obstacle, TensorHook, TensorRead
 from tracelab.capture.operations import autocast_state
 from tracelab.capture.recorder import Recorder
 from tracelab.capture.results import Template
@@ -30,16 +32,17 @@ class Conditions:
         self.template: Template | None = None  # None if the code did not reach its end.
         self.modules: dict[str, nn.Module] = {}  # By path.
         self.externals: dict[int, Tensor] = {}  # The tensors from outside, by value.
-        self.outside_reads: list[OutsideRead] = []
+        self.reads: list[TensorRead] = []
         self.hooks: list[TensorHook] = []
         self.obstacle: Obstacle | None = None
-        self._owned: set[ValueRecord] = set()  # Not those that `functional_call` only lends.
+        # The tensors that a module holds itself, unlike those that `functional_call` lends it.
+        self._owned: set[ValueRecord] = set()
 
     def read(self, recorder: Recorder) -> None:
         modules, observations = recorder.modules, recorder.operations.observations
         self.modules = {modules.records[key].path: each for key, each in modules.live.items()}
         self.externals = recorder.tracker.externals
-        self.outside_reads, self.hooks = observations.outside_reads, observations.hooks
+        self.reads, self.hooks = observations.reads, observations.hooks
         self.obstacle = observations.obstacle or observations.rewritten_array()
         if not self.obstacle and recorder.tracker.has_visitors:
             self.obstacle = Obstacle("brought offloaded weights to the device", None)
@@ -81,3 +84,20 @@ def ambient_modes() -> Modes:
     """The grad mode, and the dtype of autocast for each type of device on which it is on."""
     states = map(autocast_state, _DEVICE_TYPES)
     return {GRAD: torch.is_grad_enabled(), **dict(filter(None, states))}
+
+
+@contextmanager
+def entered(modes: Modes, caches_casts: bool = False) -> Iterator[None]:
+    """Set these modes for a block. Those that it does not name stay as they are."""
+    with ExitStack() as stack:
+        for key, setting in modes.items():
+            if key == GRAD:
+                stack.enter_context(torch.set_grad_enabled(setting))
+            elif setting or autocast_state(key):
+                stack.enter_context(torch.autocast(key, setting, bool(setting), caches_casts))
+        yield
+
+
+def exactly(modes: Modes) -> Modes:
+    """These modes, with autocast off for each other type of device on which it is on now."""
+    return dict.fromkeys(ambient_modes()) | modes

@@ -16,7 +16,7 @@ from tracelab.capture.observers import Args, Kwargs
 from tracelab.capture.stacks import is_hidden
 from tracelab.capture.values.tracker import Tracker
 from tracelab.config import settings
-from tracelab.records import SizeRead, Stack, ValueRecord
+from tracelab.records import Stack, ValueRecord
 from tracelab.tensors.references import TensorReference, reference_to
 
 AUTOGRAD_STATE = frozenset({"requires_grad", "grad_fn", "is_leaf", "grad"})
@@ -32,27 +32,24 @@ class Obstacle(NamedTuple):
 
 
 class TensorHook(NamedTuple):
-    before: int
+    """The traced code has put a hook on a tensor."""
+
+    before: int  # The index of the next op.
     value: ValueRecord | None  # None if no op had used the tensor by then.
     hook: Callable[[Tensor], Any] | None  # None for `retain_grad`.
     stack: Stack
 
 
-class OutsideRead(NamedTuple):
-    """A read from a tensor that no op had used by then."""
+class TensorRead(NamedTuple):
+    """Python has read a size, a flag or the like, so what follows may hold for `result` alone."""
 
-    tensor: TensorReference
-    before: int
+    before: int  # The index of the next op.
+    subject: ValueRecord | TensorReference  # A reference if no op had used the tensor by then.
     func: Callable[..., Any]
     args: Args
     kwargs: Kwargs
     result: Any
     stack: Stack
-
-    def of(self, value: ValueRecord) -> SizeRead:
-        return SizeRead(
-            self.before, value, self.func, self.args, self.kwargs, self.result, self.stack
-        )
 
 
 class Observations:
@@ -62,13 +59,13 @@ class Observations:
         self.tracker = tracker
         self.writer = tracker.writer
         self.obstacle: Obstacle | None = None  # The first one.
-        self.outside_reads: list[OutsideRead] = []
+        self.reads: list[TensorRead] = []
         self.hooks: list[TensorHook] = []
-        self.unpack_hooks: list[weakref.ref[Any]] = []  # Of saved tensors. The graph holds them.
-        self.has_read_node = False  # So there may be hooks on autograd's nodes.
-        self._outside: dict[int, TensorReference] = {}  # By the `id` of the tensor.
+        # The unpack hooks of saved tensors, for as long as the graph holds them.
+        self.unpack_hooks: list[weakref.ref[Any]] = []
+        self.has_read_node = False  # If set, the code may have put hooks on autograd's nodes.
         self._data_bytes = 0
-        self._asked: set[tuple[Any, ...]] = set()
+        self._asked: dict[tuple[int, Any], ValueRecord | TensorReference] = {}
         self._arrays: list[tuple[weakref.ref[Any], int, Stack]] = []
 
     def refuse(self, reason: str) -> None:
@@ -94,25 +91,24 @@ class Observations:
             result = without_graph(result)
         if not args:
             args, kwargs = tuple(kwargs.values()), {}
-        if entry := self.tracker.find(args[0]):
-            self.note_read(entry.value, func, args[1:], kwargs, result)
-        elif self._has_room(self.outside_reads):
-            known = self._outside.get(id(args[0]))
-            if known is None or known() is not args[0]:
-                known = self._outside[id(args[0])] = reference_to(args[0])
-            if len(args) > 1 or kwargs or self._is_new((id(known), func)):
-                before = len(self.writer.run.ops)
-                read = OutsideRead(known, before, func, args[1:], kwargs, result, self._stack())
-                self.outside_reads.append(read)
+        entry = self.tracker.find(args[0])
+        self.note_read(entry.value if entry else args[0], func, args[1:], kwargs, result)
 
     def note_read(
-        self, value: ValueRecord, func: Any, args: Args, kwargs: Kwargs, result: Any
+        self, subject: ValueRecord | Tensor, func: Any, args: Args, kwargs: Kwargs, result: Any
     ) -> None:
-        """The frozen program must check that this call on the value still gives `result`."""
-        run = self.writer.run
-        if (args or kwargs or self._is_new((value, func))) and self._has_room(run.size_reads):
-            read = SizeRead(len(run.ops), value, func, args, kwargs, result, self._stack())
-            self.writer.add_size_read(read)
+        """The frozen program must check that this call on the subject still gives `result`."""
+        if len(self.reads) >= self.writer.max_ops and not self.obstacle:
+            self.refuse("read more sizes than tracelab.settings.max_ops allows")
+        # A value never changes, so one guard serves for all reads of the same thing.
+        question = id(subject), func
+        known = self._asked.get(question)
+        is_known = known is subject or (type(known) is weakref.ref and known() is subject)
+        if self.obstacle or (is_known and not args and not kwargs):
+            return
+        held = reference_to(subject) if isinstance(subject, Tensor) else subject
+        self._asked[question], before = held, len(self.writer.run.ops)
+        self.reads.append(TensorRead(before, held, func, args, kwargs, result, self._stack()))
 
     def note_hook(self, tensor: Tensor, hook: Callable[[Tensor], Any] | None) -> None:
         entry = self.tracker.find(tensor)
@@ -133,17 +129,6 @@ class Observations:
             if (array := ref()) is not None and zlib.crc32(array.tobytes()) != checksum:
                 return Obstacle("wrote to a NumPy array after this op had read it", stack)
         return None
-
-    def _is_new(self, question: tuple[Any, ...]) -> bool:
-        """A Value never changes, so one guard serves for all reads of the same thing."""
-        is_new = question not in self._asked
-        self._asked.add(question)
-        return is_new
-
-    def _has_room(self, reads: list[Any]) -> bool:
-        if len(reads) >= self.writer.max_ops and not self.obstacle:
-            self.refuse("read more sizes than tracelab.settings.max_ops allows")
-        return not self.obstacle
 
     def _stack(self) -> Stack:
         return self.tracker.stacks.read(sys._getframe(1))

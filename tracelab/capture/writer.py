@@ -20,7 +20,6 @@ from tracelab.records import (
     OpRecord,
     PassRecord,
     Run,
-    SizeRead,
     SourceRange,
     Stack,
     StepRecord,
@@ -140,10 +139,6 @@ class Writer:
 
     def set_steps(self, steps: list[StepRecord]) -> None:
         self.run.steps = steps
-
-    def add_size_read(self, read: SizeRead) -> None:
-        if len(self.run.size_reads) < self.max_ops:
-            self.run.size_reads.append(read)
 
     def add_checkpoint(self, ops: range) -> None:
         self.run.checkpoints.append(ops)

@@ -5,19 +5,8 @@ from __future__ import annotations
 from tracelab.checks.registry import check
 from tracelab.checks.report import Findings, report
 from tracelab.facts.dataflow import Dataflow
+from tracelab.facts.describe import HIDDEN_BY
 from tracelab.ops import Tag
-
-HIDDEN_BY = {
-    "function": "is a custom autograd.Function, so its inside shows as one node",
-    "script": "is a TorchScript call: its ops are read from its graph, with every branch, and "
-    "values and gradients show at its boundary only",
-    "compiled": "runs through torch's compiler, so it shows as one node",
-    "collective": "exchanges data with other ranks, whose work is not in this trace",
-    "numpy": "passes data through NumPy, where tracelab cannot follow it",
-    "thread": "ran on another thread, which tracelab does not record",
-    "torch.func": "crosses into or out of torch.func, where tracelab records shapes only",
-    "unknown": "stands for work that tracelab could not see: a C++ extension or another thread",
-}
 
 
 @check("unseen", rank=940)

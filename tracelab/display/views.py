@@ -9,6 +9,7 @@ from functools import partial
 from typing import NamedTuple
 
 from tracelab.capture.observers import PassObserver
+from tracelab.checks.experiments.runner import can_diagnose, diagnose
 from tracelab.checks.runner import findings_of
 from tracelab.differ.outcome import Outcome
 from tracelab.display.answers.diff import DiffAnswers
@@ -20,7 +21,6 @@ from tracelab.display.text import trace as trace_text
 from tracelab.display.text import watch as watch_text
 from tracelab.facts.history import History
 from tracelab.records import Run
-from tracelab.rerun.experiments import can_diagnose, diagnose
 from tracelab.storage import codec
 from tracelab.storage import history as history_format
 from tracelab.storage.schema.protocol import (

@@ -7,7 +7,7 @@ tensors the moment that it is dropped, with no wait for the garbage collector.
 from tracelab.records.arguments import leaves, map_arguments
 from tracelab.records.backward import BoundaryKey, Gradients, NodeRecord, PassKind, PassRecord, Side
 from tracelab.records.findings import Experiments, Failure, FindingRecord, Place, Severity
-from tracelab.records.forward import CallRecord, ModuleRecord, OpRecord, Signature, SizeRead
+from tracelab.records.forward import CallRecord, ModuleRecord, OpRecord, Signature
 from tracelab.records.order import Action, RunOrder, first_op_of
 from tracelab.records.run import Run
 from tracelab.records.source import (
@@ -78,7 +78,6 @@ __all__ = [
     "Signature",
     "SilentUnits",
     "Site",
-    "SizeRead",
     "SourceRange",
     "Stack",
     "Stats",

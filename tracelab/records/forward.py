@@ -72,19 +72,6 @@ class CallRecord:
 
 
 @dataclass(frozen=True, slots=True)
-class SizeRead:
-    """Python code read a size, so what followed may hold for that size alone."""
-
-    before: int  # The index of the next op.
-    value: ValueRecord
-    func: Callable[..., Any]
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    result: Any
-    stack: Stack
-
-
-@dataclass(frozen=True, slots=True)
 class Signature:
     """The tensors that the traced function was called with."""
 

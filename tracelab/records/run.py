@@ -8,7 +8,7 @@ from typing import Any, final
 
 from tracelab.records.backward import BoundaryKey, Gradients, PassRecord, Side
 from tracelab.records.findings import Experiments, Failure, FindingRecord
-from tracelab.records.forward import CallRecord, ModuleRecord, OpRecord, Signature, SizeRead
+from tracelab.records.forward import CallRecord, ModuleRecord, OpRecord, Signature
 from tracelab.records.training import EventRecord, StepRecord
 from tracelab.records.values import ValueRecord
 
@@ -30,7 +30,6 @@ class Run:
     losses: list[ValueRecord] = field(default_factory=list)  # Where backward() was called.
     checkpoints: list[range] = field(default_factory=list)  # Ops that get their graph later.
     held: set[int] = field(default_factory=set)  # Storages that the code kept after its end.
-    size_reads: list[SizeRead] = field(default_factory=list)
     events: list[EventRecord] = field(default_factory=list)
     steps: list[StepRecord] = field(default_factory=list)
     gradients: Gradients = field(default_factory=Gradients)

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from tracelab.capture.session import Session
-from tracelab.differ.alignment import align
 from tracelab.records import ValueRecord
+from tracelab.rerun.control import seen_ops
 from tracelab.rerun.edits import Addresses
 from tracelab.rerun.what_if import rerun
 
@@ -27,8 +27,9 @@ def attribute(session: Session, value: ValueRecord, index: Sequence[int]) -> dic
             "That element has no gradient. It must depend on something that requires grad."
         )
     pairs = list(zip(session.run.inputs, again.inputs, strict=False))
-    for old, new in align(session.run, again):
-        if old and new and old.name == new.name:
+    repeated = (op for op in seen_ops(again) if op.index != done.first_edit)
+    for old, new in zip(seen_ops(session.run), repeated, strict=False):
+        if old.name == new.name:
             pairs += zip(old.outputs, new.outputs, strict=False)
     scores = {}
     for old_value, new_value in pairs:

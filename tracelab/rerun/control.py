@@ -53,7 +53,7 @@ class _Comparison:
     def compare_ops(self) -> None:
         old, new = self.original.run, self.control.run
         prepare_stats(value for op in old.ops for value in op.outputs)
-        for a, b in zip_longest(_seen_ops(old), _seen_ops(new)):
+        for a, b in zip_longest(seen_ops(old), seen_ops(new)):
             if a is None and old.failures:
                 return  # The trace was cut short here.
             if other_path := _other_path(old, new, a, b):
@@ -142,7 +142,7 @@ def _refuse(difference: str) -> NoReturn:
     )
 
 
-def _seen_ops(run: Run) -> list[OpRecord]:
+def seen_ops(run: Run) -> list[OpRecord]:
     """Which ops are inferred, and not seen, depends on what the recorder already knows."""
     return [op for op in run.ops if op.func is not None]
 

@@ -7,23 +7,24 @@ import operator
 import re
 import sys
 from collections import defaultdict
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from tracelab.capture.conditions import GRAD, Conditions, Modes
-from tracelab.capture.observations import TensorHook
-from tracelab.capture.operations import device_type_of
-from tracelab.checks.coverage import HIDDEN_BY
+from tracelab.capture.conditions import GRAD, Conditions, Modes, entered
+from tracelab.capture.observations import TensorHook, TensorRead
 from tracelab.compat.hooks import has_backward_hooks
 from tracelab.errors import ReplayError
-from tracelab.ops import Kind, Tag, argument, describe, has_tag, spec_of
-from tracelab.records import OpRecord, SizeRead, Stack, ValueRecord, one_line, sources_of
+from tracelab.facts.dataflow import Dataflow
+from tracelab.facts.describe import HIDDEN_BY, value_text
+from tracelab.ops import Kind, Tag, argument, data_inputs, describe, has_tag, spec_of
+from tracelab.records import OpRecord, Run, ValueRecord, map_arguments, one_line, sources_of
 from tracelab.rerun import guards
 from tracelab.rerun.guards import AGAIN, SYMBOLIC, where
+from tracelab.rerun.interpreter import RunInterpreter
 
 _STRIDE_READERS = ("stride", "is_contiguous", "storage_offset", "as_strided", "dim_order")
 _DEEPEST_NAME = 100  # fx nests a call for each part of a name, and Python parses only 200.
@@ -41,7 +42,7 @@ def replay_inputs(conditions: Conditions) -> tuple[list[ValueRecord], list[str]]
 
 def to_fx(conditions: Conditions) -> fx.GraphModule:
     _refuse_if_unrepeatable(conditions)
-    return _Builder(conditions).build()
+    return _GraphBuilder(conditions).build()
 
 
 def _refuse_if_unrepeatable(conditions: Conditions) -> None:
@@ -73,38 +74,69 @@ def _refuse_if_unrepeatable(conditions: Conditions) -> None:
     for note in run.notes:
         if note.kind == "unseen" and note.source:
             raise ReplayError(f"The trace is pinned by {note.source}. {note.message}")
+    if state := _state_left_behind(run):
+        guards.refuse(
+            where(state.stack),
+            f"it makes {value_text(run, state.outputs[0])} and keeps it for the next call, where "
+            "the program would make it anew each time",
+            "Run the code once, so that its state exists, and trace the next call.",
+        )
 
 
-class _Builder:
+def _state_left_behind(run: Run) -> OpRecord | None:
+    """The op that made a tensor which the code keeps as state, and which the program would not.
+
+    The program carries on only the state that it writes to in place. A tensor that the code keeps
+    and does not return counts as other state if it was allocated and then written to, as a cache is
+    on first use. So does any that was made from the data while a counter moves on in place.
+    """
+    flow, written = Dataflow(run), {storage for op in run.ops for storage in op.writes}
+    returned = [*run.outputs, *(v for c in run.calls if c.parent is None for v in c.outputs)]
+    outside = {value.storage for value in run.values if value.producer is None}
+    kept = run.held - outside - {value.storage for value in returned}
+    has_counter = any(
+        value.storage in written & outside and value.role != "parameter" and not op.writes
+        for op in (run.ops if kept else ())
+        for value in op.inputs
+        if not (run.signature and value in run.signature.values)
+    )
+    # The variables of a cell or of a block hold whatever it makes outside its modules.
+    for op in (op for op in run.ops if op.call is not None or run.signature):
+        for value in (each for each in op.outputs if each.storage in kept):
+            is_allocated = value.storage in written and not data_inputs(op)
+            if is_allocated or (has_counter and value in flow.from_data):
+                return op
+    return None
+
+
+class _GraphBuilder(RunInterpreter):
+    """Interprets the ops with fx nodes in place of tensors, and adds a guard for each read."""
+
     def __init__(self, conditions: Conditions) -> None:
+        super().__init__(conditions.run)
         self.conditions = conditions
-        self.run = conditions.run
         self.graph = fx.Graph()
-        self.nodes: dict[int, fx.Node] = {}
         self.attributes: dict[str, Tensor] = {}
         self.last_write = {storage: op.index for op in self.run.ops for storage in op.writes}
         self.deferred = {index for block in self.run.checkpoints for index in block}
-        self.reads = [*_early_reads(conditions), *self.run.size_reads]
+        self.reads = _reads_of_values(conditions)
         self.stride_sensitive = _stride_sensitive(self.run.ops, self.reads)
 
     def build(self) -> fx.GraphModule:
         run, graph, template = self.run, self.graph, self.conditions.template
         assert template is not None
         self._add_inputs()
-        reads, hooks = defaultdict(list), defaultdict(list)
-        for read in self.reads:
-            reads[read.before].append(read)
+        due: dict[int, list[Callable[[], None]]] = defaultdict(list)  # By the index of the next op.
+        for value, read in self.reads:
+            due[read.before].append(partial(self._add_read, value, read))
         for hook in self.conditions.hooks:
-            hooks[hook.before].append(hook)
+            due[hook.before].append(partial(self._add_hook, hook))
         for index in range(len(run.ops) + 1):
-            for read in reads.get(index, ()):
-                self._add_pin(read)
-            for hook in hooks.get(index, ()):
-                self._add_hook(hook)
-            if index < len(run.ops) and run.ops[index].opaque != "inlined":
-                self._add_op(run.ops[index])
+            for add_guard in due.get(index, ()):
+                add_guard()
+            self.run_ops(op for op in run.ops[index : index + 1] if op.opaque != "inlined")
         self._guard_backward_hooks()
-        results = [self._node(value) for value in template.values]
+        results = self.fetch_all(template.values)
         if template.is_bare and results:
             graph.output(results[0])
         else:
@@ -124,41 +156,37 @@ class _Builder:
             taken.add(name)
             placeholders.append(self.graph.placeholder(name))
         for value, name, node in zip(values, names, placeholders, strict=True):
-            first = self.nodes.setdefault(value.index, node)
+            first = self.results.setdefault(value, node)
             if first is not node:
                 both = f"{names[values.index(value)]} and {name}"
-                self.graph.call_function(guards.expect_same, (first, node, both))
+                self._guard(guards.expect_same, first, node, both)
 
-    def _node(self, value: ValueRecord) -> fx.Node:
-        while value.index not in self.nodes and value.earlier is not None:
-            value = self.run.values[value.earlier]  # Written in place: it is the same tensor.
-        if value.index not in self.nodes:
-            # The name goes into generated code, so only harmless characters stay.
-            name = re.sub(r"[^\w.]+", "_", value.name or "constant").strip("._")
-            is_loose = value in self.run.inputs or hasattr(fx.GraphModule, name.split(".")[0])
-            is_loose |= name.count(".") > _DEEPEST_NAME
-            if is_loose or name in self.attributes or ".." in name or not name:
-                name = f"constant{value.index}_{name.replace('.', '_')}"
-            self.attributes[name] = self.conditions.live_tensor(value)
-            self.nodes[value.index] = self.graph.get_attr(name)
-        return self.nodes[value.index]
+    def load(self, value: ValueRecord) -> Any:
+        if value.earlier is not None:  # A write that no op made has left it the same tensor.
+            return self.fetch(self.run.values[value.earlier])
+        # The name goes into generated code, so only harmless characters stay.
+        name = re.sub(r"[^\w.]+", "_", value.name or "constant").strip("._")
+        is_loose = value in self.run.inputs or hasattr(fx.GraphModule, name.split(".")[0])
+        is_loose |= name.count(".") > _DEEPEST_NAME
+        if is_loose or name in self.attributes or ".." in name or not name:
+            name = f"constant{value.index}_{name.replace('.', '_')}"
+        self.attributes[name] = self.conditions.live_tensor(value)
+        return self.graph.get_attr(name)
 
-    def _argument(self, item: Any) -> Any:
+    def fetch_all(self, nested: Any) -> Any:
+        return map_arguments(nested, self._leaf)
+
+    def _leaf(self, item: Any) -> Any:
         if isinstance(item, ValueRecord):
-            return self._node(item)
-        if type(item) in (list, tuple, torch.Size):
-            return (list if isinstance(item, list) else tuple)(map(self._argument, item))
-        if type(item) is dict:
-            return {key: self._argument(each) for key, each in item.items()}
-        if isinstance(item, slice):
-            return slice(*self._argument([item.start, item.stop, item.step]))
+            return self.fetch(item)
+        if type(item) is torch.Size:
+            return tuple(item)
         if type(item) in _LITERALS or isinstance(item, _TORCH_LITERALS):
             return item
         return self.graph.call_function(_named(lambda: item, "constant"))
 
     def _call(self, func: Any, args: Any, kwargs: Any) -> fx.Node:
-        args, kwargs = self._argument(args), self._argument(kwargs or {})
-        name = getattr(func, "__name__", "")
+        args, name = tuple(args), getattr(func, "__name__", "")
         if name == "__get__":
             return self.graph.call_function(getattr, (args[0], describe(func).name))
         if name in ("__getitem__", "__setitem__"):
@@ -171,21 +199,20 @@ class _Builder:
             func = _named(func, name)
         return self.graph.call_function(func, args, kwargs)
 
-    def _add_pin(self, read: SizeRead) -> None:
-        found = self._call(read.func, (read.value, *read.args), read.kwargs)
+    def _add_read(self, value: ValueRecord, read: TensorRead) -> None:
+        found = self._call(read.func, *self.fetch_all(((value, *read.args), read.kwargs)))
         labels = guards.read_labels(read.func, read.stack)
-        self.graph.call_function(guards.expect_read, (found, self._argument(read.result), *labels))
+        self._guard(guards.expect_read, found, self.fetch_all(read.result), *labels)
 
     def _add_hook(self, hook: TensorHook) -> None:
         value, place = hook.value, where(hook.stack)
         if value is None or self.run.first_version(value).producer is None:
             if hook.hook is not None:
-                self.graph.call_function(guards.expect_no_gradient, (place,))
+                self._guard(guards.expect_no_gradient, place)
         elif hook.hook is None:
-            self.graph.call_function(guards.retain_grad, (self._node(value),))
+            self._guard(guards.retain_grad, self.fetch(value))
         else:
-            arguments = (self._node(value), self._argument(hook.hook), place)
-            self.graph.call_function(guards.watch_hook, arguments)
+            self._guard(guards.watch_hook, *self.fetch_all((value, hook.hook, place)))
 
     def _guard_backward_hooks(self) -> None:
         for call in self.run.calls:
@@ -193,15 +220,10 @@ class _Builder:
             for value in call.outputs if module is not None and has_backward_hooks(module) else ():
                 if self.run.first_version(value).producer is not None:
                     name = call.module.path or "the model"
-                    arguments = (self._node(value), name, where(call.stack))
-                    self.graph.call_function(guards.forbid_backward, arguments)
+                    self._guard(guards.forbid_backward, self.fetch(value), name, where(call.stack))
 
-    def _expect(self, found: fx.Node, recorded: Any, what: str, stack: Stack, fix: str) -> None:
-        arguments = (found, self._argument(recorded), what, where(stack), fix)
-        self.graph.call_function(guards.expect, arguments)
-
-    def _add_op(self, op: OpRecord) -> None:
-        node = self._call(self._in_context(op), op.args, op.kwargs)
+    def call(self, op: OpRecord, args: Sequence[Any], kwargs: dict[str, Any]) -> fx.Node:
+        node = self._call(self._in_modes(op), args, kwargs)
         node.stack_trace = "".join(
             f'  File "{s.file}", line {s.line}, in {s._function}\n    {one_line(s.text, 200)}\n'
             for s in sources_of(op.stack)
@@ -212,68 +234,60 @@ class _Builder:
         }
         if metadata := {c.module.path: dict(c.metadata) for c in calls if c.metadata}:
             node.meta["metadata"] = metadata
-        fresh = [value for value in op.outputs if value.earlier is None]
         if op.result is not None and not op.outputs:
+            labels = f"the result of {op.name}", where(op.stack)
             fix = SYMBOLIC if op.name == "item" else AGAIN
-            self._expect(node, op.result, f"the result of {op.name}", op.stack, fix)
-        elif spec_of(op).kind is Kind.FLAG:
-            self.nodes[fresh[0].index] = self._node(op.inputs[0])
-        elif op.unpacked is not None:
-            parts = self.graph.call_function(guards.unpack, (node, op.unpacked, where(op.stack)))
-            for place, value in enumerate(fresh):
-                self._bind(op, value, self.graph.call_function(operator.getitem, (parts, place)))
-        elif fresh:
-            self._bind(op, fresh[0], node)
-        for value in op.outputs:
-            if value.earlier is not None:
-                self.nodes[value.index] = self._node(self.run.values[value.earlier])
+            self._guard(guards.expect, node, self.fetch_all(op.result), *labels, fix)
+        return node
 
-    def _bind(self, op: OpRecord, value: ValueRecord, node: fx.Node) -> None:
-        self.nodes[value.index] = node
-        if value.same_as:
-            written_later = self.last_write.get(value.storage, -1) > op.index
-            given, strides_matter = (
-                self._node(value.same_as),
-                value.storage in self.stride_sensitive,
-            )
-            arguments = (node, given, written_later, strides_matter, where(op.stack))
-            self.graph.call_function(guards.expect_untouched, arguments)
+    def unpack(self, op: OpRecord, result: Any) -> list[Any]:
+        parts = self._guard(guards.unpack, result, op.unpacked, where(op.stack))
+        places = range(op.unpacked or 0)
+        return [self.graph.call_function(operator.getitem, (parts, at)) for at in places]
 
-    def _in_context(self, op: OpRecord) -> Any:
-        """The op's function, under its grad mode and autocast where those were not the caller's."""
-        func, ambient = op.func, self.conditions.modes
-        assert func is not None
-        modes: Modes = {}
-        if op.grad_enabled != ambient[GRAD] and op.index not in self.deferred:
-            modes[GRAD] = op.grad_enabled
-        device, dtype = op.autocast or (device_type_of(op.inputs), None)
-        if dtype != ambient.get(device):
-            modes[device] = dtype
+    def bind(self, value: ValueRecord, result: Any) -> None:
+        super().bind(value, result)
+        op = self.run.producer(value)
+        if op and value.same_as and spec_of(op).kind is not Kind.FLAG:
+            is_written_later = self.last_write.get(value.storage, -1) > op.index
+            flags = is_written_later, value.storage in self.stride_sensitive
+            given = self.fetch(value.same_as)
+            self._guard(guards.expect_untouched, result, given, *flags, where(op.stack))
+
+    def modes_of(self, op: OpRecord) -> Modes:
+        """Only those that were not the caller's. For the others the program takes its caller's."""
+        modes, ambient = super().modes_of(op), self.conditions.modes
+        if op.index in self.deferred:
+            del modes[GRAD]
+        return {key: setting for key, setting in modes.items() if setting != ambient.get(key)}
+
+    def _in_modes(self, op: OpRecord) -> Any:
+        modes = self.modes_of(op)
+        assert op.func is not None
         if not modes or not op.outputs or any(value.role == "number" for value in op.outputs):
-            return func
+            return op.func
+        return _named(entered(modes)(op.func), op.name)
 
-        def in_context(*args: Any, **kwargs: Any) -> Any:
-            with ExitStack() as stack:
-                for key, setting in modes.items():
-                    if key == GRAD:
-                        stack.enter_context(torch.set_grad_enabled(setting))
-                    else:
-                        stack.enter_context(torch.autocast(key, setting, setting is not None))
-                return func(*args, **kwargs)
-
-        return _named(in_context, op.name)
+    def _guard(self, guard: Callable[..., Any], *args: Any) -> fx.Node:
+        return self.graph.call_function(guard, args)
 
 
-def _early_reads(conditions: Conditions) -> list[SizeRead]:
-    """The reads from tensors that became values only later, when an op took them."""
+def _reads_of_values(conditions: Conditions) -> list[tuple[ValueRecord, TensorRead]]:
+    """A tensor from outside becomes a value only when an op takes it, which may be after a read."""
     values = {id(t): conditions.run.values[index] for index, t in conditions.externals.items()}
-    reads = conditions.outside_reads
-    return [read.of(values[id(read.tensor())]) for read in reads if id(read.tensor()) in values]
+    pairs = (
+        (
+            read.subject if type(read.subject) is ValueRecord else values.get(id(read.subject())),
+            read,
+        )
+        for read in conditions.reads
+    )
+    return [(value, read) for value, read in pairs if value]
 
 
-def _stride_sensitive(ops: list[OpRecord], reads: list[SizeRead]) -> set[int]:
+def _stride_sensitive(ops: list[OpRecord], reads: list[tuple[ValueRecord, TensorRead]]) -> set[int]:
     """The storages whose order in memory can change a result, as it does the mask of a dropout."""
-    found = {read.value.storage for read in reads if describe(read.func).name in _STRIDE_READERS}
+    found = {v.storage for v, read in reads if describe(read.func).name in _STRIDE_READERS}
     for op in reversed(ops):
         is_idle = has_tag(op, Tag.DROPOUT) and not (
             argument(op, "training", True) and argument(op, "p", 0.5)

@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
+from tracelab.checks.experiments.dependence import Dependence, Support
 from tracelab.facts.dataflow import Dataflow, is_op
 from tracelab.facts.describe import is_float
 from tracelab.facts.objectives import Objective, objectives_of
 from tracelab.facts.sequences import Shift, dense, shifts_of
 from tracelab.ops import Tag, has_tag, operand
 from tracelab.records import OpRecord, ValueRecord
-from tracelab.rerun.replica import Reach, Replica
 
 # Given a value and where it has a gradient: whether that is beyond bounds. None if it cannot tell.
-Judge = Callable[[ValueRecord, Reach], bool | None]
+Judge = Callable[[ValueRecord, Support], bool | None]
 
 
 class Subject(NamedTuple):
@@ -97,7 +97,7 @@ def _before_views(flow: Dataflow, value: ValueRecord) -> ValueRecord:
 
 
 def along_time(
-    flow: Dataflow, source: ValueRecord, time_axis: int, value: ValueRecord, reach: Reach
+    flow: Dataflow, source: ValueRecord, time_axis: int, value: ValueRecord, support: Support
 ) -> list[list[int]]:
     """Where a value has a gradient, on each of its axes that could be the source's time."""
     batch_axis, last = int(time_axis == 0), len(value.shape) - 1
@@ -113,27 +113,27 @@ def along_time(
         axes.remove(last)  # Features that happen to be as many as the positions.
     if batch_axis in axes and value.shape[batch_axis] == source.shape[batch_axis]:
         axes.remove(batch_axis)
-    return [reach.along[axis] for axis in axes]
+    return [support.along[axis] for axis in axes]
 
 
 def where_it_spreads(
-    replica: Replica, reaches: dict[ValueRecord, Reach], judge: Judge
+    dependence: Dependence, supports: dict[ValueRecord, Support], judge: Judge
 ) -> tuple[OpRecord, ValueRecord] | None:
     """Going back from the output, the first op that sends the gradient beyond bounds.
 
     It comes with the input that gets that. An op that only shares this input with a guilty one, as
     a residual sum does, is passed over.
     """
-    verdicts = {value: judge(value, reach) for value, reach in reaches.items()}
-    flow = replica.flow
+    verdicts = {value: judge(value, support) for value, support in supports.items()}
+    flow = dependence.flow
 
     def has_spread(op: OpRecord) -> bool:
         return any(verdicts.get(value) for value in op.outputs)
 
     suspects = [
         (op, value)
-        for op in reversed(replica.ops)
-        if not has_spread(op) and any(output in reaches for output in op.outputs)
+        for op in reversed(dependence.ops)
+        if not has_spread(op) and any(output in supports for output in op.outputs)
         for value in op.inputs
         if verdicts.get(value)
         if not any(map(has_spread, flow.consumers(value)))
@@ -150,7 +150,7 @@ def where_it_spreads(
     # Where an axis was in doubt, the spread shows only behind a transpose or the like.
     while found and has_tag(found[0], Tag.KEEPS_NUMBERS) and not can_mix(*found):
         value = found[0].outputs[0]
-        found = next(((op, value) for op in flow.consumers(value) if op in replica.ops), None)
+        found = next(((op, value) for op in flow.consumers(value) if op in dependence.ops), None)
     return found
 
 

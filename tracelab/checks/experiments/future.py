@@ -8,14 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tracelab.checks.report import Findings, report
-from tracelab.facts.dataflow import Dataflow
-from tracelab.facts.objectives import Objective
-from tracelab.facts.sequences import dense, first_position
-from tracelab.ops import Tag, argument, has_tag
-from tracelab.records import OpRecord, ValueRecord
-from tracelab.rerun.replica import Reach, Replica
-from tracelab.rerun.subjects import (
+from tracelab.checks.experiments.dependence import Dependence, Support
+from tracelab.checks.experiments.subjects import (
     Subject,
     along_time,
     attention_mask,
@@ -23,6 +17,12 @@ from tracelab.rerun.subjects import (
     is_attention,
     where_it_spreads,
 )
+from tracelab.checks.report import Findings, report
+from tracelab.facts.dataflow import Dataflow
+from tracelab.facts.objectives import Objective
+from tracelab.facts.sequences import dense, first_position
+from tracelab.ops import Tag, argument, has_tag
+from tracelab.records import OpRecord, ValueRecord
 
 
 class Question(NamedTuple):
@@ -103,15 +103,18 @@ def _is_sliding(series: Tensor, axis: int) -> bool:
 
 
 def future_leak(
-    replica: Replica, subject: Subject, question: Question, reaches: dict[ValueRecord, Reach]
+    dependence: Dependence,
+    subject: Subject,
+    question: Question,
+    supports: dict[ValueRecord, Support],
 ) -> Findings:
-    flow, position = replica.flow, question.position
+    flow, position = dependence.flow, question.position
     # An encoder may see the whole text, as long as the decoder does not.
     for source in question.sources:
-        if source not in reaches or position + 1 not in reaches[source].along[question.time_axis]:
+        if source not in supports or position + 1 not in supports[source].along[question.time_axis]:
             return
     loss = subject.objective.op if subject.objective else None
-    found = where_it_spreads(replica, reaches, partial(_is_after, flow, question))
+    found = where_it_spreads(dependence, supports, partial(_is_after, flow, question))
     op = found[0] if found else None
     fix, blamed = _fix(flow, op) if op else "", op or loss
     if op and (masking := attention_mask(flow, op)) and 1 not in (1, 1, *masking[1].shape)[-2:]:
@@ -130,22 +133,24 @@ def future_leak(
             ("the softmax", op and attention_softmax(flow, op)),
             ("the loss", loss),
         ],
-        is_sure=not (op and _is_a_summary(replica, op)),
+        is_sure=not (op and _is_a_summary(dependence, op)),
     )
 
 
-def _is_after(flow: Dataflow, question: Question, value: ValueRecord, reach: Reach) -> bool | None:
+def _is_after(
+    flow: Dataflow, question: Question, value: ValueRecord, support: Support
+) -> bool | None:
     """Whether the gradient lies beyond the position, on every axis that could be time."""
-    axes = along_time(flow, question.sources[-1], question.time_axis, value, reach)
+    axes = along_time(flow, question.sources[-1], question.time_axis, value, support)
     return all(indices and indices[-1] > question.position for indices in axes) if axes else None
 
 
-def _is_a_summary(replica: Replica, op: OpRecord) -> bool:
+def _is_a_summary(dependence: Dependence, op: OpRecord) -> bool:
     """An autoencoder hands its decoder an encoder's last state, or a code drawn from the text."""
     if has_tag(op, Tag.RECURRENT):
         return not argument(op, "bidirectional")
-    flow = replica.flow
-    later = (each for each in replica.ops if each.index > op.index)
+    flow = dependence.flow
+    later = (each for each in dependence.ops if each.index > op.index)
     makers = (flow.producer(value) for each in later for value in each.inputs)
     return any(
         has_tag(maker, Tag.RANDOM) and not has_tag(maker, Tag.DROPOUT)

@@ -10,19 +10,19 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tracelab.checks.report import Findings, report
-from tracelab.facts.dataflow import Dataflow, is_op
-from tracelab.facts.sequences import declared_padding, dense, padded_ends
-from tracelab.ops import Tag, has_tag, operand
-from tracelab.records import OpRecord, Severity, ValueRecord
-from tracelab.rerun.replica import Reach, Replica
-from tracelab.rerun.subjects import (
+from tracelab.checks.experiments.dependence import Dependence, Support
+from tracelab.checks.experiments.subjects import (
     Subject,
     along_time,
     attention_mask,
     is_attention,
     where_it_spreads,
 )
+from tracelab.checks.report import Findings, report
+from tracelab.facts.dataflow import Dataflow, is_op
+from tracelab.facts.sequences import declared_padding, dense, padded_ends
+from tracelab.ops import Tag, has_tag, operand
+from tracelab.records import OpRecord, Severity, ValueRecord
 
 
 class Padding(NamedTuple):
@@ -94,27 +94,27 @@ def choose_real(subject: Subject, paddings: list[Padding], sequence: int) -> Ten
 
 
 def padding_matters(
-    replica: Replica, padding: Padding, sequence: int, reaches: dict[ValueRecord, Reach]
+    dependence: Dependence, padding: Padding, sequence: int, supports: dict[ValueRecord, Support]
 ) -> Findings:
-    flow, padded = replica.flow, padding.places[sequence]
-    if padding.source not in reaches:
+    flow, padded = dependence.flow, padding.places[sequence]
+    if padding.source not in supports:
         return
-    cells = reaches[padding.source].cells.movedim(padding.time_axis, 1)
+    cells = supports[padding.source].cells.movedim(padding.time_axis, 1)
     # If other sequences are reached, the samples mix, or the output is laid out in another way.
     if not cells[sequence][padded].any() or cells.any(1).sum() > 1:
         return
     pads = set(padded.nonzero().flatten().tolist())
     along = partial(along_time, flow, padding.source, padding.time_axis)
 
-    def touches_padding(value: ValueRecord, reach: Reach) -> bool | None:
-        axes = along(value, reach)
+    def touches_padding(value: ValueRecord, support: Support) -> bool | None:
+        axes = along(value, support)
         return all(not pads.isdisjoint(indices) for indices in axes) if axes else None
 
-    found = where_it_spreads(replica, reaches, touches_padding)
+    found = where_it_spreads(dependence, supports, touches_padding)
     if found is None or not (severity := _severity(flow, *found, padding)):
         return
     op, given = found
-    axes = along(given, reaches[given])
+    axes = along(given, supports[given])
     headline, fix = (
         f"{op.name} takes in the padding, so a prediction depends on how much of it there is.",
         _fix(flow, op),

@@ -7,15 +7,15 @@ from typing import NamedTuple
 
 import torch
 
+from tracelab.checks.experiments.dependence import Dependence, Support
+from tracelab.checks.experiments.subjects import Subject, is_attention, where_it_spreads
 from tracelab.checks.report import Findings, report, sized
 from tracelab.facts.dataflow import Dataflow, is_op
 from tracelab.facts.sequences import declared_padding, dense, padded_ends
 from tracelab.ops import Tag, argument, has_tag
 from tracelab.records import EventKind, OpRecord, Severity, ValueRecord
-from tracelab.rerun.replica import Reach, Replica
-from tracelab.rerun.subjects import Subject, is_attention, where_it_spreads
 
-Reaches = dict[ValueRecord, Reach]
+Supports = dict[ValueRecord, Support]
 
 
 class Batch(NamedTuple):
@@ -27,22 +27,24 @@ class Batch(NamedTuple):
     sample: int | None = None  # The one whose prediction was followed back, if that is known.
 
 
-def find_batch(flow: Dataflow, subject: Subject, reaches: Reaches) -> Batch | None:
+def find_batch(flow: Dataflow, subject: Subject, supports: Supports) -> Batch | None:
     """None where the evidence does not say which axis holds the samples.
 
-    `reaches` come from one sample's prediction, at one position if it has several.
+    `supports` come from one sample's prediction, at one position if it has several.
     """
     found = [
         batch
         for source in subject.sources
-        if source in reaches and (batch := _batch_of(flow, subject, source, reaches[source]))
+        if source in supports and (batch := _batch_of(flow, subject, source, supports[source]))
     ]
     return max(found, key=lambda batch: batch.is_mixed, default=None)
 
 
-def _batch_of(flow: Dataflow, subject: Subject, source: ValueRecord, reach: Reach) -> Batch | None:
+def _batch_of(
+    flow: Dataflow, subject: Subject, source: ValueRecord, support: Support
+) -> Batch | None:
     first, second = (size or 0 for size in source.shape[:2])
-    rows, columns, output = reach.along[0], reach.along[1], subject.output.shape
+    rows, columns, output = support.along[0], support.along[1], subject.output.shape
     chosen = chosen_place(output)[0]
     if first < 2 or not rows:
         return None
@@ -96,14 +98,14 @@ def _is_batch_first(flow: Dataflow, subject: Subject, source: ValueRecord) -> bo
     return bool(event and event.kind == EventKind.FETCH and is_op(stack, "stack"))
 
 
-def _spans_samples(batch: Batch, value: ValueRecord, reach: Reach) -> bool:
+def _spans_samples(batch: Batch, value: ValueRecord, support: Support) -> bool:
     """Whether no axis keeps the gradient within one sample. The batch may be merged with heads."""
     size = batch.size
-    if not reach.cells.any():
+    if not support.cells.any():
         return False
-    if axes := [reach.along[axis] for axis, n in enumerate(value.shape) if n == size]:
+    if axes := [support.along[axis] for axis, n in enumerate(value.shape) if n == size]:
         return all(len(at) > 1 or batch.sample not in (None, at[0]) for at in axes)
-    for length, indices in zip(value.shape[:2], reach.along, strict=False):
+    for length, indices in zip(value.shape[:2], support.along, strict=False):
         if length and length % size == 0:
             if 1 in (
                 len({at // (length // size) for at in indices}),
@@ -113,14 +115,14 @@ def _spans_samples(batch: Batch, value: ValueRecord, reach: Reach) -> bool:
     return True
 
 
-def samples_mix(replica: Replica, batch: Batch, reaches: Reaches) -> Findings:
-    flow = replica.flow
-    if (found := where_it_spreads(replica, reaches, partial(_spans_samples, batch))) is None:
+def samples_mix(dependence: Dependence, batch: Batch, supports: Supports) -> Findings:
+    flow = dependence.flow
+    if (found := where_it_spreads(dependence, supports, partial(_spans_samples, batch))) is None:
         return
     op, value = found
     if has_tag(op, Tag.ELEMENTWISE):  # It only hands out what a reduction has gathered.
         while batch.size not in value.shape and (maker := flow.producer(value)):
-            given = [each for each in maker.inputs if each in reaches]
+            given = [each for each in maker.inputs if each in supports]
             op, value = maker, given[0] if given else batch.source
     severity, fix = _intent(flow, op, value, batch)
     if severity:
@@ -177,21 +179,21 @@ def _intent(
     return None, ""
 
 
-def batch_position(replica: Replica, batch: Batch, reaches: Reaches) -> Findings:
+def batch_position(dependence: Dependence, batch: Batch, supports: Supports) -> Findings:
     """A table of the model's own, such as its positions, is laid along the batch axis."""
-    flow = replica.flow
-    for op in replica.ops:
+    flow = dependence.flow
+    for op in dependence.ops:
         result = op.outputs[0]
         if (
             not has_tag(op, Tag.ARITHMETIC)
-            or result not in reaches
+            or result not in supports
             or result.shape.count(batch.size) != 1
         ):
             continue
         axis = result.shape.index(batch.size)
         if (
             axis > 1
-            or len(reaches[result].along[axis]) != 1
+            or len(supports[result].along[axis]) != 1
             or len(result.shape) != len(batch.source.shape)
         ):
             continue

@@ -1,0 +1,1 @@
+"""Checks that run the recorded ops again, to see which inputs a prediction depends on."""

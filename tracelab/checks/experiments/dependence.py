@@ -1,0 +1,163 @@
+"""Runs recorded ops again on the kept tensors, to see where a gradient flows.
+
+None of the user's code runs, and the model's own tensors are never written to or given a gradient.
+So no hook, buffer or other rank can notice.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tracelab.capture.conditions import GRAD, entered
+from tracelab.checks.experiments.stand_ins import function_for
+from tracelab.errors import message_of
+from tracelab.facts.dataflow import Dataflow
+from tracelab.facts.describe import is_float, op_text, value_text
+from tracelab.facts.sequences import dense
+from tracelab.ops import Kind, Tag, has_tag, spec_of
+from tracelab.records import OpRecord, ValueRecord, one_line
+from tracelab.rerun.interpreter import CannotRepeat, RunInterpreter
+
+_ROUND_OFF = 100  # Times the dtype's epsilon. A convolution by FFT leaks about that much.
+
+
+class Support(NamedTuple):
+    """Where one value's gradient is not zero."""
+
+    along: list[list[int]]  # For each axis, the indices at which any element has a gradient.
+    cells: Tensor  # For the first two axes together: True or False.
+
+
+class Dependence(RunInterpreter):
+    """Runs the ops from `sources` to `ends`, in a graph of their own that starts at the sources.
+
+    An op that the catalogue does not know may draw random numbers, so the caller keeps that state.
+    """
+
+    def __init__(self, flow: Dataflow, sources: list[ValueRecord], ends: list[ValueRecord]) -> None:
+        super().__init__(flow.run)
+        self.flow, self.sources = flow, sources
+        self._largest: dict[ValueRecord, list[Tensor]] = {}
+        needed = flow.upstream(
+            ends, lambda op, value: op.inputs if self._is_computed(value) else ()
+        )
+        indices = {v.producer for v in needed if v.producer is not None and self._is_computed(v)}
+        self.ops = [flow.run.ops[index] for index in sorted(indices)]
+        self._written = {storage for op in self.ops for storage in op.writes}
+        self._leaves = [self.load(source).requires_grad_() for source in sources]
+        for source, leaf in zip(sources, self._leaves, strict=True):
+            self._follow(source, leaf.clone())
+        with _refusals_as_obstacles():
+            self.run_ops(self.ops)
+
+    def supports(self, end: ValueRecord, chosen: Tensor) -> dict[ValueRecord, Support]:
+        """Send a gradient back from the elements of `end` that `chosen` marks."""
+        start = self.fetch(end)
+        if not start.requires_grad:
+            return {}
+        generator = torch.Generator().manual_seed(0)
+        # Equal numbers would cancel in a softmax or a norm.
+        first = torch.zeros(start.shape, device="cpu")
+        chosen = chosen.expand(start.shape)
+        first[chosen] = torch.randn(int(chosen.sum()), generator=generator, device="cpu")
+        with _refusals_as_obstacles():
+            torch.autograd.grad(
+                start, self._leaves, first.to(start), retain_graph=True, allow_unused=True
+            )
+        largest, self._largest = self._largest, {}
+        return {value: _support(*parts) for value, parts in largest.items()}
+
+    def close(self) -> None:
+        """Let go of the graph, whose hooks refer back to this object."""
+        self.results, self._leaves = {}, []
+
+    def load(self, value: ValueRecord) -> Any:
+        """Dependence does not turn on the exact numbers, so a weight's later version will do."""
+        tensor, run, op = dense(value), self.run, self.flow.producer(value)
+        if value.role == "number":
+            return super().load(value)
+        if tensor is None and value.role in ("parameter", "buffer"):
+            versions = (
+                v
+                for v in reversed(run.values)
+                if v.storage == value.storage and v.shape == value.shape
+            )
+            tensor = next((each for each in map(dense, versions) if each is not None), None)
+        elif tensor is None and op and op.func and has_tag(op, Tag.EMBEDDING) and not op.writes:
+            tensor = op.func(*self.fetch_all(op.args), **self.fetch_all(op.kwargs or {}))
+        if tensor is None:
+            why = (value.contents and value.contents.absence()) or "It is no plain tensor."
+            raise CannotRepeat(f"{value_text(run, value)} is missing. {why.rstrip('.')}")
+        is_exposed = value.storage in self._written or tensor.is_inference()
+        return tensor.detach().to(value.device, copy=is_exposed)
+
+    def call(self, op: OpRecord, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        first = op.outputs[0]
+        if spec_of(op).kind is Kind.FLAG:
+            return None
+        if first.same_as:
+            return self.fetch(next(v for v in op.inputs if v.original is first.original))
+        is_torchs = op.qualified.startswith(("torch.", "aten."))
+        if op.opaque or not is_torchs or "distributed" in op.qualified:
+            return self._straight_through(op)
+        with entered(self.modes_of(op) | {GRAD: True}):
+            return function_for(op)(*args, **kwargs)
+
+    def bind(self, value: ValueRecord, result: Any) -> None:
+        if self._is_computed(value):
+            self._follow(value, result)
+
+    def _is_computed(self, value: ValueRecord) -> bool:
+        """Indices, masks and random numbers stay as they were, so every shape does too."""
+        op = self.flow.producer(value)
+        if op is None or op.func is None or self.flow.event_of(op):
+            return False
+        is_drawn = has_tag(op, Tag.RANDOM) and not has_tag(op, Tag.DROPOUT)
+        if value in self.sources or value.role != "result" or is_drawn:
+            return value.same_as is not None and value not in self.sources
+        return (bool(op.inputs) and is_float(value)) or dense(value) is None
+
+    def _straight_through(self, op: OpRecord) -> Tensor:
+        """The user's own code must not run, so an op of one tensor counts as the identity."""
+        if len(op.inputs) != 1 or [value.shape for value in op.outputs] != [op.inputs[0].shape]:
+            raise CannotRepeat(f"they would have to run {op_text(self.run, op)} again")
+        given = self.fetch(op.inputs[0])
+        return self.load(op.outputs[0]) + (given - given.detach())  # type: ignore[no-any-return]
+
+    def _follow(self, value: ValueRecord, tensor: Tensor) -> None:
+        self.results[value] = tensor
+        if tensor.requires_grad and tensor.numel():
+            tensor.register_hook(partial(self._note, value))
+
+    def _note(self, value: ValueRecord, grad: Tensor | None) -> None:
+        """Only the largest size along each axis is kept, so that memory stays that of one pass."""
+        if grad is None or grad.layout != torch.strided:
+            return
+        size, axes = grad.abs().nan_to_num(0, 0), range(grad.dim())
+        cells = size.flatten(2).amax(2) if grad.dim() > 2 else size
+        along = [
+            size.amax([a for a in axes if a != axis]) if grad.dim() > 1 else size for axis in axes
+        ]
+        self._largest[value] = [cells, *along]
+
+
+@contextmanager
+def _refusals_as_obstacles() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, TypeError, ValueError, IndexError) as error:
+        said = one_line(message_of(error), 160).rstrip(".")
+        raise CannotRepeat(f"torch could not differentiate these ops again ({said})") from None
+
+
+def _support(cells: Tensor, *along: Tensor) -> Support:
+    floor = cells.max() * min(_ROUND_OFF * torch.finfo(cells.dtype).eps, 0.02)
+    return Support(
+        [(each > floor).nonzero().flatten().tolist() for each in along], (cells > floor).cpu()
+    )

@@ -1,0 +1,144 @@
+"""Experiments: which inputs does a prediction depend on?
+
+They run the recorded ops once more, and send a gradient back from one prediction. Where that
+gradient is not zero, the prediction depends on the input. That takes one forward pass, and at most
+two backward passes.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tracelab.capture.state.keeper import State
+from tracelab.capture.undo import Undo
+from tracelab.checks.experiments import future, padding, samples
+from tracelab.checks.experiments.dependence import Dependence
+from tracelab.checks.experiments.subjects import Subject, choose_subject
+from tracelab.checks.registry import built_in_checks, check, declare_kind
+from tracelab.checks.report import Findings
+from tracelab.compat import torch_internals as internals
+from tracelab.errors import fault_note
+from tracelab.facts.dataflow import Dataflow
+from tracelab.facts.modules import parameter_count
+from tracelab.ops.flops import flops_of
+from tracelab.records import Experiments, FindingRecord, Run
+from tracelab.rerun.interpreter import CannotRepeat
+
+# A run within all of these takes well under a second more on a laptop.
+_QUICK_OPS, _QUICK_PARAMETERS, _QUICK_FLOPS = 5_000, 20_000_000, 5e9
+
+declare_kind("experiment", 920)
+
+
+def can_diagnose(run: Run) -> bool:
+    """Whether the run is live and whole, and its experiments have not run yet."""
+    is_whole = not run.truncated and not any(each.during == "forward" for each in run.failures)
+    return is_whole and not run.experiments.have_run and any(op.func for op in run.ops)
+
+
+def is_quick(run: Run) -> bool:
+    """One step counts, since no more than that runs again."""
+    ops = run.ops[: run.steps[0].ops.stop] if run.steps else run.ops
+    if len(ops) > _QUICK_OPS or parameter_count(run) > _QUICK_PARAMETERS:
+        return False
+    return sum(map(flops_of, ops)) <= _QUICK_FLOPS
+
+
+def diagnose(run: Run, is_asked_for: bool = True) -> None:
+    """Run the experiments, so that the run's findings include theirs."""
+    if can_diagnose(run):
+        run.experiments, run.findings = _run_experiments(run, is_asked_for), None
+
+
+def _run_experiments(run: Run, is_asked_for: bool) -> Experiments:
+    """If they are asked for, an obstacle becomes a note."""
+    results, undo = Experiments(have_run=True), Undo()
+
+    def run_checks() -> None:
+        if trial := _prepare(Dataflow(run), results.tested, undo):
+            for each in built_in_checks("experiment"):
+                results.findings += each.run(trial)
+
+    try:
+        with internals.no_torch_function(), internals.outside_inference_mode(), torch.enable_grad():
+            undo.after(run_checks)
+    except CannotRepeat as obstacle:
+        if is_asked_for:
+            headline = f"The experiments could not run, because {obstacle}."
+            results.findings.append(FindingRecord("experiment", "note", headline))
+    except Exception as error:
+        results.findings.append(fault_note(error, "The experiments were left out."))
+    return results
+
+
+class Trial(NamedTuple):
+    """What a check of the stage "experiment" is given. It adds what it tests to `tested`."""
+
+    dependence: Dependence
+    subject: Subject
+    question: future.Question | None
+    paddings: list[padding.Padding]
+    supports: samples.Supports  # Of one prediction, which is the question's if there is one.
+    tested: list[str]
+
+
+def _prepare(flow: Dataflow, tested: list[str], undo: Undo) -> Trial | None:
+    """None if the run has nothing to test."""
+    if (subject := choose_subject(flow)) is None:
+        return None
+    question, paddings = future.choose_question(flow, subject), padding.find_paddings(flow, subject)
+    if not question and not paddings and all(1 in (s.shape[0], s.numel) for s in subject.sources):
+        return None
+    undo.push(State().restore)
+    dependence = Dependence(flow, subject.sources, [subject.prediction, subject.output])
+    undo.push(dependence.close)
+    if question:
+        supports = dependence.supports(subject.prediction, question.chosen)
+    else:
+        supports = dependence.supports(subject.output, _one_prediction(subject))
+    return Trial(dependence, subject, question, paddings, supports, tested)
+
+
+@check(
+    "samples-mix",
+    rank=410,
+    explains=["future-leak", "padding", "batch-position"],
+    stage="experiment",
+)
+@check("batch-position", rank=420, stage="experiment")
+def other_samples(trial: Trial) -> Findings:
+    if batch := samples.find_batch(trial.dependence.flow, trial.subject, trial.supports):
+        trial.tested.append("whether samples mix")
+        judge = samples.samples_mix if batch.is_mixed else samples.batch_position
+        yield from judge(trial.dependence, batch, trial.supports)
+
+
+@check("future-leak", rank=430, stage="experiment")
+def later_positions(trial: Trial) -> Findings:
+    if question := trial.question:
+        trial.tested.append("whether a position sees its future")
+        yield from future.future_leak(trial.dependence, trial.subject, question, trial.supports)
+
+
+@check("padding", stage="experiment")
+def padded_positions(trial: Trial) -> Findings:
+    if not (paddings := trial.paddings):
+        return
+    sequence = int(paddings[0].places.sum(1).argmax())
+    if (real := padding.choose_real(trial.subject, paddings, sequence)) is not None:
+        supports = trial.dependence.supports(trial.subject.output, real)
+        trial.tested.append("whether padding matters")
+        for each in paddings:
+            yield from padding.padding_matters(trial.dependence, each, sequence, supports)
+
+
+def _one_prediction(subject: Subject) -> Tensor:
+    shape = [size or 0 for size in subject.output.shape]
+    place = samples.chosen_place(subject.output.shape)
+    leading = shape[: len(place)]
+    chosen = torch.zeros(leading, dtype=torch.bool, device="cpu")
+    chosen[place] = True
+    return chosen.view(*leading, *[1] * (len(shape) - len(leading)))
