@@ -102,8 +102,10 @@ class Bytecode:
     def handler(self, index: int) -> int | None:
         """Where an exception that an instruction raises is caught."""
         offset = self.instructions[index].offset
-        entry = next((e for e in self._exception_table if e.start <= offset < e.end), None)
-        return None if entry is None else self.index_at(entry.target)
+        table = self._exception_table  # Its entries are in order, and do not overlap.
+        place = bisect.bisect_right(table, offset, key=lambda entry: entry.start) - 1
+        is_covered = place >= 0 and offset < table[place].end
+        return self.index_at(table[place].target) if is_covered else None
 
     @cached_property
     def _exception_table(self) -> list[Any]:
@@ -133,8 +135,20 @@ class Bytecode:
     def loaded_for(self, offset: int) -> tuple[str, ...]:
         """The variables that are loaded inside the expression whose instruction is at `offset`."""
         whole = self.instructions[self.index_at(offset)].span
-        loads = (each for each in self.instructions if each.name == "LOAD" and each.span and whole)
-        return tuple(each.argument for each in loads if whole and whole.contains(each.span))
+        if whole is None:
+            return ()
+        first, stop = (
+            bisect.bisect_left(self._loads, place, key=lambda load: load[0][:2])
+            for place in (whole[:2], (whole.end_line, whole.end_col + 1))
+        )
+        inside = sorted(index for span, index in self._loads[first:stop] if whole.contains(span))
+        return tuple(self.instructions[index].argument for index in inside)
+
+    @cached_property
+    def _loads(self) -> list[tuple[Span, int]]:
+        """The span and the index of each load of a variable, in the order of the text."""
+        numbered = enumerate(self.instructions)
+        return sorted((each.span, at) for at, each in numbered if each.name == "LOAD" and each.span)
 
     def _path_from(self, index: int) -> Iterator[Instruction]:
         """The instructions that run in turn, up to the next branch."""

@@ -12,9 +12,9 @@ from tracelab.records import (
     EventKind,
     EventRecord,
     OpRecord,
-    Run,
     SourceRange,
     Stack,
+    StepRecord,
     source_of,
     sources_of,
 )
@@ -130,9 +130,8 @@ def label_of(ops: Sequence[OpRecord], level: int | None = None) -> str:
     return lines if function.startswith("<") else f"{function}, {lines}"
 
 
-def steps_among(run: Run, call: int | None, items: Sequence[Item]) -> list[int]:
-    """The places in `items` where the steps of this level begin, and where the last one ends."""
-    own = [s for s in run.steps if s.events and run.events[s.events.start].call == call]
+def steps_among(own: Sequence[StepRecord], items: Sequence[Item]) -> list[int]:
+    """The places in `items` where this level's `own` steps begin, and where the last one ends."""
     if len(own) < 2:
         return []
     cuts: list[int] = []

@@ -10,6 +10,8 @@ _CANDIDATES = 8  # How many later occurrences of an item are tried as the start 
 
 
 class Stretch(NamedTuple):
+    """`times` equal parts of `period` keys each, from `start` on."""
+
     start: int
     period: int
     times: int
@@ -23,6 +25,7 @@ def stretches(keys: Sequence[int]) -> Iterator[Stretch]:
         following[at] = latest.get(keys[at], len(keys))
         latest[keys[at]] = at
     start = 0
+    breaks: dict[int, int] = {}  # For each period, where the last comparison with it stopped.
     while start < len(keys):
         best, again = Stretch(start, 1, 1), start
         for _ in range(_CANDIDATES):
@@ -31,7 +34,8 @@ def stretches(keys: Sequence[int]) -> Iterator[Stretch]:
             if start + FEWEST * period > len(keys):
                 break
             if best.times < FEWEST or period % best.period or period >= best.period * best.times:
-                times = _times(keys, start, period)
+                breaks[period] = _next_break(keys, max(again, breaks.get(period, 0)), period)
+                times = (breaks[period] - start) // period
                 if times >= FEWEST and times * period > best.times * best.period:
                     best = Stretch(start, period, times)
         if best.times >= FEWEST:
@@ -39,8 +43,8 @@ def stretches(keys: Sequence[int]) -> Iterator[Stretch]:
         start += best.period * best.times
 
 
-def _times(keys: Sequence[int], start: int, period: int) -> int:
-    at = start + period
+def _next_break(keys: Sequence[int], at: int, period: int) -> int:
+    """The first place from `at` on whose key is not that of one period earlier."""
     while at < len(keys) and keys[at] == keys[at - period]:
         at += 1
-    return (at - start) // period
+    return at

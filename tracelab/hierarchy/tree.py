@@ -12,7 +12,16 @@ from tracelab.hierarchy import grouping
 from tracelab.hierarchy.node_flow import NodeFlow
 from tracelab.hierarchy.nodes import NOTHING, Item, Node, NodeKind, RecordKind, covering
 from tracelab.hierarchy.repeats import stretches
-from tracelab.records import Action, CallRecord, EventKind, EventRecord, OpRecord, Run, RunOrder
+from tracelab.records import (
+    Action,
+    CallRecord,
+    EventKind,
+    EventRecord,
+    OpRecord,
+    Run,
+    RunOrder,
+    StepRecord,
+)
 
 _MOST_CHILDREN = 40
 _MOST_TERMINALS = 8  # Input nodes, and output nodes.
@@ -40,6 +49,10 @@ class Hierarchy:
         self._call_keys = [0] * len(run.calls)
         self._call_ends = list(range(1, len(run.calls) + 1))
         self._call_events: dict[int, range] = {}
+        self._steps: dict[int | None, list[StepRecord]] = {}  # By the call that holds them.
+        for step in run.steps:
+            if step.events:
+                self._steps.setdefault(run.events[step.events.start].call, []).append(step)
         for event in run.events:
             for call in run.enclosing(event.call):
                 first = self._call_events.get(call.index, range(event.index, 0)).start
@@ -115,7 +128,7 @@ class Hierarchy:
             return self.run.ops[node.ops.start : node.ops.stop]
         call = self.run.calls[node.calls.start] if node.kind == "call" else None
         items = self._order.inside(call)
-        if not (cuts := grouping.steps_among(self.run, call and call.index, items)):
+        if not (cuts := grouping.steps_among(self._steps.get(call and call.index, ()), items)):
             return items
         steps = self._repeat(items[cuts[0] : cuts[-1]], [cut - cuts[0] for cut in cuts], "step")
         return [*items[: cuts[0]], steps, *items[cuts[-1] :]]

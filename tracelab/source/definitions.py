@@ -8,8 +8,12 @@ from __future__ import annotations
 
 import ast
 import inspect
+from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property, lru_cache
+from itertools import takewhile
+from operator import attrgetter
 from types import CodeType
 from typing import NamedTuple
 
@@ -22,6 +26,8 @@ _END = 10**9  # A line after every other.
 
 
 class _Found(NamedTuple):
+    """An expression that may have constructed a module."""
+
     source: Source
     scope: ast.AST  # The function or the file around the expression.
     node: ast.expr
@@ -66,7 +72,7 @@ class Origin:
         source, code = match.source, match.code
         if match.alignment:
             line = match.alignment.line_at(line) or 0
-        places = [(source, _function(source, code), line)]
+        places = [(source, source.definition_of(code), line)]
         # The top level's bytecode is gone, so in an edited file nothing shows that its text ran.
         if code.co_name != "<module>" and not match.alignment:
             places.append((source, source.tree, _END))
@@ -74,14 +80,14 @@ class Origin:
             places += [(cell, cell.tree, _END) for cell in ipython_cells() if cell is not source]
         elif marimo.cell_id(ran.co_filename):
             # A variable belongs to one marimo cell. If two assign it, one was deleted.
-            cells = [cell for cell in marimo_cells() if _assignments(cell.tree, self.name)]
+            cells = [cell for cell in marimo_cells() if any(_assignments(cell.tree, self.name))]
             places += [(cell, cell.tree, _END) for cell in cells if len(cells) == 1]
         for where, scope, before in places:
-            for node in reversed(_assignments(scope, self.name)):
+            for node in _assignments(scope, self.name, before):
                 # `model = model.to(device)` constructs nothing.
-                if node.lineno <= before and ast.unparse(_unchained(node)) != self.name:
+                if ast.unparse(_unchained(node)) != self.name:
                     return self._resolve(_Found(where, scope, node))
-        return self._only_constructor(source, _function(source, code))
+        return self._only_constructor(source, source.definition_of(code))
 
     def _attribute(self, parent: Origin) -> _Found | None:
         for source, scope in _initialisers(parent.cls):
@@ -96,7 +102,8 @@ class Origin:
         container = parent._found
         if container and _callee(container.node) == parent.cls.__name__:
             assert isinstance(container.node, ast.Call)
-            node = _argument(container.node, self.name)
+            by_name, for_all = _children_in(container.node)
+            node = by_name.get(self.name, for_all)
             if node and (found := self._resolve(container._replace(node=node))):
                 return found
         places: list[tuple[Source, ast.AST]] = [container[:2]] if container else []
@@ -116,9 +123,9 @@ class Origin:
         if isinstance(node, ast.IfExp):
             return self._choose([found._replace(node=node.body), found._replace(node=node.orelse)])
         if isinstance(node, ast.Name):
-            earlier = [n for n in _assignments(found.scope, node.id) if n.lineno < node.lineno]
+            earlier = next(_assignments(found.scope, node.id, node.lineno - 1), None)
             if earlier and depth < 8:
-                return self._resolve(found._replace(node=earlier[-1]), depth + 1)
+                return self._resolve(found._replace(node=earlier), depth + 1)
             return None
         if not isinstance(node, ast.Call | ast.Subscript):
             return None
@@ -128,44 +135,55 @@ class Origin:
         return found._replace(node=node)
 
     def _only_constructor(self, source: Source, scope: ast.AST) -> _Found | None:
-        calls = [n for n in _walk(scope) if isinstance(n, ast.Call)]
-        calls = [n for n in calls if _callee(n) == self.cls.__name__]
+        calls = _index_of(scope).calls.get(self.cls.__name__, [])
         return _Found(source, scope, calls[0]) if len(calls) == 1 else None
 
 
-@lru_cache(maxsize=256)
-def _walk(scope: ast.AST) -> list[ast.AST]:
+class _ScopeIndex:
     """The assignments and calls of one scope in source order, without those of inner functions."""
-    found = []
-    waiting = list(ast.iter_child_nodes(scope))[::-1]
-    while waiting:
-        node = waiting.pop()
-        if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
-            found += [node] * isinstance(node, ast.Assign | ast.AnnAssign | ast.Call)
-            waiting += list(ast.iter_child_nodes(node))[::-1]
-    return found
 
+    def __init__(self, scope: ast.AST) -> None:
+        self.assigned: dict[str, list[ast.expr]] = defaultdict(list)  # By the text of the target.
+        self.calls: dict[str, list[ast.Call]] = defaultdict(list)  # By the name of the callee.
+        waiting = list(ast.iter_child_nodes(scope))[::-1]
+        while waiting:
+            node = waiting.pop()
+            if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
+                self._add(node)
+                waiting += list(ast.iter_child_nodes(node))[::-1]
 
-@lru_cache(maxsize=4096)
-def _assignments(scope: ast.AST, target: str) -> list[ast.expr]:
-    """What a scope assigns to a variable or an attribute, or registers under its name."""
-    found: list[ast.expr] = []
-    for node in _walk(scope):
+    def _add(self, node: ast.AST) -> None:
+        if isinstance(node, ast.Call):
+            self.calls[_callee(node)].append(node)
         if isinstance(node, ast.Assign | ast.AnnAssign) and node.value:
             for left in node.targets if isinstance(node, ast.Assign) else [node.target]:
                 pairs = [(left, node.value)]
                 if isinstance(left, ast.Tuple) and isinstance(node.value, ast.Tuple):
                     pairs = list(zip(left.elts, node.value.elts, strict=False))
-                found += [right for name, right in pairs if ast.unparse(name) == target]
+                for target, right in pairs:
+                    self.assigned[ast.unparse(target)].append(right)
         match node:
             case ast.Call(ast.Attribute(ast.Name(owner), method), [ast.Constant(key), module]):
-                if f"{owner}.{key!s}" == target and method in ("add_module", "register_module"):
-                    found.append(module)
-    return found
+                if method in ("add_module", "register_module"):
+                    self.assigned[f"{owner}.{key!s}"].append(module)
 
 
-def _argument(call: ast.Call, name: str) -> ast.expr | None:
-    """The argument of a container's constructor that became the child called `name`."""
+_index_of = lru_cache(maxsize=1024)(_ScopeIndex)
+
+
+def _assignments(scope: ast.AST, target: str, last_line: int = _END) -> Iterator[ast.expr]:
+    """What a scope assigns to a target, or registers under its name, from `last_line` upwards."""
+    nodes = _index_of(scope).assigned.get(target, [])
+    count = bisect_right(nodes, last_line, key=attrgetter("lineno"))
+    return (nodes[place] for place in reversed(range(count)))
+
+
+@lru_cache(maxsize=256)
+def _children_in(call: ast.Call) -> tuple[dict[object, ast.expr], ast.expr | None]:
+    """The arguments of a container's constructor, by the name of the child that each became.
+
+    For a comprehension there are none, and the second result is the element that made them all.
+    """
     items: list[ast.expr] = call.args
     while len(items) == 1:
         match items[0]:
@@ -176,21 +194,21 @@ def _argument(call: ast.Call, name: str) -> ast.expr | None:
             case ast.Call(args=[inner]) if _callee(items[0]) in ("OrderedDict", "dict", "list"):
                 items = [inner]
             case ast.Call(keywords=keywords) if _callee(items[0]) in ("OrderedDict", "dict"):
-                return next((keyword.value for keyword in keywords if keyword.arg == name), None)
+                return {keyword.arg: keyword.value for keyword in keywords}, None
             case ast.ListComp(element) | ast.GeneratorExp(element) | ast.DictComp(_, element):
-                return element
+                return {}, element
             case ast.Dict(keys, values):
-                named = zip(keys, values, strict=True)
-                return next((v for k, v in named if getattr(k, "value", None) == name), None)
+                names = (getattr(key, "value", None) for key in keys)
+                return dict(zip(names, values, strict=True)), None
             case _:
                 break
+    placed = takewhile(lambda item: not isinstance(item, ast.Starred), items)
+    children: dict[object, ast.expr] = {str(place): item for place, item in enumerate(placed)}
     for item in items:
-        if isinstance(item, ast.Tuple) and getattr(item.elts[0], "value", None) == name:
-            return item.elts[-1]
-    if name.isdigit() and int(name) < len(items):
-        upto = items[: int(name) + 1]
-        return None if any(isinstance(item, ast.Starred) for item in upto) else upto[-1]
-    return None
+        match item:
+            case ast.Tuple([ast.Constant(name), *_, module]):
+                children[name] = module
+    return children, None
 
 
 def _is_pair(node: ast.expr) -> bool:
@@ -214,32 +232,11 @@ def _unchained(node: ast.expr) -> ast.expr:
     return node
 
 
-@lru_cache(maxsize=256)
-def _function(source: Source, code: CodeType) -> ast.AST:
-    """The definition of a function, or the whole file for code at the top level."""
-    waiting: list[ast.AST] = [source.tree]
-    while waiting:
-        node = waiting.pop()
-        if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
-            if (
-                min([node.lineno, *(each.lineno for each in node.decorator_list)])
-                == code.co_firstlineno
-            ):
-                return node
-        waiting += [
-            child
-            for child in ast.iter_child_nodes(node)
-            if getattr(child, "end_lineno", 0) >= code.co_firstlineno
-            and getattr(child, "lineno", 0) <= code.co_firstlineno + 50  # Room for decorators.
-        ]
-    return source.tree
-
-
 def _initialisers(cls: type) -> Iterator[tuple[Source, ast.FunctionDef]]:
     for base in cls.__mro__:
         function = inspect.unwrap(vars(base).get("__init__", len))
         if inspect.isfunction(function) and not base.__module__.startswith("torch."):
             if match := listing_of(function.__code__, function.__globals__).match:
-                scope = _function(match.source, match.code)
+                scope = match.source.definition_of(match.code)
                 if isinstance(scope, ast.FunctionDef):
                     yield match.source, scope

@@ -8,13 +8,15 @@ from __future__ import annotations
 
 import ast
 import sys
+from collections import defaultdict
 from collections.abc import Iterator
+from functools import cached_property, lru_cache
 from types import CodeType
 from typing import Any, NamedTuple
 
 from tracelab.compat.marimo import variable_as_written
 from tracelab.compat.python import Bytecode, Instruction, Span
-from tracelab.source.texts import Source, span_of
+from tracelab.source.texts import Source, code_within, span_of
 
 _VARIABLES = frozenset({"LOAD", "STORE", "DELETE"})
 # These have no place of their own in the text, and can take that of the instruction before.
@@ -23,14 +25,6 @@ _UNPLACED = ("POP_TOP", "RETURN_VALUE")
 _POSITIONAL = ("__qualname__", "__firstlineno__")
 # The bytecode that makes one of these depends on the scopes around it.
 _SCOPES = (ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
-
-
-def code_within(code: CodeType) -> Iterator[CodeType]:
-    """A code object, and those of the functions, classes and comprehensions inside it."""
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from code_within(constant)
 
 
 class Alignment:
@@ -43,7 +37,7 @@ class Alignment:
     def __init__(self, ran: CodeType, written: CodeType) -> None:
         self.ran, self.written = Bytecode(ran), Bytecode(written)
         self._partners: dict[int, int] = {}
-        self._inner: list[Alignment] = []
+        self._inner: dict[int, Alignment] = {}  # At any depth, by the `id` of the code that ran.
 
     def span_at(self, offset: int) -> Span | None:
         """Where the text has the instruction that ran at `offset`."""
@@ -53,15 +47,19 @@ class Alignment:
 
     def line_at(self, line: int) -> int | None:
         """Where the text has what ran on a line."""
-        on_line = (each for each in self.ran.instructions if each.span and each.span.line == line)
-        spans = (self.span_at(each.offset) for each in on_line if each.name != "NOP")
-        return max((span.line for span in spans if span), default=None)
+        return self._lines.get(line)
+
+    @cached_property
+    def _lines(self) -> dict[int, int]:
+        lines: dict[int, int] = {}
+        for each in self.ran.instructions:
+            if each.span and each.name != "NOP" and (span := self.span_at(each.offset)):
+                lines[each.span.line] = max(span.line, lines.get(each.span.line, 0))
+        return lines
 
     def find(self, code: CodeType) -> Alignment | None:
         """The alignment of `code`, which is the code that ran or is nested in it."""
-        if code is self.ran.code:
-            return self
-        return next(filter(None, (inner.find(code) for inner in self._inner)), None)
+        return self if code is self.ran.code else self._inner.get(id(code))
 
     def _walk(self) -> bool:
         waiting, seen = [(0, 0)], set()
@@ -78,7 +76,8 @@ class Alignment:
             if isinstance(ran.argument, CodeType):
                 if (inner := align(ran.argument, written.argument)) is None:
                     return False
-                self._inner.append(inner)
+                for key, each in {id(ran.argument): inner, **inner._inner}.items():
+                    self._inner.setdefault(key, each)
             waiting += zip(ran.successors, written.successors, strict=True)
             handler, other = self.ran.handler(left), self.written.handler(right)
             if handler is not None and other is not None:
@@ -144,8 +143,10 @@ def ran_in_place(ran: CodeType, source: Source, indent: int) -> bool:
     end = max((fact.span.end_line, fact.span.end_col) for fact in facts)
     if ran.co_name.isidentifier() or ran.co_name == "<module>":
         end = (end[0], sys.maxsize)  # Unlike a lambda, a statement has its last line to itself.
-    written = set(_facts(source.code, range(start[0], end[0] + 1)))
-    rewritten = _lines_that_pytest_rewrote(ran, source)
+    by_line = _facts_by_line(source)
+    written = {fact for line in range(start[0], end[0] + 1) for fact in by_line.get(line, ())}
+    is_from_pytest = any("@pytest_ar" in code.co_names for code in code_within(ran))
+    rewritten = _lines_of_assertions(source) if is_from_pytest else set()
     for span in {fact.span for fact in facts} - {fact.span for fact in written}:
         if span.line not in rewritten and source.node_at(span) is None:
             return False
@@ -157,18 +158,23 @@ def ran_in_place(ran: CodeType, source: Source, indent: int) -> bool:
     return True
 
 
-def _lines_that_pytest_rewrote(ran: CodeType, source: Source) -> set[int]:
-    if not any("@pytest_ar" in code.co_names for code in code_within(ran)):
-        return set()
+@lru_cache(maxsize=16)
+def _lines_of_assertions(source: Source) -> set[int]:
     spans = [span_of(node) for node in ast.walk(source.tree) if isinstance(node, ast.Assert)]
     return {line for span in spans for line in range(span.line, span.end_line + 1)}
 
 
-def _facts(code: CodeType, lines: range | None = None) -> Iterator[_Fact]:
-    """The facts of a code object, and of those inside it that touch `lines`."""
+@lru_cache(maxsize=16)
+def _facts_by_line(source: Source) -> dict[int, list[_Fact]]:
+    by_line = defaultdict(list)
+    for fact in _facts(source.code) if source.code else ():
+        by_line[fact.span.line].append(fact)
+    return by_line
+
+
+def _facts(code: CodeType) -> Iterator[_Fact]:
+    """The facts of a code object, and of those inside it."""
     for inner in code_within(code):
-        if lines and not any(line in lines for _, _, line in inner.co_lines() if line):
-            continue
         bytecode, last = Bytecode(inner), None
         for each in bytecode.instructions:
             if not each.span or not each.span.end_col or each.name == "NOP":

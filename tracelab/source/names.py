@@ -71,7 +71,8 @@ def variable_name(
     namespaces = [locals_of(frame) for frame in frames] + [frame.f_globals for frame in frames[:1]]
     for depth in depths:
         for namespace in namespaces:
-            name = index_names(namespace, depth).get(id(obj))
+            near = namespace if depth else {k: v for k, v in namespace.items() if v is obj}
+            name = index_names(near, depth).get(id(obj))
             if name and name != "self":
                 return name
     return None

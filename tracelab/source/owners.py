@@ -7,30 +7,44 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Iterator, Mapping
-from functools import cached_property
+from functools import cached_property, lru_cache
+from itertools import chain
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
-from tracelab.source.matching import code_within
 from tracelab.source.names import closure_of
+from tracelab.source.texts import code_within
 
 
-class Owner(NamedTuple):
+class OuterFunction(NamedTuple):
     """A function or method that is nested in no other function."""
 
     qualname: str  # As its file has it. Autoreload leaves the class out of `code.co_qualname`.
     code: CodeType
 
 
-def owner_of(code: CodeType, namespace: Mapping[str, Any]) -> Owner | None:
+def owner_of(code: CodeType, namespace: Mapping[str, Any]) -> OuterFunction | None:
     """The owner whose code is `code` or holds it. None if that was replaced or has no name."""
-    name = code.co_qualname.partition(".<locals>.")[0].rpartition(".")[2]
-    for prefix, scope in _scopes(namespace, namespace.get("__name__"), "", set()):
+    *classes, name = code.co_qualname.partition(".<locals>.")[0].split(".")
+    if not name.isidentifier():
+        return None
+    # Only a function that is not where its name says takes a search of the whole namespace.
+    named = namespace
+    for each in classes:
+        named = vars(named[each]) if issubclass(type(named.get(each)), type) else {}
+    first = "".join(f"{each}." for each in classes), named
+    for prefix, scope in chain([first], _scopes(namespace, namespace.get("__name__"), "", set())):
         for function in _functions_behind(scope.get(name), set()):
-            if any(inner is code for inner in code_within(function.__code__)):
-                if function.__code__.co_name == name:
-                    return Owner(prefix + name, function.__code__)
+            outer = function.__code__
+            if outer.co_name == name and id(code) in _ids_within(outer, id(outer)):
+                return OuterFunction(prefix + name, outer)
     return None
+
+
+@lru_cache(maxsize=64)
+def _ids_within(code: CodeType, identity: int) -> set[int]:
+    """`identity` tells equal code objects apart."""
+    return set(map(id, code_within(code)))
 
 
 def _scopes(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from types import CodeType, FrameType
 from typing import Any
 
@@ -13,15 +13,15 @@ from tracelab.compat.ipython import AUTORELOAD_CLASS, autoreloaded_file
 from tracelab.compat.marimo import removed_indent, variable_as_written
 from tracelab.compat.python import Bytecode, Span, spans_of
 from tracelab.records import SourceRange
-from tracelab.source.matching import Alignment, align, code_within, ran_in_place
-from tracelab.source.owners import Owner, owner_of
-from tracelab.source.texts import Source, cell_source, versions_of
+from tracelab.source.matching import Alignment, align, ran_in_place
+from tracelab.source.owners import OuterFunction, owner_of
+from tracelab.source.texts import Functions, Source, cell_source, versions_of
 
 _MOST_LISTINGS = 4096
 
 
 @dataclass(frozen=True, eq=False)
-class Match:
+class SourceMatch:
     """A text that is known to be the source of a code object, and where in it that code stands."""
 
     source: Source
@@ -37,7 +37,9 @@ class Listing:
     for, and the newest one that fits is used. If none fits, there are no ranges.
     """
 
-    def __init__(self, code: CodeType, texts: tuple[Source, ...], owner: Owner | None) -> None:
+    def __init__(
+        self, code: CodeType, texts: tuple[Source, ...], owner: OuterFunction | None
+    ) -> None:
         self.code = code
         self.texts = texts
         self.owner = owner
@@ -46,36 +48,43 @@ class Listing:
         self.bytecode = Bytecode(code)
 
     @cached_property
-    def match(self) -> Match | None:
+    def match(self) -> SourceMatch | None:
         return next(filter(None, map(self._match_in, self.texts)), None)
 
-    def _match_in(self, source: Source) -> Match | None:
+    def _match_in(self, source: Source) -> SourceMatch | None:
         if source.document.is_cell:  # IPython names a cell after its text, so it cannot change.
-            return Match(source, self.code)
-        for module in source.compilations():
+            return SourceMatch(source, self.code)
+        for functions in source.compilations():
             for owner in self._owners():
-                if match := self._match_owner(source, module, owner):
+                if match := self._match_owner(source, functions, owner):
                     return match
         first_line = next((span.line for span in self._spans if span and span.end_col), 0)
         for indent in sorted({0, removed_indent(source.tree, first_line)}):
             if ran_in_place(self.code, source, indent):
-                return Match(source, self.code, indent=indent)
+                return SourceMatch(source, self.code, indent=indent)
         return None
 
-    def _owners(self) -> Iterator[Owner]:
+    def _owners(self) -> Iterator[OuterFunction]:
         """What to look for: the function around the code, and failing that the code alone."""
-        alone = Owner(self.code.co_qualname, self.code)
+        alone = OuterFunction(self.code.co_qualname, self.code)
         if self.owner and self.owner != alone:
             yield self.owner
         yield alone
 
-    def _match_owner(self, source: Source, module: CodeType, owner: Owner) -> Match | None:
-        candidates = [each for each in code_within(module) if _is_named(each, owner.qualname)]
+    def _match_owner(
+        self, source: Source, functions: Functions, owner: OuterFunction
+    ) -> SourceMatch | None:
+        candidates = functions.get(owner.qualname, [])
+        if owner.qualname.startswith(AUTORELOAD_CLASS):  # The method's class is not known.
+            ending = owner.qualname.removeprefix(AUTORELOAD_CLASS)
+            candidates = [c for name in functions if name.endswith(ending) for c in functions[name]]
         if owner.code in candidates:  # Equal code objects have equal positions too.
-            return Match(source, self.code)
-        alignments = [found for each in candidates if (found := align(owner.code, each))]
+            return SourceMatch(source, self.code)
+        alignments = [
+            found for each in candidates if (found := _align(owner.code, id(owner.code), each))
+        ]
         alignment = alignments[0].find(self.code) if len(alignments) == 1 else None
-        return Match(source, alignment.written.code, alignment) if alignment else None
+        return SourceMatch(source, alignment.written.code, alignment) if alignment else None
 
     @cached_property
     def _spans(self) -> list[Span | None]:
@@ -101,14 +110,16 @@ class Listing:
         return self._assigned[offset]
 
 
-def _is_named(code: CodeType, qualname: str) -> bool:
-    if qualname.startswith(AUTORELOAD_CLASS):  # The method's class is not known.
-        return code.co_qualname.endswith(qualname.removeprefix(AUTORELOAD_CLASS))
-    return code.co_qualname == qualname
+@lru_cache(maxsize=64)
+def _align(ran: CodeType, identity: int, written: CodeType) -> Alignment | None:
+    """Aligns a function once for all the lambdas in it. `identity` tells equal objects apart."""
+    return align(ran, written)
 
 
 @dataclass(slots=True)
 class _Known:
+    """The newest listing of a code object."""
+
     listing: Listing  # It holds the code object, so that no other can get its `id`.
     filenames: tuple[str, ...]  # The files to read again. A cell has none.
 

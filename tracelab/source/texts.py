@@ -21,6 +21,7 @@ from tracelab.records import Document, SourceRange
 
 _MOST_VERSIONS = 8  # Of one file.
 _BAD_TEXT = (SyntaxError, ValueError, RecursionError, MemoryError)
+Functions = dict[str, list[CodeType]]  # All code objects of one text, by their qualified names.
 
 
 def split_lines(text: str) -> list[str]:
@@ -35,6 +36,21 @@ def span_of(node: Any) -> Span:
 def _end_of(node: ast.AST) -> tuple[int, int]:
     span = span_of(node)
     return span.end_line, span.end_col
+
+
+def code_within(code: CodeType) -> Iterator[CodeType]:
+    """A code object, and those of the functions, classes and comprehensions inside it."""
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from code_within(constant)
+
+
+def _by_name(module: CodeType | None) -> Functions:
+    functions: Functions = {}
+    for code in code_within(module) if module else ():
+        functions.setdefault(code.co_qualname, []).append(code)
+    return functions
 
 
 class Source:
@@ -74,21 +90,37 @@ class Source:
         compiled: CodeType | None = self._compile(self.lines)
         return compiled
 
-    def compilations(self) -> Iterator[CodeType]:
-        """`code`, and then the other way in which the text's annotations can be compiled."""
-        if self.code:
-            yield self.code
-            if self._code_with_other_annotations:
-                yield self._code_with_other_annotations
+    def compilations(self) -> Iterator[Functions]:
+        """Those of `code`, and then those of the other way to compile the text's annotations."""
+        yield self._functions
+        yield self._functions_with_other_annotations
 
     @cached_property
-    def _code_with_other_annotations(self) -> CodeType | None:
+    def _functions(self) -> Functions:
+        return _by_name(self.code)
+
+    @cached_property
+    def _functions_with_other_annotations(self) -> Functions:
         """Autoreload compiles a function without regard to its file's `__future__` imports."""
         flag = __future__.annotations.compiler_flag
         body = [n for n in self.tree.body if getattr(n, "module", None) != "__future__"]
         flags = flag & ~self.code.co_flags if self.code else 0
-        compiled: CodeType | None = self._compile(ast.Module(body, []), flags)
-        return compiled
+        return _by_name(self.code and self._compile(ast.Module(body, []), flags))
+
+    def definition_of(self, code: CodeType) -> ast.AST:
+        """The definition of a function, or the whole file for code at the top level."""
+        return self._definitions.get((code.co_name, code.co_firstlineno), self.tree)
+
+    @cached_property
+    def _definitions(self) -> dict[tuple[str, int], ast.AST]:
+        found: dict[tuple[str, int], ast.AST] = {}
+        waiting: list[ast.AST] = [self.tree]
+        while waiting:
+            node = waiting.pop()
+            if isinstance(node, ast.FunctionDef):
+                found[node.name, (node.decorator_list or [node])[0].lineno] = node
+            waiting += [n for n in ast.iter_child_nodes(node) if not isinstance(n, ast.expr)]
+        return found
 
     def _compile(self, text: Sequence[str] | ast.Module, flags: int = 0) -> Any:
         source = text if isinstance(text, ast.Module) else "\n".join(text)
@@ -131,9 +163,7 @@ class Source:
         if self._is_installed and before and not before.endswith(b"."):
             return self.range(span, function)  # Parsing a big library file is slow.
         node = self.node_at(span)
-        if isinstance(
-            node, ast.For | ast.AsyncFor
-        ):  # Python 3.11 credits `next` to the whole loop.
+        if isinstance(node, ast.For | ast.AsyncFor):  # Python 3.11 gives `next` the whole loop.
             node = node.iter
         return None if node is None else self.range(span_of(node), function)
 
@@ -156,7 +186,7 @@ class Source:
         return line + skipped, col
 
 
-class _History:
+class _FileVersions:
     """The versions of one file that this process has read, newest first."""
 
     def __init__(self, filename: str) -> None:
@@ -198,14 +228,14 @@ def _read(filename: str) -> str:
         return ""
 
 
-_history = lru_cache(maxsize=1024)(_History)
+_file_versions = lru_cache(maxsize=1024)(_FileVersions)
 
 
 def versions_of(filename: str) -> tuple[Source, ...]:
     """A file as it is now, and then as it was when it was read before."""
-    history = _history(filename)
-    history.refresh()
-    return history.versions
+    file = _file_versions(filename)
+    file.refresh()
+    return file.versions
 
 
 _registered: dict[str, Source] = {}

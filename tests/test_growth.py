@@ -1,0 +1,97 @@
+"""The work on source and hierarchy grows in step with a function, a file or a run.
+
+Work is the number of lines of Python that run, so no test depends on the clock.
+"""
+
+import importlib.util
+import sys
+
+import pytest
+import torch
+
+import tracelab
+from tracelab.hierarchy.repeats import stretches
+from tracelab.records import site_of
+
+
+def lines_run(function):
+    count = 0
+
+    def on_event(frame, event, argument):
+        nonlocal count
+        count += event == "line"
+        return on_event
+
+    before = sys.gettrace()
+    sys.settrace(on_event)
+    try:
+        function()
+    finally:
+        sys.settrace(before)
+    return count
+
+
+def assert_linear(work_at, size):
+    work_at(size - 1)  # Imports and caches are paid for here.
+    small, medium, large = (work_at(size * factor) for factor in (1, 2, 4))
+    assert large - medium < 2.05 * (medium - small)
+
+
+def each(count, text):
+    return "".join(text.replace("#", str(number)) for number in range(count))
+
+
+def net(init, forward, before=""):
+    return (
+        f"import torch\nfrom torch import nn\n{before}class Net(nn.Module):\n"
+        f" def __init__(self):\n  super().__init__()\n{init}"
+        f" def forward(self, x):\n{forward}  return x\n"
+    )
+
+
+CALLS = "  x = self.l#(x)\n"
+ALL = "  for layer in self.children(): x = layer(x)\n"
+CLASS = (
+    "class C#(nn.Module):\n def __init__(self):\n  super().__init__()\n  self.f = nn.Tanh()\n"
+    " def forward(self, x):\n  return self.f(x)\n"
+)
+PROGRAMS = {
+    "attributes": lambda n: net(each(n, "  self.l# = nn.Tanh()\n"), each(n, CALLS)),
+    "one variable": lambda n: net(each(n, "  m = nn.Tanh()\n  self.l# = m\n"), ALL),
+    "arguments": lambda n: net("  self.s = nn.Sequential(" + each(n, "nn.Tanh(),\n") + ")\n", ALL),
+    "classes": lambda n: net(each(n, "  self.l# = C#()\n"), ALL, each(n, CLASS)),
+    "added": lambda n: net(each(n, "  self.add_module('l#', nn.Tanh())\n"), ALL),
+    "lambdas": lambda n: net("", each(n, "  x = (lambda: x + #)()\n")),
+    "handlers": lambda n: net("", each(n, "  try: x = x.sin()\n  except KeyError: pass\n")),
+}
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_the_picture_of_a_long_file_is_linear(tmp_path, name):
+    """The file is edited after its import, so its bytecode has to be aligned too."""
+
+    def work_at(count):
+        path = tmp_path / f"net{count}.py"
+        path.write_text(PROGRAMS[name](count))
+        spec = importlib.util.spec_from_file_location(path.stem, path)
+        spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+        path.write_text("# Every line has moved.\n" + PROGRAMS[name](count))
+        model = module.Net()
+
+        def work():
+            t = tracelab.trace(model, torch.ones(2), keep="shapes", backward=False)
+            assert all(op.source for op in t.ops) and all(c.definition for c in t.calls[1:])
+            assert all(site_of(op.stack).reads for op in t._run.ops)
+            t.save(tmp_path / "run")
+
+        return lines_run(work)
+
+    assert_linear(work_at, 48)  # A level with fewer nodes is not split into groups.
+
+
+def test_the_search_for_repeats_is_linear_where_long_code_runs_only_twice():
+    def work_at(count):
+        keys = [*range(count), *range(count), *range(count, 3 * count)]
+        return lines_run(lambda: list(stretches(keys)))
+
+    assert_linear(work_at, 50)
