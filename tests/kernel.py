@@ -3,7 +3,10 @@
 import json
 import os
 from contextlib import contextmanager
+from unittest import mock
 
+from forking import forked_python
+from ipykernel.kernelspec import get_kernel_dict
 from jupyter_client.manager import start_new_kernel
 
 
@@ -37,11 +40,19 @@ class Kernel:
         return json.loads(self.text(f"print(json.dumps({expression}))"))
 
 
+def forked_kernels(folder):
+    """The variables with which Jupyter forks its `python3` kernels. Their files go in `folder`."""
+    command = [*forked_python(), "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+    (spec := folder / "jupyter" / "kernels" / "python3").mkdir(parents=True, exist_ok=True)
+    (spec / "kernel.json").write_text(json.dumps(get_kernel_dict() | {"argv": command}))
+    return {"JUPYTER_PATH": str(folder / "jupyter"), "IPYTHONDIR": str(folder / "ipython")}
+
+
 @contextmanager
 def running_kernel(folder):
     """A kernel that works in `folder`, and keeps its history there."""
-    environment = os.environ | {"IPYTHONDIR": str(folder)}
-    manager, client = start_new_kernel(env=environment, cwd=folder)
+    with mock.patch.dict(os.environ, forked_kernels(folder)):
+        manager, client = start_new_kernel(cwd=folder)
     try:
         yield Kernel(client)
     finally:

@@ -3,11 +3,11 @@
 import math
 import re
 import subprocess
-import sys
 
 import pytest
 import torch
 from corpus import alarms, traced
+from forking import forked_python
 from torch import nn
 from torch.nn import functional as F
 
@@ -158,7 +158,7 @@ print([f.kind for f in tracelab.last().findings])
 )
 def test_break_stops_at_a_nan_from_the_backward_pass(tmp_path, ending, place):
     (script := tmp_path / "script.py").write_text(SCRIPT.format(ending))
-    output = subprocess.check_output([sys.executable, script], input="p place\nq\n", text=True)
+    output = subprocess.check_output([*forked_python(), script], input="p place\nq\n", text=True)
     assert "in which sqrt (`w.sqrt()`" in output and repr(place) in output
     assert "non-finite-gradient" in output and "exception" not in output
 

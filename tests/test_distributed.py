@@ -6,6 +6,7 @@ import sys
 
 import pytest
 import ranks
+from forking import forked_python
 
 import tracelab
 from tracelab.cli import main
@@ -23,7 +24,7 @@ def folder(tmp_path_factory):
         "--rdzv-conf=store_type=file",
         f"--rdzv-endpoint={folder}/meet",
     ]
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--local-addr=127.0.0.1", *meeting]
+    torchrun = [*forked_python(), "-m", "torch.distributed.run", "--local-addr=127.0.0.1", *meeting]
     command = [*torchrun, "--nproc-per-node=2", ranks.__file__, folder]
     subprocess.run(command, env=environment, check=True, timeout=300)
     return folder

@@ -2,12 +2,12 @@
 
 import math
 import subprocess
-import sys
 
 import numpy as np
 import pytest
 import torch
 from corpus import traced
+from forking import forked_python
 from torch import nn
 from torch.nn import functional as F
 
@@ -299,6 +299,6 @@ print("ran", len(t.ops), "ops")
 )
 def test_break_enters_pdb_in_the_users_frame(tmp_path, condition, commands, printed):
     (script := tmp_path / "script.py").write_text(SCRIPT.format(condition))
-    output = subprocess.check_output([sys.executable, script], input=commands, text=True)
+    output = subprocess.check_output([*forked_python(), script], input=commands, text=True)
     assert output.count("tracelab stopped after") == 1
     assert f"(Pdb) {printed}" in output and "ran 4 ops" in output

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import nbformat
 import pytest
+from kernel import forked_kernels
 from nbclient import NotebookClient
 
 FOLDER = Path(__file__).parent.parent / "notebooks"
@@ -79,7 +80,10 @@ def test_each_exercise_has_a_check_and_a_hidden_solution(path):
 @each_notebook
 def test_it_runs_untouched_and_then_solved(path, tmp_path, monkeypatch):
     """Run All comes first, so that no cell can lean on the solution of an exercise above it."""
-    monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))
+    for name, value in forked_kernels(tmp_path).items():
+        monkeypatch.setenv(name, value)
+    if path.stem == "quickstart":  # It is the first that a user runs, so it imports torch itself.
+        monkeypatch.delenv("JUPYTER_PATH")
     monkeypatch.setenv("OMP_NUM_THREADS", "1")  # Threads that spin are very slow on a busy machine.
     cells = read(path).cells
     client = NotebookClient(nbformat.v4.new_notebook(), kernel_name="python3", timeout=600)

@@ -3,11 +3,11 @@
 import importlib.util
 import json
 import subprocess
-import sys
 from collections import OrderedDict
 
 import pytest
 import torch
+from forking import forked_python
 from torch import nn
 
 import tracelab
@@ -261,7 +261,7 @@ if __name__ == "__main__":
 def test_marimo_cells_run_as_a_script_and_in_a_kernel(tmp_path, command):
     pytest.importorskip("marimo")
     (tmp_path / "notebook.py").write_text(MARIMO_NOTEBOOK)
-    subprocess.run([sys.executable, *command, "notebook.py"], cwd=tmp_path, check=True)
+    subprocess.run([*forked_python(), *command, "notebook.py"], cwd=tmp_path, check=True)
     assert json.loads((tmp_path / "out").read_text()) == [
         *["_x + 1", "self.layer(x)", "torch.sin(self.layer(x))", "model(_x + 1).sum()"],
         *["torch.nn.Linear(2, 2)", "_x"],

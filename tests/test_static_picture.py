@@ -4,6 +4,7 @@ import shutil
 
 import nbformat
 import pytest
+from kernel import forked_kernels
 from nbclient import NotebookClient
 
 from tracelab.display.notebook import MIME
@@ -16,7 +17,8 @@ TRACE = "%load_ext tracelab\nimport torch\n%trace torch.ones(2).exp()"
 @pytest.fixture
 def run_cells(tmp_path, monkeypatch):
     """Runs cells in `tmp_path`, with no `dot` on the path, and returns the last one's outputs."""
-    monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))
+    for name, value in forked_kernels(tmp_path).items():
+        monkeypatch.setenv(name, value)
     monkeypatch.setenv("PATH", str(tmp_path))
 
     def run(*sources):

@@ -3,11 +3,11 @@
 import math
 import random
 import subprocess
-import sys
 
 import numpy as np
 import pytest
 import torch
+from forking import forked_python
 from oracle import assert_unchanged_by_tracing
 from torch import nn
 
@@ -168,7 +168,7 @@ def test_a_long_graph_is_freed_without_overflowing_the_stack():
         tracelab.trace(lambda: sum([x] * 80_000), keep="shapes")
         tracelab.trace(lambda: None)
     """
-    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+    assert subprocess.run([*forked_python(), "-c", code]).returncode == 0
 
 
 class Tagged(torch.Tensor):
