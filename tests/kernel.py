@@ -23,13 +23,16 @@ class Kernel:
         for answer in answers:
             self.client.get_stdin_msg(timeout=60)
             self.client.input(answer)
-        reply = self.client.get_shell_msg(timeout=120)["content"]
+        # A kernel that was slow to start has been asked several times whether it is ready.
+        while (reply := self.client.get_shell_msg(timeout=120))["msg_type"] != "execute_reply":
+            pass
         messages = []
         while not messages or messages[-1][1].get("execution_state") != "idle":
             message = self.client.get_iopub_msg(timeout=60)
             if message["parent_header"].get("msg_id") == request["header"]["msg_id"]:
                 messages.append((message["msg_type"], message["content"]))
-        assert reply.get("ename") == raises, "\n".join(reply.get("traceback", []))
+        outcome = reply["content"]
+        assert outcome.get("ename") == raises, "\n".join(outcome.get("traceback", [code]))
         return messages
 
     def text(self, code, **options):
