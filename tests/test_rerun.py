@@ -148,6 +148,7 @@ def test_a_module_that_passes_its_input_on_is_edited_for_its_own_users():
     edited = t.rerun({second: 0})
     assert torch.equal(edited.output, expected)
     assert [op.name for op in edited.ops] == ["exp", "linear", "edit", "add"]
+    assert not edited.calls[-1].outputs[0].tensor.any()
     assert t.sweep([second], 0, torch.sum).values[0] == expected.sum()
 
 
@@ -394,3 +395,89 @@ def test_labels_are_checked_and_saved(tmp_path):
     assert tracelab.load(t.save(tmp_path / "run"))._run.labels == ["a", "?", "3"]
     with pytest.raises(TypeError, match="a string for each position"):
         trace(torch.neg, X, labels="the cat")
+
+
+class Constrained(nn.Module):
+    """Its forward pass writes to its weight, and then uses that."""
+
+    def __init__(self, constrain):
+        super().__init__()
+        torch.manual_seed(0)
+        self.constrain, self.mask = constrain, torch.rand(6, 4) > 0.5
+        self.table = nn.Embedding(6, 4, max_norm=None if constrain else 0.5)
+        self.act = nn.Tanh()
+
+    def forward(self, ids):
+        if self.constrain:
+            self.constrain(self.table.weight, self.mask)
+        return self.act(self.table(ids)).sum(1)
+
+
+def mask_in_place(weight, mask):
+    weight.data *= mask
+
+
+CONSTRAINTS = {
+    "max_norm": None,
+    "a mask": mask_in_place,
+    "a mask into new memory": lambda weight, mask: setattr(weight, "data", weight.data * mask),
+    "a decay": lambda weight, _: weight.data.mul_(0.9),
+}
+
+
+@pytest.mark.parametrize("name", CONSTRAINTS)
+def test_a_forward_pass_that_writes_to_its_weights(name):
+    model, twin, ids = (*(Constrained(CONSTRAINTS[name]) for _ in range(2)), torch.arange(4))
+    twin.act.register_forward_hook(lambda module, args, output: output.exp())
+    t, expected = trace(model, ids), twin(ids)
+    before = state_of(model)
+    assert torch.equal(t.rerun({t["act"]: torch.exp}).output, expected)
+    assert t.sweep([t["act"]], torch.exp, torch.sum).values[0] == expected.sum()
+    assert_bit_equal(state_of(model), before)
+
+    for each in (model, twin):
+        each.table.weight.data += 1
+    with pytest.warns(UserWarning, match="weights have changed since the trace: table.weight"):
+        assert torch.equal(t.rerun({t["act"]: torch.exp}).output, twin(ids))
+
+
+class Twice(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return doubled(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * 2
+
+
+def doubled(x):
+    return x * 2
+
+
+class Doubling(nn.Module):
+    def __init__(self, inner=None):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, x):
+        return doubled(self.inner.forward(x).sin() if self.inner else x)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: doubled(Twice.apply(x).sin()),
+        lambda x: torch.jit.script(doubled)(x).sin() * x,
+        Doubling(Doubling(Doubling())),
+        nn.Sequential(nn.Linear(4, 4), nn.ReLU(True), Doubling(), nn.Flatten(0), Doubling()),
+    ],
+)
+def test_a_sweep_edits_the_same_op_as_a_rerun(function):
+    t = trace(function, X)
+    targets = [*t.inputs, *(op for op in t.ops if op.outputs[0].shape is not None)]
+    by_reruns = [t.rerun({each: torch.cos}) for each in targets]
+    for target, edited in zip(targets[1:], by_reruns[1:]):
+        assert edited.ops[t.ops.index(target) + 1].name == "edit"
+    swept = t.sweep(targets, torch.cos, torch.sum)
+    assert swept.values.tolist() == [each.output.sum().item() for each in by_reruns]

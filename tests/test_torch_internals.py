@@ -1,5 +1,6 @@
 """The private torch APIs that tracelab leans on. A failure here names what a new torch changed."""
 
+import inspect
 import sys
 import weakref
 
@@ -119,6 +120,12 @@ def test_modules_and_operators():
     assert "running_mean" in internals.own_buffers(norm)
     assert internals.own_children(nn.Sequential(norm)) == {"0": norm}
     assert not internals.has_pre_hooks(norm) and internals.has_pre_hooks(nn.LazyLinear(1))
+    stacks = []
+    norm.register_forward_hook(lambda *_: stacks.extend(inspect.stack(0)))
+    norm(torch.ones(2, 2))
+    (frame,) = (each.frame for each in stacks if each.frame.f_code is internals.MODULE_CALL_CODE)
+    assert frame.f_locals[frame.f_code.co_varnames[0]] is norm
+    norm = nn.BatchNorm1d(2)
     (overload,) = internals.overloads_of(torch.ops.aten.add.out)
     assert [each for each in overload if each.is_written] == [("out", None, True)]
     assert overload in internals.overloads_of(torch.add)

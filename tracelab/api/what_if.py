@@ -71,7 +71,9 @@ def sweep(
     values = [_target(run, each) for each in targets]
     if not values:
         raise ValueError("sweep needs at least one value to edit.")
-    edits = list(map(partial(_edit, sweeper.addresses), targets, _replacements(run, values, edit)))
+    edits = list(
+        map(partial(_edit, sweeper.start.addresses), targets, _replacements(run, values, edit))
+    )
     sizes = [1] * len(values) if dim is None else sizes_along(values, dim)
     baseline = sweeper.baseline()
     dtype = (

@@ -72,8 +72,6 @@ def _call_module(original: Any, module: nn.Module, /, *args: Any, **kwargs: Any)
         if internals.has_pre_hooks(module):
             recorder.calls.follow_pre_hooks(call, args, kwargs)
         result = original(module, *args, **kwargs)
-        if recorder.editor:
-            result = recorder.editor.after_call(module, result, caller)
         return result
     except BaseException as error:
         if recorder.failed_call is None or recorder.failed_call.error is not error:

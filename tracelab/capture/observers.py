@@ -46,9 +46,6 @@ class Editor(Protocol):
     def after_op(self, op: OpRecord, result: Any, written: list[Tensor], frame: FrameType) -> Any:
         """The result that the code should get."""
 
-    def after_call(self, module: nn.Module, result: Any, frame: FrameType) -> Any:
-        """The same for a module call."""
-
 
 class CallObserver:
     """Sees each recorded module call."""

@@ -41,18 +41,18 @@ class Statements:
 
     def __call__(self, variables: Mapping[str, Any] | None = None) -> Any:
         __tracebackhide__ = True
-        aside, result = _Aside(self.namespace, self.shared), None
+        overlay, result = _Overlay(self.namespace, self.shared), None
         try:
             for name, item in (self.variables if variables is None else variables).items():
-                aside[name] = item
+                overlay[name] = item
             for code in self._codes:
-                result = eval(code, aside)
+                result = eval(code, overlay)
         finally:
-            aside.restore()
+            overlay.restore()
         return result
 
 
-class _Aside(dict[str, Any]):
+class _Overlay(dict[str, Any]):
     """A copy of a namespace. A shared name is assigned in the real one too, until `restore`."""
 
     def __init__(self, namespace: dict[str, Any], shared: set[str]) -> None:
@@ -63,8 +63,7 @@ class _Aside(dict[str, Any]):
     def __setitem__(self, name: str, item: Any) -> None:
         super().__setitem__(name, item)
         if name in self._shared:
-            variable = Variable(self._namespace, name)
-            self._before.setdefault(name, Part(variable, VARIABLE, VARIABLE.read(variable)))
+            self._before.setdefault(name, Part.of(Variable(self._namespace, name), VARIABLE))
             self._namespace[name] = item
 
     def restore(self) -> None:

@@ -6,7 +6,7 @@ import copy
 import weakref
 from collections.abc import Callable, Sequence
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from torch import Tensor, nn
 
@@ -14,14 +14,18 @@ from tracelab.records import ValueRecord
 from tracelab.tensors.nesting import ATOMS, SEQUENCES, tensors_in
 
 Build = Callable[[Sequence[Any]], Any]
+T = TypeVar("T")
 _DEEPEST = 12
 
 
-class Template:
-    """`build(tensors)` makes the result again, with these in the places of `values`."""
+class Template(Generic[T]):
+    """`build(tensors)` makes an object again, with these in the places of `values`.
 
-    def __init__(self, result: Any, value_of: Callable[[Any], ValueRecord | None]) -> None:
-        self.values: list[ValueRecord] = []
+    `values` has what `value_of` gave for the items of the object, where that was not None.
+    """
+
+    def __init__(self, result: Any, value_of: Callable[[Any], T | None]) -> None:
+        self.values: list[T] = []
         self.build: Build = self._builder(result, value_of, ()) or (lambda _: result)
         self.is_bare = isinstance(result, Tensor)
 
@@ -63,6 +67,12 @@ class Template:
             return made
 
         return build
+
+
+def replace_tensors(obj: Any, replacement: Callable[[Tensor], Tensor | None]) -> Any:
+    """A copy of what holds a tensor that has a replacement, at any depth. The rest is shared."""
+    template = Template(obj, lambda item: replacement(item) if isinstance(item, Tensor) else None)
+    return template.build(template.values)
 
 
 class NewestResult:

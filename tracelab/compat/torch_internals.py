@@ -46,6 +46,8 @@ AccumulateGrad = _C._functions.AccumulateGrad
 outside_inference_mode = partial(_C._InferenceMode, False)
 push_mode: Callable[[object], None] = _C._push_on_torch_function_stack
 DataLoaderIterator = torch.utils.data.dataloader._BaseDataLoaderIter
+# It runs a module's hooks and its `forward`. Its first variable is the module.
+MODULE_CALL_CODE: CodeType = nn.Module._call_impl.__code__
 SCRIPT_CALLABLES = (_C.ScriptFunction, _C.ScriptMethod)
 
 # Up to torch 2.13, `Function.apply` is Python code that calls its base class's `apply` through

@@ -17,6 +17,7 @@ from tracelab.compat.torch_internals import unobserved
 from tracelab.facts.describe import op_text, role_and_name, shapes_text
 from tracelab.ops import Kind, Tag, has_tag, spec_of
 from tracelab.records import OpRecord, Run, ValueRecord, leaves
+from tracelab.rerun.start import lasting_weights
 from tracelab.tensors.nesting import ATOMS, result_tensors
 from tracelab.tensors.snapshots import Snapshot, prepare_stats
 from tracelab.tensors.stats import flat_elements
@@ -33,17 +34,20 @@ def changed_weights(original: Session, control: Session, result: Any) -> list[st
 
     Raises RuntimeError for any other difference. Call it before the control's state is restored.
     """
-    comparison = _Comparison(original, control)
+    comparison = _ControlComparison(original, control)
     comparison.compare_ops()
     comparison.compare_results(result)
     return list(comparison.weights)
 
 
-class _Comparison:
+class _ControlComparison:
+    """Call `compare_ops` and then `compare_results`. Each raises at the first difference."""
+
     def __init__(self, original: Session, control: Session) -> None:
         self.original, self.control = original, control
         self.weights: dict[str, None] = {}
         self._written = {storage for op in original.run.ops for storage in op.writes}
+        self._lasting = lasting_weights(original.run)
         self._outside = {original.run.values[i].storage for i in original.conditions.externals}
         self._is_same: dict[ValueRecord, bool] = {}  # For the tensors from outside.
         self._fed: set[int] = set()  # The storages that a changed weight feeds.
@@ -79,7 +83,11 @@ class _Comparison:
         run, others = self.original.run, []
         for x, y in zip(a.inputs, b.inputs, strict=False):
             if x.producer is None and not self._holds_the_same(x, y):
-                if x.role in ("parameter", "buffer") and x.storage not in self._written:
+                # A weight that the run writes to was rewound, unless it has changed since.
+                is_weight = x.storage in self._lasting and x.tensor is not None
+                if is_weight or (
+                    x.role in ("parameter", "buffer") and x.storage not in self._written
+                ):
                     self._refuse_other_weight(a, x, y)
                     self.weights[x.name or x.role] = None
                     self._fed.add(x.storage)

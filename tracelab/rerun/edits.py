@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from numbers import Number
@@ -125,10 +125,6 @@ class Addresses:
     def site_of(self, op: OpRecord) -> Site:
         around = (self._ids.get(call.module.path) for call in self.run.enclosing(op.call))
         return Site(op.qualified, expression_of(op.stack), next(filter(None, around), None))
-
-    def innermost(self, modules: Iterable[object]) -> int | None:
-        """`modules` are running, innermost first."""
-        return next((id(module) for module in modules if id(module) in self.modules), None)
 
     def _is_written_through(self, value: ValueRecord) -> bool:
         """Whether it is a view, and a later op writes to it or to a view of it."""

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from tracelab.capture.observers import Args, Kwargs, OpObserver
 from tracelab.capture.recipe import Statements
 from tracelab.capture.recorder import Recorder, running_recorder
-from tracelab.capture.results import Template
+from tracelab.capture.results import replace_tensors
 from tracelab.capture.session import Session
 from tracelab.capture.tracebacks import hide_own_frames
 from tracelab.errors import ReplayError
@@ -167,15 +167,7 @@ def _with_inputs(
     shared = {n: statements.namespace[n] for n in statements.shared if n in statements.namespace}
     variables = statements.variables_now()
     for name, held in (shared | statements.variables).items():
-        found: list[Tensor] = []
-
-        def note(item: Any, found: list[Tensor] = found) -> Any:
-            if id(item) not in new_for:
-                return None
-            found.append(new_for[id(item)])
-            return True
-
-        template = Template(held, note)
-        if found:
-            variables[name] = template.build(found)
+        changed = replace_tensors(held, lambda old: new_for.get(id(old)))
+        if changed is not held or id(held) in new_for:
+            variables[name] = changed
     return variables

@@ -2,25 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from tracelab.capture.conditions import GRAD, ambient_modes
+from tracelab.capture.conditions import entered, exactly
 from tracelab.capture.recipe import Recipe
 from tracelab.capture.recorder import is_traced_by_user
-from tracelab.capture.results import Template
+from tracelab.capture.results import replace_tensors
 from tracelab.capture.session import Session
 from tracelab.capture.state.guard import Guard, Refusal
 from tracelab.capture.state.keeper import State
+from tracelab.capture.state.parts import VARIABLE, Part, Variable
 from tracelab.capture.undo import Undo
 from tracelab.compat import torch_internals as internals
 from tracelab.facts.describe import op_text
-from tracelab.records import EventKind, Run
+from tracelab.ops import data_inputs
+from tracelab.records import EventKind, OpRecord, Run, ValueRecord
+from tracelab.rerun.editor import Editor
+from tracelab.rerun.edits import Addresses, Edit
 from tracelab.tensors.layouts import address_of, is_plain
 
 _LASTING = {
@@ -31,7 +35,7 @@ _LASTING = {
 }
 
 
-def why_not_again(session: Session) -> str | None:
+def _why_not_again(session: Session) -> str | None:
     """Why the code cannot run again, as a message for the user."""
     run, recipe = session.run, session.recipe
     if recipe is None:
@@ -59,7 +63,7 @@ class Start:
     """
 
     def __init__(self, session: Session) -> None:
-        if reason := why_not_again(session):
+        if reason := _why_not_again(session):
             raise RuntimeError(reason)
         if is_traced_by_user():
             raise RuntimeError("A trace is running, and a rerun cannot be a part of it.")
@@ -67,23 +71,37 @@ class Start:
         self.session, self.conditions = session, session.conditions
         self.recipe: Recipe = session.recipe
         self._changes = session.recipe.changes
-        run, externals = session.run, self.conditions.externals
-        held = [*self.conditions.modules.values(), *externals.values(), *self._changes.objects()]
+        self.addresses = Addresses(session.conditions)
+        run, modules = session.run, self.conditions.modules
+        externals = {run.values[index]: t for index, t in self.conditions.externals.items()}
+        held = [*modules.values(), *externals.values(), *self._changes.objects()]
         self._present = State([*self.recipe.roots(), *held])
-        self._modes = {call.module.path: call.training for call in reversed(run.calls)}
         written = {storage for op in run.ops for storage in op.writes}
-        outside = [(run.values[index], tensor) for index, tensor in externals.items()]
-        self._written = [tensor for value, tensor in outside if value.storage in written]
-        self._inputs = [(v, t) for v, t in outside if v.role == "input" or v.storage in written]
+        self._written = [tensor for value, tensor in externals.items() if value.storage in written]
+        self._numbers = [
+            (tensor, value)
+            for value, tensor in externals.items()
+            if value.role == "input" or value.storage in written
+            if value.role != "parameter" or _is_as_left(run, value, tensor)
+        ]
+        is_training = {call.module.path: call.training for call in reversed(run.calls)}
+        self._flags = [
+            Part(Variable(vars(modules[path]), "training"), VARIABLE, (flag,))
+            for path, flag in is_training.items()
+            if "training" in vars(modules.get(path, object))
+        ]
 
     @contextmanager
     def prepared(self) -> Iterator[None]:
-        undo, guard = Undo(), Guard(self._present)
+        undo, guard, conditions = Undo(), Guard(self._present), self.conditions
         try:
             guard.start(undo)
-            self._rewind()
+            self._present.rewind(self._changes, self._flags, self._kept_numbers())
             guard.on_write = self._refuse_weight
-            with self._caller_modes():
+            with (
+                torch.inference_mode(conditions.is_inference),
+                entered(exactly(conditions.modes), caches_casts=True),
+            ):
                 yield
         except Refusal as refusal:
             raise RuntimeError(
@@ -92,22 +110,20 @@ class Start:
         finally:
             undo.after(lambda: None)
 
-    def stand_ins(self) -> list[tuple[Tensor, Tensor]]:
-        """A write would add to the graph of such a tensor for good, so the ops get a copy of it."""
+    def editor(self, edits: Sequence[Edit]) -> Editor:
+        """For one run inside `prepared`. It also makes the edits that the trace itself has."""
+        # A write would add to the graph of such a tensor for good, so the ops get a copy of it.
         with internals.no_torch_function():
-            return [(tensor, tensor.clone()) for tensor in self._written if not tensor.is_leaf]
+            copies = [(tensor, tensor.clone()) for tensor in self._written if not tensor.is_leaf]
+        return Editor(self.addresses, [*self.recipe.edits, *edits], copies)
 
     def spared(self, result: Any) -> Any:
         """The result, cut loose from all that is about to be restored, such as a cache in it."""
-        tensors: list[Tensor] = []
+        return replace_tensors(result, self._present.spared)
 
-        def note(item: Any) -> Any:
-            if not isinstance(item, Tensor):
-                return None
-            tensors.append(self._present.spared(item))
-            return True
-
-        return Template(result, note).build(tensors)
+    def _kept_numbers(self) -> list[tuple[Tensor, Tensor]]:
+        pairs = ((tensor, value.tensor) for tensor, value in self._numbers)
+        return [(tensor, old) for tensor, old in pairs if old is not None]
 
     def _refuse_weight(self, written: Tensor) -> None:
         if address_of(written) in self._weights:
@@ -115,37 +131,22 @@ class Start:
 
     @cached_property
     def _weights(self) -> set[int | None]:
-        """Where they lie, since `weight.data` is another tensor."""
+        """The addresses of those that the trace did not write to. `weight.data` has them too."""
         if any(event.kind == EventKind.CONSTRUCT for event in self.session.run.events):
             return set()  # The code initialises modules of its own. A recording tells them apart.
         modules = self.conditions.modules.values()
         weights = (each for module in modules for each in module.parameters(recurse=False))
-        return {address_of(each) for each in weights if not nn.parameter.is_lazy(each)} - {None, 0}
+        addresses = {address_of(each) for each in weights if not nn.parameter.is_lazy(each)}
+        return addresses - {None, 0, *map(address_of, self._written)}
 
-    @internals.unobserved
-    def _rewind(self) -> None:
-        self._changes.rewind()
-        for value, tensor in self._inputs:
-            old = value.tensor
-            if old is None or not is_plain(old) or 0 in tensor.stride():
-                continue
-            if (old.shape, old.dtype) == (tensor.shape, tensor.dtype):
-                if not torch.equal(old.to(tensor.device), tensor):
-                    self._present.tensors.before_write(tensor)
-                    with torch.inference_mode(tensor.is_inference()):
-                        tensor.data.copy_(old)
-        self._changes.rewind()  # An input may lie in an array that the code wrote to first.
-        for path, is_training in self._modes.items():
-            if "training" in vars(self.conditions.modules.get(path, object)):
-                self.conditions.modules[path].training = is_training
 
-    def _caller_modes(self) -> ExitStack:
-        stack, modes = ExitStack(), self.conditions.modes
-        stack.enter_context(torch.inference_mode(self.conditions.is_inference))
-        stack.enter_context(torch.set_grad_enabled(modes[GRAD]))
-        for kind in (modes.keys() | ambient_modes().keys()) - {GRAD}:
-            stack.enter_context(torch.autocast(kind, modes.get(kind), enabled=kind in modes))
-        return stack
+@internals.unobserved
+def _is_as_left(run: Run, first: ValueRecord, weight: Tensor) -> bool:
+    """Whether a weight that the run wrote to still holds what the run left in it."""
+    versions = (v for v in reversed(run.values) if v.shape == first.shape)
+    last = next(v for v in versions if v.storage == first.storage or run.first_version(v) is first)
+    left = last.tensor
+    return left is not None and is_plain(left) and torch.equal(left.to(weight), weight)
 
 
 def lasting_change(run: Run) -> str | None:
@@ -153,13 +154,34 @@ def lasting_change(run: Run) -> str | None:
     for event in run.events:
         if event.kind in _LASTING:
             return f"{_LASTING[event.kind]} ({event.name})"
-    weights = {v.storage: v for v in run.values if v.role == "parameter" and v.producer is None}
-    for event in run.events:
-        if event.kind == EventKind.CONSTRUCT:  # A module that the code builds is new each time.
-            for op in run.ops[event.start : event.end]:
-                for storage in op.writes:
-                    weights.pop(storage, None)
-    for op in run.ops:
-        for storage in weights.keys() & op.writes:
-            return f"updates the weights: {op_text(run, op)} writes to {weights[storage].name}"
+    for op, weight in _updates_by_hand(run):
+        return f"updates the weights: {op_text(run, op)} writes to {weight.name}"
     return "updates the weights in its backward pass" if run.has_unseen_updates else None
+
+
+def lasting_weights(run: Run) -> dict[int, ValueRecord]:
+    """By storage. Those of a module that the code builds are new in each run, and are left out."""
+    built = (e for e in run.events if e.kind == EventKind.CONSTRUCT)
+    new = {storage for e in built for op in run.ops[e.start : e.end] for storage in op.writes}
+    weights = (v for v in run.values if v.role == "parameter" and v.producer is None)
+    return {weight.storage: weight for weight in weights if weight.storage not in new}
+
+
+def _updates_by_hand(run: Run) -> Iterable[tuple[OpRecord, ValueRecord]]:
+    """The writes to weights that are meant for later calls, each with its weight.
+
+    A write that the forward pass goes on to compute with is a part of that pass, as a mask or a
+    `max_norm` is. Any write that follows a loss is an update.
+    """
+    weights = lasting_weights(run)
+    end = min((loss.producer or 0 for loss in run.losses), default=len(run.ops))
+    unused: dict[ValueRecord, OpRecord] = {}
+    for op in run.ops:
+        for weight in [weights[storage] for storage in op.writes if storage in weights]:
+            unused[weight] = op
+            # After `weight.data = new` the weight lies elsewhere.
+            weights |= {v.storage: weight for v in op.outputs if run.first_version(v) is weight}
+        if unused and op.index <= end and any(v.storage not in weights for v in op.outputs):
+            for value in data_inputs(op):
+                unused.pop(weights.get(value.storage, value), None)
+    return ((op, weight) for weight, op in unused.items())

@@ -6,7 +6,6 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -17,17 +16,13 @@ from tracelab.capture.symbols import Symbols, plain
 from tracelab.facts.describe import listing
 from tracelab.records import FindingRecord, Run
 from tracelab.rerun.control import changed_weights
-from tracelab.rerun.editors import RecordedEditor
-from tracelab.rerun.edits import Addresses, Edit
+from tracelab.rerun.editor import Editor
+from tracelab.rerun.edits import Edit
 from tracelab.rerun.start import Start, lasting_change
 
 _IN_CHECKPOINT = (
     "An edit lies in a checkpointed block, which the backward pass would run again without it."
 )
-
-
-class NotReachedError(RuntimeError):
-    """The code ended without the op that an edit was for."""
 
 
 @dataclass
@@ -109,17 +104,20 @@ def recorded(
         session.recipe, recorder = recipe, session.recorder
         session.caller_stack = recorder.stacks.scopes[0].stack = original.caller_stack
         recorder.origins.is_quiet = True
-        editor = RecordedEditor(recorder, Addresses(original.conditions), recipe.edits)
-        editor.progress.substitute_all(start.stand_ins())
-        recorder.editor = editor
+        recorder.editor = editor = start.editor(edits)
         if recipe.symbolic:
             Symbols().join(recorder)
         if not recipe.statements:
             session.read_arguments(recipe.function, recipe.args, recipe.kwargs)
         del recorder
-        call = partial(_call, recipe.function, editor, differentiate)
+
+        def call() -> Any:
+            __tracebackhide__ = True
+            result = editor.call(recipe.function, *recipe.args, **recipe.kwargs)
+            return differentiate() if differentiate and not editor.waiting else result
+
         try:
-            result = session.record(call, recipe.args, recipe.kwargs, probe=False)
+            result = session.record(call, (), {}, probe=False)
         except Refusal:
             raise
         except Exception as error:
@@ -127,27 +125,13 @@ def recorded(
             return
         if reason := lasting_change(run):
             raise Refusal(reason)
-        for edit in editor.progress.waiting:
-            raise NotReachedError(
-                f"The edit of {edit.name} was never reached. An earlier edit may have sent the "
-                "code down another branch, or the code has changed since the trace."
-            )
+        editor.require_all_made()
         _add_gradients(session, editor, bool(differentiate) or (recipe.backward and not keep))
         result = start.spared(plain(result) if recipe.symbolic else result)
         yield Rerun(session, result, None, min((editor.made_at[e] for e in edits), default=None))
 
 
-def _call(
-    function: Any, editor: RecordedEditor, differentiate: Any, /, *args: Any, **kwargs: Any
-) -> Any:
-    __tracebackhide__ = True
-    with editor.progress.raising_errors():
-        result = function(*args, **kwargs)
-    result = editor.progress.with_substitutes(result, partial(editor.apply, sys._getframe()))
-    return differentiate() if differentiate and not editor.progress.waiting else result
-
-
-def _add_gradients(session: Session, editor: RecordedEditor, wants_probe: bool) -> None:
+def _add_gradients(session: Session, editor: Editor, wants_probe: bool) -> None:
     has_own_pass = bool(session.listener.context.positions)
     if editor.is_in_checkpoint and has_own_pass:
         raise RuntimeError(f"{_IN_CHECKPOINT} Trace the forward pass alone.")

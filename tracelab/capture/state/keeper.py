@@ -50,6 +50,17 @@ class State:
         undo.after(lambda: None)
 
     @unobserved
+    def rewind(
+        self, changes: Changes, more: list[Part], numbers: list[tuple[Tensor, Tensor]]
+    ) -> None:
+        """Go back to before `changes`, until `restore`. `numbers` has tensors with old copies."""
+        changes.rewind()
+        for tensor, old in numbers:
+            self.tensors.overwrite(tensor, old)
+        changes.rewind()  # A tensor may lie in an array that the code wrote to first.
+        _restore_all(more)
+
+    @unobserved
     def spared(self, item: Any) -> Any:
         """`item`, or a copy of it if it is a tensor that `restore` could write to."""
         if not isinstance(item, Tensor):
@@ -127,11 +138,11 @@ def random_state(devices: Iterable[torch.device], generators: Iterable[Any] = ()
         (each, parts.BY_BASE[torch.Generator]) for each in (torch.default_generator, *generators)
     ]
     pairs = [*on_host, *((device, parts.DEVICE_GENERATOR) for device in devices)]
-    return [Part(owner, access, access.read(owner)) for owner, access in pairs]
+    return [Part.of(owner, access) for owner, access in pairs]
 
 
 def _torch_parts() -> list[Part]:
-    dtype = Part(None, parts.DEFAULT_DTYPE, parts.DEFAULT_DTYPE.read(None))
+    dtype = Part.of(None, parts.DEFAULT_DTYPE)
     return [dtype, *random_state(devices_in_use())]
 
 
@@ -153,7 +164,7 @@ def _array_parts(reach: Reach, room: float) -> list[Part]:
         is_plain = numbers.flags.writeable and not numbers.dtype.hasobject
         if is_plain and not isinstance(numbers, numpy.memmap) and numbers.nbytes <= room:
             room -= numbers.nbytes
-            found.append(Part(numbers, parts.ARRAY, parts.ARRAY.read(numbers)))
+            found.append(Part.of(numbers, parts.ARRAY))
     return found
 
 

@@ -42,6 +42,11 @@ class Part(NamedTuple):
     access: Access
     contents: Contents
 
+    @staticmethod
+    def of(owner: Any, access: Access) -> Part:
+        """What it holds now."""
+        return Part(owner, access, access.read(owner))
+
     def has_changed(self) -> bool:
         owner, access, before = self
         now = access.read(owner)

@@ -195,7 +195,7 @@ class Reach:
     def _visit_class(self, kind: type) -> None:
         home = home_of(kind.__module__)
         if home in ("user", "library"):
-            self.parts.append(part := Part(kind, parts.CLASS, parts.CLASS.read(kind)))
+            self.parts.append(part := Part.of(kind, parts.CLASS))
             # A library's methods lead only to its own globals, which are not followed.
             members = (m for m in part.contents if home == "user" or not callable(m))
             self._waiting.extend([*kind.__bases__, *members])

@@ -13,7 +13,7 @@ from tracelab.capture.state.parts import Access, Contents, Part
 from tracelab.compat import hooks
 from tracelab.compat import torch_internals as internals
 from tracelab.compat.torch_internals import unobserved
-from tracelab.tensors.layouts import address_of, layout_of
+from tracelab.tensors.layouts import address_of, is_plain, layout_of
 from tracelab.tensors.leaves import is_leaf
 from tracelab.tensors.raw import as_integers
 from tracelab.tensors.snapshots import is_freed
@@ -50,7 +50,7 @@ class SavedTensors:
         if id(tensor) in self._known:
             return False
         self._known.add(id(tensor))
-        self._parts += [Part(tensor, each, each.read(tensor)) for each in (_AUTOGRAD, _HOOKS)]
+        self._parts += [Part.of(tensor, each) for each in (_AUTOGRAD, _HOOKS)]
         if is_leaf(tensor) and (grad := tensor.grad) is not None and _has_plain_memory(grad):
             self._uncopied[address_of(grad)].append(grad.detach())
         if not _has_plain_memory(tensor):
@@ -63,6 +63,14 @@ class SavedTensors:
         for part in internals.plain_parts(tensor) if type(tensor) is not Tensor else [tensor]:
             for alias in self._uncopied.pop(address_of(part), ()):
                 self._copy(alias)
+
+    def overwrite(self, tensor: Tensor, numbers: Tensor) -> None:
+        """Give a tensor other numbers until `restore`, if they fit it. Its version stays."""
+        fits = is_plain(numbers) and (numbers.shape, numbers.dtype) == (tensor.shape, tensor.dtype)
+        if fits and 0 not in tensor.stride() and not torch.equal(numbers.to(tensor.device), tensor):
+            self.before_write(tensor)
+            with torch.inference_mode(tensor.is_inference()):
+                tensor.data.copy_(numbers)
 
     def will_restore(self, tensor: Tensor) -> bool:
         return address_of(tensor) in self._copied or id(tensor) in self._known
@@ -84,7 +92,7 @@ class SavedTensors:
 
 def grad_and_flag(tensor: Tensor) -> list[Part]:
     """For `Changes`. It holds no old gradient and no old weight, which may fill a device."""
-    found = [Part(tensor, _FLAG, _FLAG.read(tensor)), Part(tensor, _HOOKS, _HOOKS.read(tensor))]
+    found = [Part.of(tensor, _FLAG), Part.of(tensor, _HOOKS)]
     if not isinstance(tensor, nn.Parameter) and _has_plain_memory(tensor):
         found.append(_placement_of(tensor, has_version=False))
     return found

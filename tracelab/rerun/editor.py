@@ -1,0 +1,218 @@
+"""The one editor of the user's code. It makes edits while that code runs."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from types import FrameType
+from typing import Any
+
+from torch import Tensor, nn
+
+from tracelab.capture.observers import Args, Kwargs
+from tracelab.capture.recorder import OwnMode, Recorder, running_recorder
+from tracelab.capture.results import replace_tensors
+from tracelab.capture.stacks import user_frames
+from tracelab.capture.undo import Undo
+from tracelab.compat import torch_internals as internals
+from tracelab.ops import Kind, OpInfo, describe
+from tracelab.records import OpRecord
+from tracelab.rerun.edits import Address, Addresses, Edit, Site, expression_at
+from tracelab.tensors.nesting import tensors_in
+
+_EDIT = OpInfo("edit", Kind.COMPUTE, qualified="tracelab.edit")
+_EDIT_IN_PLACE = _EDIT._replace(written=describe(Tensor.copy_).written)
+
+
+class NotReachedError(RuntimeError):
+    """The code ended without the op that an edit was for."""
+
+
+class Editor(OwnMode):
+    """Makes each of some edits once, in one `call` of the user's code.
+
+    In a recording it hears of each op from the recorder, and each edit is recorded as an op.
+    Otherwise it is a function mode, which does not hear of opaque ops, and cannot edit a write.
+    """
+
+    def __init__(
+        self, addresses: Addresses, edits: Sequence[Edit], copies: Iterable[tuple[Tensor, Tensor]]
+    ) -> None:
+        """Of each pair in `copies`, the ops get the second tensor in the place of the first."""
+        self.waiting = list(edits)
+        self.made_at: dict[Edit, int] = {}  # In a recording, the index of each edit's op.
+        self.is_in_checkpoint = False
+        self._addresses, self._thread = addresses, threading.get_ident()
+        self._sites = {edit.target.site for edit in edits if isinstance(edit.target, Address)}
+        self._qualified = {site.qualified for site in self._sites}
+        self._outside: dict[int, list[Edit]] = defaultdict(list)  # By the `id` of their tensor.
+        for edit in edits:
+            if isinstance(edit.target, Tensor):
+                self._outside[id(edit.target)].append(edit)
+        self._seen = Counter[Site]()
+        # By `id`: a tensor that the code still holds, and the one that ops get in its place.
+        self._substitutes = {id(old): (old, new) for old, new in copies}
+        self._error: Exception | None = None
+        self._recorder: Recorder | None = None
+        self._top: FrameType | None = None
+
+    def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        undo, recorder = Undo(), running_recorder()
+
+        def edited() -> Any:
+            __tracebackhide__ = True
+            undo.push(vars(self).update, {"_top": None, "_recorder": None})
+            undo.push(internals.remove_mode, self)
+            self._top = sys._getframe()
+            for module in self._addresses.conditions.modules.values():
+                if Site.of_return(module) in self._sites:
+                    undo.push(module.register_forward_hook(self._after_call).remove)
+            if recorder and recorder.editor is self:
+                self._recorder = recorder
+            else:
+                internals.push_mode(self)
+            return self._substituted(function(*args, **kwargs), self._top)
+
+        try:
+            return undo.after(edited)
+        finally:
+            # In `a @ b`, torch takes the TypeError of an edit as a refusal, and hides it.
+            if self._error:
+                raise self._error from None
+
+    def require_all_made(self) -> None:
+        for edit in self.waiting:
+            raise NotReachedError(
+                f"The edit of {edit.name} was never reached. An earlier edit may have sent the "
+                "code down another branch, or the code has changed since the trace."
+            )
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
+    ) -> Any:
+        __tracebackhide__ = True
+        info, kwargs, frame = describe(func), kwargs or {}, sys._getframe(1)
+        if info.kind is Kind.OPEN:
+            with self:
+                return internals.call_past_modes(func, types, args, kwargs)
+        if info.kind < Kind.IGNORE:
+            args, kwargs = self.before_op(args, kwargs, frame)
+        result = func(*args, **kwargs)
+        if info.qualified in self._qualified and (made := tensors_in(result)):
+            for at, edits in self._due(self._site(info.qualified, frame)).items():
+                result = self._edit_result(edits, made[at], result, False, frame)
+        return result
+
+    def before_op(self, args: Args, kwargs: Kwargs, frame: FrameType) -> tuple[Args, Kwargs]:
+        return self._substituted((args, kwargs), frame)  # type: ignore[no-any-return]
+
+    def after_op(self, op: OpRecord, result: Any, written: list[Tensor], frame: FrameType) -> Any:
+        if self._recorder and op.qualified in self._qualified and op.outputs:
+            for at, edits in self._due(self._site(op.qualified, frame)).items():
+                for tensor in [*tensors_in(result), *written]:
+                    if self._recorder.value_of(tensor) in op.outputs[at : at + 1]:
+                        is_written = any(tensor is each for each in written)
+                        result = self._edit_result(edits, tensor, result, is_written, frame)
+                        break
+        return result
+
+    def _after_call(self, module: nn.Module, args: Args, result: Any) -> Any:
+        if threading.get_ident() == self._thread:
+            for at, edits in self._due(Site.of_return(module)).items():
+                tensor = tensors_in(result)[at]
+                result = self._edit_result(edits, tensor, result, False, sys._getframe())
+        return result
+
+    def _site(self, qualified: str, frame: FrameType) -> Site:
+        user = next(user_frames(frame, self._top), None)
+        running = (id(module) for module in _running_modules(frame, self._top))
+        return Site(
+            qualified,
+            user and expression_at(user.f_code, user.f_lasti),
+            next(filter(self._addresses.modules.__contains__, running), None),
+        )
+
+    def _due(self, site: Site) -> dict[int, list[Edit]]:
+        """Counts one more op at a site. Gives the edits that are for that op, by their output."""
+        due: dict[int, list[Edit]] = defaultdict(list)
+        for edit in self.waiting:
+            if isinstance(edit.target, Address) and edit.target[:2] == (site, self._seen[site]):
+                due[edit.target.output].append(edit)
+        self._seen[site] += 1
+        return due
+
+    def _edit_result(
+        self, edits: list[Edit], tensor: Tensor, result: Any, is_written: bool, frame: FrameType
+    ) -> Any:
+        # Later code may read a view through its base.
+        in_place = edits[0].is_in_place or (is_written and internals.is_view(tensor))
+        new = self._make(edits, tensor, frame, in_place)
+        if is_written and not in_place:  # After `x.add_(1)` the code goes on with `x` itself.
+            self._substitute(tensor, new)
+        return replace_tensors(result, lambda each: new if each is tensor else None)
+
+    def _substitute(self, old: Tensor, new: Tensor) -> None:
+        earlier = [held for held, edited in self._substitutes.values() if edited is old]
+        self._substitutes |= {id(each): (each, new) for each in (old, *earlier)}
+
+    def _substituted(self, nested: Any, frame: FrameType) -> Any:
+        """An input or a parameter is edited when it is first used."""
+        if not (self._outside or self._substitutes):
+            return nested
+        for tensor in tensors_in(nested):
+            if edits := self._outside.pop(id(tensor), None):
+                self._substitute(tensor, self._make(edits, tensor, frame))
+        return replace_tensors(nested, lambda old: self._substitutes.get(id(old), (old, None))[1])
+
+    def _make(
+        self, edits: list[Edit], tensor: Tensor, frame: FrameType, in_place: bool = False
+    ) -> Tensor:
+        __tracebackhide__ = True
+        self.is_in_checkpoint |= any(
+            internals.is_in_checkpoint(each.f_globals) for each in _frames(frame, self._top)
+        )
+        for edit in edits:
+            self.waiting.remove(edit)
+            try:
+                tensor = self._run_edit(edit, tensor, frame, in_place)
+            except Exception as error:
+                self._error = self._error or error
+                raise
+        return tensor
+
+    def _run_edit(self, edit: Edit, tensor: Tensor, frame: FrameType, in_place: bool) -> Tensor:
+        __tracebackhide__ = True
+        apply = partial(_apply, edit, in_place)
+        if (recorder := self._recorder) is None:
+            return internals.without_modes(Editor, partial(apply, tensor))
+        recorder.editor = None
+        try:
+            info = _EDIT_IN_PLACE if in_place else _EDIT
+            new: Tensor = recorder.record(info, apply, (tensor, edit.summary), {}, frame)
+        finally:
+            recorder.editor = self
+        self.made_at[edit] = len(recorder.writer.run.ops) - 1
+        return new
+
+
+def _apply(edit: Edit, in_place: bool, tensor: Tensor, summary: str = "") -> Tensor:
+    """`summary` is there only to be shown among the op's arguments."""
+    return tensor.copy_(edit.apply(tensor)) if in_place else edit.apply(tensor)
+
+
+def _frames(frame: FrameType | None, stop: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None and frame is not stop:
+        yield frame
+        frame = frame.f_back
+
+
+def _running_modules(innermost: FrameType, stop: FrameType | None) -> Iterator[object]:
+    """Only the stack also shows a `forward` that was called directly, which a trace counts too."""
+    for frame in _frames(innermost, stop):
+        code = frame.f_code
+        if code is internals.MODULE_CALL_CODE or (code.co_name == "forward" and code.co_argcount):
+            yield frame.f_locals.get(code.co_varnames[0])
