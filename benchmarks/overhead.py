@@ -9,14 +9,14 @@ import io
 import subprocess
 import sys
 import tempfile
+import time
 
 import torch
 from harness import describe_machine, gpt2, medians, peak_megabytes, resnet50, timed, tiny_ops
 
 import tracelab
-from tracelab.display.answers.trace import Answers
-from tracelab.display.static import static_picture
 from tracelab.tensors.checksums import checksum
+from tracelab.tensors.seals import reading_once
 from tracelab.tensors.store import BORROW_ABOVE
 
 
@@ -60,10 +60,44 @@ def loss_of(output):
     return getattr(output, "logits", output).square().mean()
 
 
-def first_picture(t):
-    """All that the kernel does between the end of a trace and its output."""
-    answers = Answers(t._run, lambda: t)
-    return answers.summary(), static_picture(answers.index.tree)
+@reading_once()
+def pictures_of(t):
+    """The kernel's seconds until an output shows, and until it has its whole snapshot too."""
+    started = time.perf_counter()
+    view = t._view()
+    preview = view.preview()
+    if preview is None:
+        view.content()
+    first = time.perf_counter() - started
+    if preview is not None:
+        view.content()
+    return first, time.perf_counter() - started
+
+
+@contextlib.contextmanager
+def one_busy_core():
+    process = subprocess.Popen([sys.executable, "-c", "while True: pass"])
+    try:
+        yield
+    finally:
+        process.kill()
+        process.wait()
+
+
+def measure_pictures(model, x, eager):
+    """`eager` is the time of a forward pass on an idle machine."""
+    figures = {}
+    for name, load in (("", contextlib.nullcontext), (", one core busy", one_busy_core)):
+        rounds = []
+        for _ in range(5):
+            t = tracelab.trace(model, x)
+            with load():
+                t.findings  # noqa: B018  (They have a row of their own.)
+                rounds.append(pictures_of(t))
+        first, whole = (sorted(each)[2] for each in zip(*rounds))
+        figures[f"first picture{name}"] = f"{first / eager:.2f}x"
+        figures[f"with the saved snapshot{name}"] = f"{whole / eager:.2f}x"
+    return figures
 
 
 def measure(model, x):
@@ -90,11 +124,10 @@ def measure(model, x):
     )
     contenders = {"eager": eager_step, "backward": traced_step}
     step = medians(contenders | {"probe": lambda: tracelab.trace(model, x)}, 5)
-    findings, pictures = [], []
+    findings = []
     for _ in range(5):
         t = tracelab.trace(model, x)
         findings.append(timed(lambda: t.findings)[0])  # noqa: B023
-        pictures.append(timed(lambda: first_picture(t))[0])  # noqa: B023
     t = None
     peaks = []
     for run in (eager_step, lambda: tracelab.trace(model, x)):
@@ -111,7 +144,7 @@ def measure(model, x):
         "with your own backward": f"{step['backward'] / step['eager']:.2f}x",
         "peak of an eager step, and of a probe": f"{peaks[0]:.0f} MB, {peaks[1]:.0f} MB",
         "findings add": f"{sorted(findings)[2] / step['probe']:.0%}",
-        "first picture, in the kernel": f"{sorted(pictures)[2] * 1e3:.0f} ms",
+        **measure_pictures(model, x, forward["eager"]),
     }
 
 

@@ -16,6 +16,7 @@ from tracelab.checks.registry import (
     without_consequences,
 )
 from tracelab.compat.collector import without_collector
+from tracelab.compat.threads import on_one_thread
 from tracelab.compat.torch_internals import unobserved
 from tracelab.errors import fault_note, message_of
 from tracelab.facts.dataflow import Dataflow
@@ -74,6 +75,7 @@ def checked_text(run: Run) -> str:
 
 
 @unobserved
+@on_one_thread
 @without_collector()
 @reading_once()
 def _run_built_in(flow: Dataflow) -> list[FindingRecord]:

@@ -12,12 +12,14 @@ from tracelab.display.views import View
 from tracelab.display.widget import MOST_LIVE, Bundle, Explorer
 
 
-class _Output(NamedTuple):
+class _CellWidgets(NamedTuple):
+    """The two widgets behind one output, which are closed together."""
+
     explorer: Explorer
     bundle: Bundle
 
 
-_outputs: list[_Output] = []
+_outputs: list[_CellWidgets] = []
 
 
 def widget_for(view: View) -> Explorer:
@@ -27,7 +29,7 @@ def widget_for(view: View) -> Explorer:
     explorer = Explorer(view, view.content(), bundle)
     _redraw_after_change(view, weakref.ref(explorer))
     with turns.lock:  # `marimo run` serves each visitor on a thread of the same process.
-        _outputs.append(_Output(explorer, bundle))
+        _outputs.append(_CellWidgets(explorer, bundle))
         _let_go_of_old_outputs()
     return explorer
 

@@ -13,6 +13,7 @@ from tracelab.display.turns import turns
 from tracelab.display.views import Content, View
 from tracelab.display.widget import MOST_LIVE, Bundle, Explorer
 from tracelab.storage.schema.common import VERSION
+from tracelab.tensors.seals import reading_once
 
 MIME = "application/vnd.tracelab+json"
 _WIDGET_MIME = "application/vnd.jupyter.widget-view+json"
@@ -46,14 +47,16 @@ class _Output:
 
     live: ClassVar[list[_Output]] = []
 
+    @reading_once()
     def __init__(self, view: View) -> None:
         request = ipython_shell().kernel.get_parent()
         asked = request.get("content", {})
         self.cell = request.get("metadata", {}).get("cellId") or asked.get("code")
         self.execution = request.get("header", {}).get("msg_id")
-        content = view.content()
         # A batch run such as nbconvert allows no input. It would store the bundle in the notebook.
         bundle = _shared_bundle() if asked.get("allow_stdin", True) else None
+        preview = view.preview() if bundle else None
+        content = preview or view.content()
         self.widget = Explorer(view, content, bundle)
         self.handle = display(self._forms(content), raw=True, display_id=True)
         # A cell that runs again has lost its old outputs, so their traces can go.
@@ -62,6 +65,8 @@ class _Output:
             self.live.remove(output)
             output.widget.retire()
         self.live.append(self)
+        if preview:  # The browser draws it meanwhile.
+            self.refresh(save=True)
 
     def refresh(self, save: bool) -> None:
         content = self.widget.refresh()

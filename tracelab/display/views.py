@@ -31,9 +31,12 @@ from tracelab.storage.schema.protocol import (
     Question,
 )
 from tracelab.storage.schema.view import TraceDocument
+from tracelab.storage.view.documents import SUMMARY_NODES
 from tracelab.storage.view.tables import TableBuilder
+from tracelab.tensors.seals import reading_once
 
 _MOST_WATCH_NUMBERS = 20_000
+_PREVIEW_ABOVE = 2**25  # Bytes of results. The statistics of fewer delay no picture noticeably.
 
 
 class Content(NamedTuple):
@@ -51,6 +54,10 @@ class View(ABC):
     @abstractmethod
     def content(self) -> Content:
         """What to show now. It is asked again after a change."""
+
+    def preview(self) -> Content | None:
+        """The first picture alone, to show while `content` is made. None if that is quick."""
+        return None
 
     @abstractmethod
     def answer(self, question: Question) -> Reply:
@@ -98,8 +105,14 @@ class TraceView(View):
         except NoPictureError as error:
             self._why_no_picture = str(error)
 
-    def content(self) -> Content:
-        run, payload = self._answers.run, self._answers.summary()
+    def preview(self) -> Content | None:
+        index = self._answers.index
+        is_large = index.costs.between(index.tree.root.ops).bytes > _PREVIEW_ABOVE
+        return self.content(most_nodes=0) if is_large else None
+
+    @reading_once()
+    def content(self, most_nodes: int = SUMMARY_NODES) -> Content:
+        run, payload = self._answers.run, self._answers.summary(most_nodes)
         report = trace_text.report(run, self._answers.index.tree)
         if not self._picture:
             report += f"\n\n{self._why_no_picture}"

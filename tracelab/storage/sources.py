@@ -22,34 +22,29 @@ class SourceNumbers:
 class SourceTables:
     """Each method adds the rows that its argument needs, and returns the row or its index."""
 
-    def __init__(self, numbers: SourceNumbers, most_frames: int | None = None) -> None:
+    def __init__(self, numbers: SourceNumbers) -> None:
         self.files: dict[int, FileRow] = {}
         self.sites: dict[int, SiteRow] = {}
         self.stacks: dict[int, StackRow] = {}
         self._numbers = numbers
-        self._most_frames = most_frames
-        # By the innermost frame's code and offset, and the identity of the stack around it.
-        self._known: dict[tuple[int, int, int], int | None] = {}
+        self._frames: dict[tuple[int, int, int | None], int] = {}  # By code, offset and caller.
+        # By the `id` of a stack. The entry holds the stack, so that no other can get that `id`.
+        self._known: dict[int, tuple[Stack, int]] = {}
 
     def stack(self, stack: Stack) -> int | None:
-        if stack is None:
-            return None
-        code, offset, caller = stack
-        key = id(code), offset, id(caller)
-        if key not in self._known:
-            self._known[key] = self._add_stack(stack)
-        return self._known[key]
-
-    def _add_stack(self, stack: Stack) -> int | None:
+        """Only the frames that no earlier stack shares are looked at."""
         frames = []
-        while stack:
+        while stack and id(stack) not in self._known:
             frames.append(stack)
             stack = stack[2]
-        outer, numbers = None, self._numbers.stacks
-        for frame in reversed(frames[: self._most_frames]):
-            site = self.site(source_of(frame))
-            index = numbers.setdefault((site, outer), len(numbers))
-            self.stacks[index], outer = StackRow(site, outer), index
+        outer, numbers = stack and self._known[id(stack)][1], self._numbers.stacks
+        for frame in reversed(frames):
+            key = id(frame[0]), frame[1], outer
+            if (index := self._frames.get(key)) is None:
+                site = self.site(source_of(frame))
+                index = self._frames[key] = numbers.setdefault((site, outer), len(numbers))
+                self.stacks[index] = StackRow(site, outer)
+            self._known[id(frame)], outer = (frame, index), index
         return outer
 
     def site(self, source: SourceRange | None) -> int | None:

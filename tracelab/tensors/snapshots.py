@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from torch import Tensor
 
 from tracelab.compat import torch_internals as internals
+from tracelab.compat.threads import on_one_thread
 from tracelab.compat.torch_internals import unobserved, version_of
 from tracelab.records import Stats, ValueRecord
 from tracelab.tensors.devices import Stream, wait_for
@@ -93,6 +94,7 @@ def verified(snapshots: Iterable[Snapshot]) -> dict[Snapshot, Tensor]:
     return found
 
 
+@on_one_thread
 def summarise_all(snapshots: Iterable[Snapshot]) -> None:
     """Compute the statistics that are still missing, in one batch."""
     waiting = verified(snapshot for snapshot in snapshots if snapshot.summary is None)

@@ -6,26 +6,33 @@ import cmath
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from itertools import islice
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from tracelab.compat import torch_internals as internals
+from tracelab.compat.threads import on_one_thread
 from tracelab.compat.torch_internals import unobserved
 from tracelab.records import Stats
 from tracelab.tensors.devices import has_float64
+from tracelab.tensors.layouts import is_plain
 from tracelab.tensors.raw import RAW_DTYPES, as_bytes
 
 BINS = 24
 _WIDE = (torch.float32, torch.float64)
 _SMALL = 2048  # Tensors up to this size are stacked, and summarised together.
 _CHUNK = 2**18  # Several passes over a chunk find it still in the cache.
+_BATCH = 2**16  # The elements of one stack. It is read many times, as float64.
 _SAMPLE = 4096  # The histogram of a larger tensor counts about this many elements.
 _RESCALE = 2.0**600  # Brings the squares of the largest and the smallest doubles into range.
+_Key = tuple[int, torch.dtype, torch.device, int]  # A row's length, dtype, device and address.
 
 
 class _Moments(NamedTuple):
+    """The count of finite elements and their distribution, then the counts of special ones."""
+
     finite: float
     low: float
     high: float
@@ -37,24 +44,23 @@ class _Moments(NamedTuple):
 
 
 @unobserved
+@on_one_thread
 def summarise(tensors: Sequence[Tensor]) -> list[Stats | None]:
-    """Statistics for each tensor, or None for one whose elements cannot be read."""
+    """Statistics for each tensor, or None for one whose elements cannot be read.
+
+    On the CPU they do not depend on the number of torch's threads.
+    """
     flats = [_near_float64(_elements(tensor)) for tensor in tensors]
-    readable = {i: flat for i, flat in enumerate(flats) if flat is not None}
-    # A transpose or a reshape has the statistics of its base, so scan one of them.
-    first: dict[object, int] = {}
-    twin = {
-        i: first.setdefault((flat.device, flat.data_ptr(), len(flat), flat.dtype), i)
-        for i, flat in readable.items()
+    # A transpose or a reshape has the statistics of its base, so only one of them is read.
+    keys = [None if f is None else (f.numel(), f.dtype, f.device, f.data_ptr()) for f in flats]
+    distinct = {
+        key: flat for key, flat in zip(keys, flats, strict=True) if key and flat is not None
     }
-    distinct = {i: readable[i] for i in first.values()}
     moments = _all_moments(distinct)
     histograms = _histograms(distinct, moments)
     return [
-        _stats(moments[twin[i]], histograms.get(twin[i], ()), _implicit_zeros(t, readable[i]))
-        if i in readable
-        else None
-        for i, t in enumerate(tensors)
+        key and _stats(moments[key], histograms.get(key, ()), _implicit_zeros(tensor, key[0]))
+        for key, tensor in zip(keys, tensors, strict=True)
     ]
 
 
@@ -97,10 +103,13 @@ def _elements(tensor: Tensor) -> Tensor | None:
     """The elements as one real row, in any order."""
     if tensor.dtype in RAW_DTYPES:
         return None
+    if tensor.dtype in _WIDE and tensor.is_cpu and is_plain(tensor) and tensor.is_contiguous():
+        if not (tensor.requires_grad or tensor.is_neg()):  # Most tensors need nothing below.
+            return tensor if tensor.dim() == 1 else tensor.view(-1)
     try:
         if tensor.requires_grad:
             tensor = tensor.detach()
-        if type(tensor) is not Tensor or tensor.layout != torch.strided or tensor.is_nested:
+        if not is_plain(tensor):
             tensor = internals.stored_elements(tensor)
         if tensor.is_meta or internals.is_wrapper(tensor):
             return None
@@ -119,65 +128,64 @@ def _elements(tensor: Tensor) -> Tensor | None:
         return None
 
 
-def _implicit_zeros(tensor: Tensor, stored: Tensor) -> int:
-    return tensor.numel() - len(stored) if "sparse" in str(tensor.layout) else 0
+def _implicit_zeros(tensor: Tensor, stored: int) -> int:
+    is_sparse = tensor.layout != torch.strided and "sparse" in str(tensor.layout)
+    return tensor.numel() - stored if is_sparse else 0
 
 
-def _batches(flats: dict[int, Tensor]) -> Iterator[tuple[list[int], Tensor]]:
-    """Rows of the same length, stacked as float64 matrices of bounded size."""
+def _batches(flats: dict[_Key, Tensor]) -> Iterator[tuple[list[_Key], Tensor]]:
+    """Rows of the same length, stacked as new float64 matrices of bounded size."""
     alike = defaultdict(list)
-    for i, flat in flats.items():
-        alike[len(flat), flat.dtype, flat.device].append(i)
-    for (length, _, _), members in alike.items():
-        rows = max(1, _CHUNK // length)
+    for key in flats:
+        alike[key[:3]].append(key)
+    for members in alike.values():
+        rows = max(1, _BATCH // flats[members[0]].numel())
         for start in range(0, len(members), rows):
             batch = members[start : start + rows]
-            yield batch, torch.stack([flats[i] for i in batch]).double()
+            yield batch, torch.cat([flats[key] for key in batch]).view(len(batch), -1).double()
 
 
-def _all_moments(flats: dict[int, Tensor]) -> dict[int, _Moments]:
-    moments = {i: _merge([]) for i, flat in flats.items() if not len(flat)}
-    large = {i: flat for i, flat in flats.items() if len(flat) > _SMALL}
-    small = {i: flat for i, flat in flats.items() if 0 < len(flat) <= _SMALL}
+def _all_moments(flats: dict[_Key, Tensor]) -> dict[_Key, _Moments]:
+    moments = {key: _merge([]) for key in flats if not key[0]}
+    large = {key: flat for key, flat in flats.items() if key[0] > _SMALL}
+    small = {key: flat for key, flat in flats.items() if 0 < key[0] <= _SMALL}
     for dtype in _WIDE:  # Single precision is enough for most, and double for nearly all.
-        quick = [i for i in large if i not in moments and large[i].is_floating_point()]
-        quick = [i for i in quick if large[i].element_size() <= dtype.itemsize]
-        for i, rows in zip(
-            quick, _read_back([_quick_sums(large[i], dtype) for i in quick]), strict=True
-        ):
-            if found := _from_quick_sums(rows, len(large[i]), dtype):
-                moments[i] = found
+        quick = [key for key in large if key not in moments and key[1].is_floating_point]
+        quick = [key for key in quick if key[1].itemsize <= dtype.itemsize]
+        # One buffer serves all chunks. One for each would leave the heap full of holes.
+        buffer = torch.empty(_CHUNK * bool(quick), dtype=dtype, device="cpu")
+        sums = _read_back([_quick_sums(large[key], buffer) for key in quick])
+        for key, rows in zip(quick, sums, strict=True):
+            if found := _from_quick_sums(rows, key[0], dtype):
+                moments[key] = found
 
     batches = [(members, _exact_moments(matrix)) for members, matrix in _batches(small)]
-    careful = [i for i in large if i not in moments]
+    careful = [key for key in large if key not in moments]
     chunked = [
-        torch.cat([_exact_moments(chunk.double()[None]) for chunk in large[i].split(_CHUNK)])
-        for i in careful
+        torch.cat([_exact_moments(chunk.double()[None]) for chunk in large[key].split(_CHUNK)])
+        for key in careful
     ]
     tables = _read_back([table for _, table in batches] + chunked)
     for (members, _), rows in zip(batches, tables, strict=False):
         moments.update(zip(members, map(_Moments._make, rows), strict=True))
-    for i, rows in zip(careful, tables[len(batches) :], strict=True):
-        moments[i] = _merge([_Moments(*row) for row in rows])
+    for key, rows in zip(careful, tables[len(batches) :], strict=True):
+        moments[key] = _merge([_Moments(*row) for row in rows])
     return moments
 
 
-def _quick_sums(flat: Tensor, dtype: torch.dtype) -> Tensor:
-    sums, counts = [], []
-    chunk_size = _CHUNK if flat.is_cpu else _CHUNK * 64
-    # One buffer serves all chunks. One for each would leave the heap full of holes.
-    signs = flat.new_empty(min(len(flat), chunk_size), dtype=dtype) if flat.is_cpu else None
-    for chunk in flat.split(chunk_size):
-        wide = chunk.to(dtype)
+def _quick_sums(flat: Tensor, buffer: Tensor) -> Tensor:
+    """For each chunk: its least and greatest element, sum, sum of squares, and nonzero count."""
+    sums = []
+    size = _CHUNK if flat.is_cpu else _CHUNK * 64  # A float32 can count this far.
+    for chunk in flat.split(size) if flat.numel() > size else [flat]:
+        wide = chunk.to(buffer.dtype)
         sums += [*torch.aminmax(wide), wide.sum(), torch.dot(wide, wide)]
-        counts.append(torch.count_nonzero(wide) if signs is None else _count_by_signs(wide, signs))
-    return torch.cat([torch.stack(sums).view(-1, 4).double(), torch.stack(counts)[:, None]], 1)
-
-
-def _count_by_signs(chunk: Tensor, buffer: Tensor) -> Tensor:
-    """The CPU's `count_nonzero` branches on each element: 20 times as slow after a ReLU."""
-    signs = torch.sign(chunk, out=buffer[: len(chunk)])
-    return torch.dot(signs, signs).long()
+        if flat.is_cpu:  # There `count_nonzero` branches on each element, and is 20 times as slow.
+            signs = torch.sign(wide, out=buffer[: wide.numel()])
+            sums.append(torch.dot(signs, signs))
+        else:
+            sums.append(torch.count_nonzero(wide).to(wide.dtype))
+    return torch.stack(sums).view(-1, 5)
 
 
 def _from_quick_sums(rows: list[list[float]], count: int, dtype: torch.dtype) -> _Moments | None:
@@ -238,37 +246,50 @@ def _merge(parts: list[_Moments]) -> _Moments:
 
 
 def _histograms(
-    flats: dict[int, Tensor], moments: dict[int, _Moments]
-) -> dict[int, tuple[int, ...]]:
-    # An odd stride does not fall in step with rows whose length is a power of two.
+    flats: dict[_Key, Tensor], moments: dict[_Key, _Moments]
+) -> dict[_Key, tuple[int, ...]]:
     samples = {
-        i: flat if len(flat) <= _SAMPLE else flat[:: (len(flat) // _SAMPLE - 1) | 1][:_SAMPLE]
-        for i, flat in flats.items()
-        if 0 < moments[i].high - moments[i].low < math.inf
+        key: flat if key[0] < 16 * _SAMPLE else _sample(flat)
+        for key, flat in flats.items()
+        if 0 < moments[key].high - moments[key].low < math.inf
     }
-    for i, sample in samples.items():
-        if _SAMPLE < len(flats[i]) < 16 * _SAMPLE and len(sample):
-            samples[i] = flats[i]  # Cutting so coarse a stride short would miss the tail.
-    order: list[int] = []
+    order: list[_Key] = []
     tables = []
     for members, matrix in _batches(samples):
-        bounds = matrix.new_tensor([(moments[i].low, moments[i].high) for i in members])
+        bounds = matrix.new_tensor([moments[key][1:3] for key in members])
         low, high = bounds[:, :1], bounds[:, 1:]
-        bins = ((matrix - low) / (high - low) * BINS).nan_to_num_(0).clamp_(0, BINS - 1).long()
-        counts = matrix.new_zeros(len(members), BINS, dtype=torch.long)
-        tables.append(counts.scatter_add_(1, bins, matrix.isfinite().long()))
+        bins = matrix.sub_(low).div_(high - low).mul_(BINS)
+        # The greatest element lands one past the last bin, and NaN and inf go one further.
+        bins.nan_to_num_(BINS + 1, BINS + 1, BINS + 1).clamp_(0, BINS + 1)
+        counts = _counts_by_row(bins.int(), BINS + 2)
+        counts[:, BINS - 1] += counts[:, BINS]
+        tables.append(counts[:, :BINS])
         order += members
     rows = (tuple(row) for table in _read_back(tables) for row in table)
-    return dict(zip(order, rows, strict=True))  # type: ignore[arg-type]
+    return dict(zip(order, rows, strict=True))
 
 
-def _read_back(tables: list[Tensor]) -> list[list[list[float]]]:
+def _counts_by_row(bins: Tensor, width: int) -> Tensor:
+    """`bincount` is the quicker by far on the CPU, but would wait for any other device."""
+    if not bins.is_cpu:
+        counts = bins.new_zeros(len(bins), width)
+        return counts.scatter_add_(1, bins.long(), torch.ones_like(bins))
+    starts = torch.arange(0, len(bins) * width, width, dtype=bins.dtype, device="cpu")
+    return bins.add_(starts[:, None]).view(-1).bincount(minlength=len(bins) * width).view(-1, width)
+
+
+def _sample(flat: Tensor) -> Tensor:
+    """An odd stride does not fall in step with rows whose length is a power of two."""
+    return flat[:: (flat.numel() // _SAMPLE - 1) | 1][:_SAMPLE]
+
+
+def _read_back(tables: list[Tensor]) -> list[list[list[Any]]]:
     """The rows of each table, with one transfer for each device."""
     on_device = defaultdict(list)
     for table in tables:
         on_device[table.device].append(table)
     rows = {device: iter(torch.cat(group).tolist()) for device, group in on_device.items()}
-    return [[next(rows[table.device]) for _ in range(len(table))] for table in tables]
+    return [list(islice(rows[table.device], table.shape[0])) for table in tables]
 
 
 def _stats(moments: _Moments, histogram: tuple[int, ...], implicit_zeros: int) -> Stats:

@@ -14,7 +14,7 @@ from tracelab.records import Run
 from tracelab.storage.schema import protocol
 from tracelab.storage.schema.common import Row
 from tracelab.storage.schema.view import Tables, TraceDocument
-from tracelab.storage.view.documents import packed_summary
+from tracelab.storage.view.documents import SUMMARY_NODES, packed_summary
 from tracelab.storage.view.index import RunIndex
 from tracelab.storage.view.tables import TableBuilder
 
@@ -35,10 +35,10 @@ class Answers:
         self._get_trace = get_trace
         self.index = RunIndex(run)
 
-    def summary(self) -> str:
-        """The packed document that the explorer starts with."""
+    def summary(self, most_nodes: int = SUMMARY_NODES) -> str:
+        """The packed document that the explorer starts with. It always has the first picture."""
         self.index.forget_gradients()
-        return packed_summary(self.index, self.extend_document)
+        return packed_summary(self.index, self.extend_document, most_nodes)
 
     def extend_document(self, builder: TableBuilder, document: TraceDocument) -> None:
         """A subclass adds to the summary here."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from itertools import islice
 
 from tracelab.facts.describe import shapes_text
 from tracelab.hierarchy.nodes import Node
@@ -15,43 +15,37 @@ _MOST_ROWS = 60
 _FEW_OPS = 40
 
 
-class _Row(NamedTuple):
-    name: str
-    output: str
-    gradient: str
-
-
 def tree_lines(tree: Hierarchy) -> list[str]:
     """A table of the nodes, as deep as it can go and stay short."""
-    rows = list(_rows(tree, tree.root, 1))
+    nodes = list(_outline(tree, tree.root, 1))
     for depth in range(2, 12):
-        deeper = list(_rows(tree, tree.root, depth))
-        if len(deeper) > _MOST_ROWS or len(deeper) == len(rows):
+        deeper = list(islice(_outline(tree, tree.root, depth), _MOST_ROWS + 1))
+        if len(deeper) > _MOST_ROWS or len(deeper) == len(nodes):
             break
-        rows = deeper
-    if not rows:
+        nodes = deeper
+    if not nodes:
         return []
-    rows.insert(0, _Row("", "output", "|grad_output|" if tree.run.gradients.kind else ""))
+    rows = [("", "output", "|grad_output|" if tree.run.gradients.kind else "")]
+    rows += [_columns(tree, node, branch) for branch, node in nodes]
     # An event's line has no other columns, so it may run on past the first.
-    names = max((len(row.name) for row in rows if row.output or row.gradient), default=0)
-    outputs = max(len(row.output) for row in rows)
-    return [f"{row.name:{names}}  {row.output:{outputs}}  {row.gradient}".rstrip() for row in rows]
+    names = max(len(name) for name, output, norm in rows if output or norm)
+    outputs = max(len(output) for _, output, _ in rows)
+    return [f"{name:{names}}  {output:{outputs}}  {norm}".rstrip() for name, output, norm in rows]
 
 
-def _rows(tree: Hierarchy, parent: Node, depth: int, indent: str = "") -> Iterator[_Row]:
+def _outline(
+    tree: Hierarchy, parent: Node, depth: int, indent: str = ""
+) -> Iterator[tuple[str, Node]]:
+    """The nodes below `parent` that get a row, each with the branches drawn to its left."""
     is_top = parent is tree.root
     nodes = _worth_a_row(tree, parent)
     for node in nodes:
         is_last = node is nodes[-1]
-        branch = "" if is_top else "└─ " if is_last else "├─ "
-        row = _row_of(tree, node)
-        yield row._replace(name=indent + branch + row.name)
-        if tree.is_container(node) and not node.stays_closed:
+        yield indent + ("" if is_top else "└─ " if is_last else "├─ "), node
+        left = depth - (node.kind != "repeat")  # A repeat's row is only a heading.
+        if left and tree.is_container(node) and not node.stays_closed:
             below = indent + ("" if is_top else "   " if is_last else "│  ")
-            if node.kind == "repeat":  # Its row is only a heading, so it takes up no depth.
-                yield from _rows(tree, node, depth, below)
-            elif depth > 1:
-                yield from _rows(tree, node, depth - 1, below)
+            yield from _outline(tree, node, left, below)
 
 
 def _worth_a_row(tree: Hierarchy, parent: Node) -> list[Node]:
@@ -65,12 +59,13 @@ def _worth_a_row(tree: Hierarchy, parent: Node) -> list[Node]:
     return [node for node in nodes if node.calls or node.events]
 
 
-def _row_of(tree: Hierarchy, node: Node) -> _Row:
+def _columns(tree: Hierarchy, node: Node, branch: str) -> tuple[str, str, str]:
+    """The node's name, its output, and the norm of that output's gradient."""
     run, label, outputs = tree.run, node.label, tree.flow.outputs(node)
     grad = None
     if node.kind == "repeat":
         noun = "steps" if label == "step" else "times"
-        return _Row(f"{node.times} {noun}, the first:", "", "")
+        return f"{branch}{node.times} {noun}, the first:", "", ""
     if node.kind == "call":
         call = run.calls[node.calls.start]
         label = f"{label} ({call.module.type})" if call.module.path else label
@@ -81,7 +76,7 @@ def _row_of(tree: Hierarchy, node: Node) -> _Row:
             label = f"{label}: {event.summary}"
     elif outputs:
         grad = run.grad_output(run.ops[node.ops[-1]], outputs[0])
-    return _Row(one_line(label, 60), shapes_text(outputs), _norm_text(grad))
+    return branch + one_line(label, 60), shapes_text(outputs), _norm_text(grad)
 
 
 def _norm_text(grad: ValueRecord | None) -> str:

@@ -24,7 +24,7 @@ from tracelab.storage.view.tables import TableBuilder
 # Adds to a document, and to its builder's tables, before the values are filled in.
 Extend = Callable[[TableBuilder, TraceDocument], None]
 SUMMARY_BYTES = 220_000
-_SUMMARY_NODES = 800
+SUMMARY_NODES = 800
 _MOST_FINDINGS = 50
 _REVEALED_FINDINGS = 8
 
@@ -38,9 +38,11 @@ def whole_document(index: RunIndex, with_numbers: bool = True) -> TraceDocument:
 
 
 @without_collector()
-def packed_summary(index: RunIndex, extend: Extend | None = None) -> str:
+def packed_summary(
+    index: RunIndex, extend: Extend | None = None, most_nodes: int = SUMMARY_NODES
+) -> str:
     """As many nodes as fit in `SUMMARY_BYTES`. The first picture is there whatever its size."""
-    most_nodes, shapes = _SUMMARY_NODES, line_shapes(index.run)
+    shapes = line_shapes(index.run)
     while True:
         builder = TableBuilder(index)
         document = _fill(builder, most_nodes)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
+from tracelab.compat.threads import on_one_thread
 from tracelab.config import check_metadata
 from tracelab.facts.attention import weights_shape
 from tracelab.facts.dataflow import is_op
@@ -22,7 +23,6 @@ from tracelab.tensors.seals import reading_once
 from tracelab.tensors.snapshots import prepare_stats
 
 _MOST_LISTED = 64  # Of the inputs or outputs of one op or call.
-_MOST_FRAMES = 40
 
 
 class TableBuilder:
@@ -33,13 +33,14 @@ class TableBuilder:
         self.index = index
         self.run = index.run
         self.tree = index.tree
-        self.sources = sources = SourceTables(index.source_numbers, _MOST_FRAMES)
+        self.sources = sources = SourceTables(index.source_numbers)
         self.tables = rows.Tables(sources.files, sources.sites, sources.stacks)
         self._with_numbers = with_numbers
         self._is_exact = is_exact
         self._values: dict[int, ValueRecord] = {}
 
     @reading_once()
+    @on_one_thread
     def finish(self, scan: Iterable[ValueRecord] = ()) -> rows.Tables:
         """Add the values. A large parameter stays unscanned, unless it is in `scan`."""
         values = self._values.values()

@@ -1,0 +1,104 @@
+"""The first picture: its statistics, the threads that compute them, and the snapshot after it."""
+
+import base64
+import gzip
+import json
+import math
+import threading
+from collections import Counter
+
+import pytest
+import torch
+from kernel import running_kernel
+from torch import nn
+
+import tracelab
+from tracelab.compat import threads
+from tracelab.display.notebook import MIME
+from tracelab.tensors import seals
+from tracelab.tensors.stats import BINS, summarise
+
+
+@pytest.fixture
+def three_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(3)
+    yield
+    torch.set_num_threads(before)
+
+
+def test_only_this_thread_loses_its_helpers_and_only_meanwhile(three_threads):
+    seen = []
+
+    @threads.on_one_thread
+    def work():
+        seen.append(torch.get_num_threads())
+        other = threading.Thread(target=lambda: seen.append(torch.get_num_threads()))
+        other.start()
+        other.join()
+        raise KeyboardInterrupt
+
+    before = torch.__config__.parallel_info()
+    with pytest.raises(KeyboardInterrupt):
+        work()
+    assert seen == [1, 3]
+    assert torch.__config__.parallel_info() == before
+    if torch.backends.mkl.is_available():
+        inside = threads.on_one_thread(torch.__config__.parallel_info)()
+        assert "mkl_get_max_threads() : 1\n" in inside
+
+
+def test_statistics_do_not_depend_on_the_number_of_threads(three_threads):
+    x = torch.randn(700_001)
+    with_three = summarise([x])
+    torch.set_num_threads(1)
+    assert summarise([x]) == with_three
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_statistics_and_histograms_of_a_mixed_batch_are_torchs(seed):
+    torch.manual_seed(seed)
+    tensors = []
+    for count in (2, 7, 7, 2048, 2049, 5000, 5000, 65_535, 300_000):
+        for dtype in (torch.float32, torch.float64, torch.bfloat16, torch.int32):
+            x = (torch.randn(count) * 50).clamp(min=0 if seed % 2 else -100).to(dtype)
+            if x.is_floating_point() and count > 2 and torch.rand(()) < 0.5:
+                spoilers = torch.tensor([math.nan, math.inf, -math.inf], dtype=dtype)
+                x[torch.randperm(count)[:3]] = spoilers
+            tensors.append(x)
+    for x, stats in zip(tensors, summarise(tensors), strict=True):
+        finite = x[x.isfinite()].double()
+        assert (stats.min, stats.max) == (finite.min(), finite.max())
+        assert stats.norm == pytest.approx(finite.norm().item(), rel=1e-5)
+        assert (stats.nan, stats.inf) == (x.isnan().sum(), x.isinf().sum())
+        assert stats.zeros == (x == 0).sum()
+        if len(x) < 65_536 and stats.min < stats.max:
+            bins = ((finite - stats.min) / (stats.max - stats.min) * BINS).long()
+            expected = bins.clamp(max=BINS - 1).bincount(minlength=BINS)
+            assert list(stats._histogram) == expected.tolist()
+
+
+def test_an_output_verifies_each_checksum_at_most_once(monkeypatch):
+    model = nn.Sequential(nn.Linear(200, 200), nn.Tanh(), nn.Linear(200, 200))
+    t = tracelab.trace(model, torch.randn(200, 200))
+    view, read, checksum = t._view(), Counter(), seals.checksum
+    monkeypatch.setattr(seals, "checksum", lambda x: read.update([x.data_ptr()]) or checksum(x))
+    view.content()
+    assert set(read.values()) == {1}
+
+
+def test_a_large_trace_shows_its_first_picture_and_then_saves_the_whole_snapshot(tmp_path):
+    def document(content):
+        return json.loads(gzip.decompress(base64.b64decode(content["data"][MIME]["payload"])))
+
+    with running_kernel(tmp_path) as kernel:
+        messages = kernel.run(
+            "import torch, tracelab\nfrom torch import nn\n"
+            "blocks = [nn.Sequential(nn.Identity(), nn.Softsign()) for _ in range(20)]\n"
+            "display(tracelab.trace(nn.Sequential(*blocks), torch.ones(2**19), backward=False))"
+        )
+    first, last = (document(content) for kind, content in messages if "display_data" in kind)
+    assert (first["complete"], last["complete"]) == (False, True)
+    assert first["open"] == last["open"] and len(first["values"]) < len(last["values"])
+    assert all(last["values"][key] == row for key, row in first["values"].items())
+    assert all("stats" in row for row in last["values"].values())
