@@ -239,7 +239,7 @@ class Trace:
         """
         from tracelab.storage import archive, file
 
-        file.write(target := archive.expand(path), *file.prepare(self._run, tensors))
+        file.save(target := archive.expand(path), self._run, tensors)
         return target
 
     def to_html(self, path: FilePath) -> Path:

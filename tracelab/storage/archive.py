@@ -1,4 +1,4 @@
-"""The zip container: written atomically, and read with suspicion."""
+"""The zip container: written atomically, and checked as it is read."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from tracelab.compat.collector import without_collector
 from tracelab.storage import codec
 from tracelab.storage.members import FileChangedError, Members, rescue
 from tracelab.storage.schema.common import VERSION
+from tracelab.storage.zip_writer import ZipWriter
 
 MANIFEST, VIEW = "trace.json", "view.json"
 MOST_JSON_BYTES = 2**31
@@ -81,18 +82,28 @@ def _replace(partial: Path, path: Path) -> None:
 
 
 @contextmanager
-def writing(path: Path, manifest: object, view: object) -> Iterator[zipfile.ZipFile]:
-    """An archive with the two JSON members in it, for the caller to add tensors to."""
+def writing(path: Path) -> Iterator[ZipWriter]:
+    """An archive that takes the place of `path` once the caller has added its members."""
+    with replacing(path) as file:
+        yield (zipped := ZipWriter(file))
+        zipped.finish()
+        rescue(path, zipped.fingerprints)
+
+
+def add_manifest(zipped: ZipWriter, manifest: object) -> None:
     data = codec.dumps(manifest)
     if len(data) > MOST_JSON_BYTES:
-        raise ValueError(f"Cannot write {path}: its JSON is past the limit of 2 GiB. Trace less.")
-    with replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
-        is_repetitive = len(data) > 2**24 and len(zlib.compress(data, 1)) * _MOST_RATIO < len(data)
-        method = zipfile.ZIP_STORED if is_repetitive else zipfile.ZIP_DEFLATED
-        archive.writestr(MANIFEST, data, method, compresslevel=1)
-        archive.writestr(VIEW, codec.dumps(view), zipfile.ZIP_DEFLATED, compresslevel=1)
-        yield archive
-        rescue(path, archive)
+        raise ValueError("Cannot save this trace: its JSON is past the limit of 2 GiB. Trace less.")
+    deflated = zlib.compress(data, 1, -zlib.MAX_WBITS)
+    zipped.add(MANIFEST, data, deflated if _may_unpack(len(data), len(deflated)) else None)
+
+
+def add_view(zipped: ZipWriter, view: object) -> None:
+    zipped.add(VIEW, data := codec.dumps(view), zlib.compress(data, 1, -zlib.MAX_WBITS))
+
+
+def _may_unpack(size: int, packed_size: int) -> bool:
+    return size <= min(MOST_JSON_BYTES, max(2**24, _MOST_RATIO * packed_size))
 
 
 @contextmanager
@@ -128,7 +139,7 @@ def _manifest(members: Members, path: Path) -> Manifest:
     if MANIFEST not in members.entries:
         raise ValueError(f"{path} is not a trace file: the zip archive has no {MANIFEST}.")
     entry = members.entries[MANIFEST]
-    if entry.file_size > min(MOST_JSON_BYTES, max(2**24, _MOST_RATIO * entry.compress_size)):
+    if not _may_unpack(entry.file_size, entry.compress_size):
         raise ValueError(
             f"{path} is past the limit: its JSON would unpack to {entry.file_size:,} bytes. "
             f"The limit is 2 GiB, and above 16 MiB, {_MOST_RATIO} times the packed size."

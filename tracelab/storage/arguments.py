@@ -40,14 +40,15 @@ class Text:
 
 
 def to_row(run: Run, item: Any) -> Argument:
+    if type(item) is ValueRecord:
+        return TensorArgument(item.index)
+    if item is None or isinstance(item, (bool, str)):
+        return item
+
     def rows(items: Any) -> list[Argument]:
         return [to_row(run, each) for each in items]
 
     match item:
-        case ValueRecord():
-            return TensorArgument(item.index)
-        case None | bool() | str():
-            return item
         case int():
             return int(item)
         case float():
@@ -86,17 +87,12 @@ def from_row(row: Argument, value_at: Callable[[int], ValueRecord]) -> Any:
             return ...
         case NamedArgument(kind="device"):
             return device_named(row.name)
-        case NamedArgument(kind="torch"):
-            return torch_constant(row.name) or Text(f"torch.{row.name}")
+        case NamedArgument(kind="torch"):  # It may be of a newer torch.
+            found = vars(torch).get(row.name)
+            return found if isinstance(found, _TORCH_CONSTANTS) else Text(f"torch.{row.name}")
         case NamedArgument():
             return Text(row.name)
     return row
-
-
-def torch_constant(name: str) -> Any:
-    """The dtype, layout or memory format of this name. None if this torch has none."""
-    found = vars(torch).get(name)
-    return found if isinstance(found, _TORCH_CONSTANTS) else None
 
 
 def device_named(name: str) -> torch.device | Text:

@@ -8,23 +8,29 @@ from pathlib import Path
 from tracelab.checks.trends.verdict import without_graph
 from tracelab.compat.collector import without_collector
 from tracelab.facts.history import METRICS, Curve, History
-from tracelab.records import StepNumbers, ValueRecord, WatchFinding
+from tracelab.records import Run, StepNumbers, WatchFinding
 from tracelab.storage import archive, codec, file, version1
-from tracelab.storage.decode import decode_finding, decode_sites
+from tracelab.storage.decode import Decoder, decode_finding, decode_sites
+from tracelab.storage.encode import Encoder
+from tracelab.storage.fields import copy_fields
 from tracelab.storage.members import Members
 from tracelab.storage.schema.common import (
     VERSION,
     WATCH_FORMAT,
-    CourseRow,
     PointRow,
     Real,
     SeriesRow,
     WatchFindingRow,
+    WatchSummary,
+    from_real,
     to_real,
 )
-from tracelab.storage.schema.file import WatchFile
-from tracelab.storage.schema.view import WatchDocument
+from tracelab.storage.schema.file import TraceFile, WatchFile
+from tracelab.storage.schema.view import TraceDocument, WatchDocument
 from tracelab.storage.sources import SourceNumbers, SourceTables
+from tracelab.storage.view.documents import whole_document
+from tracelab.storage.view.index import RunIndex
+from tracelab.storage.zip_writer import ZipWriter
 
 
 def document_of(history: History, stride: int = 1) -> WatchDocument:
@@ -33,27 +39,28 @@ def document_of(history: History, stride: int = 1) -> WatchDocument:
     places = history.spaced(every) if stride > 1 else range(len(history.steps))
     series = [
         SeriesRow(
-            path, {name: [_real(row[place]) for place in places] for name, row in rows.items()}
+            path, {name: [to_real(row[place]) for place in places] for name, row in rows.items()}
         )
         for path, rows in history.series.items()
     ]
     steps, graph_steps = [history.steps[place] for place in places], sorted(history.graphs)
     document = WatchDocument(WATCH_FORMAT, VERSION, every, steps, series, graph_steps)
-    document.failure_step, document.course = history.failure_step, _course_row(history, places)
+    document.failure_step, document.course = history.failure_step, _summary_of(history, places)
     return document
 
 
-def _course_row(history: History, places: Sequence[int]) -> CourseRow:
+def _summary_of(history: History, places: Sequence[int]) -> WatchSummary:
     sources, findings = SourceTables(SourceNumbers()), []
     for step, record, traced_step in history.findings:
         if history.run_at(traced_step) is None:
             record, traced_step = without_graph(record), None
         findings.append(WatchFindingRow(step, sources.finding(record), traced_step))
-    return CourseRow(
+    return WatchSummary(
         step_count=history.step_count,
-        losses=[_real(history.losses[place]) for place in places],
+        losses=[to_real(history.losses[place]) for place in places],
         curve=[
-            PointRow(p.step, _real(p.loss), _real(p.learning_rate)) for p in history.curve.points
+            PointRow(p.step, to_real(p.loss), to_real(p.learning_rate))
+            for p in history.curve.points
         ],
         curve_every=history.curve.every,
         findings=findings,
@@ -62,16 +69,22 @@ def _course_row(history: History, places: Sequence[int]) -> CourseRow:
     )
 
 
+@without_collector()
 def save(path: Path, history: History) -> None:
     view = document_of(history)
-    manifest = WatchFile(WATCH_FORMAT, VERSION, history.every, history.steps, view.series)
-    manifest.failure_step, manifest.course = history.failure_step, view.course
-    kept: list[ValueRecord] = []
-    for step, run in history.graphs.items():
-        manifest.graphs[step], view.graphs[step], _ = file.prepare(run, False)
-    if history.failure:
-        manifest.failure, view.failure, kept = file.prepare(history.failure, True)
-    file.write(path, manifest, view, kept)
+    manifest = copy_fields({}, WatchFile, view, graphs={})
+    with archive.writing(path) as zipped:
+        for step, run in history.graphs.items():
+            manifest.graphs[step], view.graphs[step] = _store(run, None)
+        if history.failure:
+            manifest.failure, view.failure = _store(history.failure, zipped)
+        archive.add_manifest(zipped, manifest)
+        archive.add_view(zipped, view)
+
+
+def _store(run: Run, zipped: ZipWriter | None) -> tuple[TraceFile, TraceDocument]:
+    values = file.store_values(run, zipped)
+    return Encoder(run, values).manifest(), whole_document(RunIndex(run), values, bool(zipped))
 
 
 @without_collector()
@@ -82,29 +95,31 @@ def decode(manifest: archive.Manifest, members: Members) -> History:
     history = History(watch.every, watch.steps, failure_step=watch.failure_step)
 
     def for_each_step(reals: Sequence[Real | None]) -> list[float | None]:
-        return [_number(real) for real, _ in zip(reals, watch.steps, strict=True)]
+        return [from_real(real) for real, _ in zip(reals, watch.steps, strict=True)]
 
     for row in watch.series:
         history.series[row.path] = {name: for_each_step(row.metrics[name]) for name in METRICS}
-    history.graphs = {step: file.run_of(graph, members) for step, graph in watch.graphs.items()}
-    history.failure = file.run_of(watch.failure, members) if watch.failure else None
+    history.graphs = {step: Decoder(graph, members).run() for step, graph in watch.graphs.items()}
+    history.failure = Decoder(watch.failure, members).run() if watch.failure else None
     if course := watch.course:
         history.losses = for_each_step(course.losses)
-        _add_course(history, course)
+        _add_summary(history, course)
     else:
         _add_what_the_graphs_show(history)
     return history
 
 
-def _add_course(history: History, course: CourseRow) -> None:
-    points = [StepNumbers(p.step, _number(p.loss), _number(p.learning_rate)) for p in course.curve]
+def _add_summary(history: History, course: WatchSummary) -> None:
+    points = [
+        StepNumbers(p.step, from_real(p.loss), from_real(p.learning_rate)) for p in course.curve
+    ]
     history.curve, history.step_count = Curve(course.curve_every, points), course.step_count
     files, sites = ([rows[at] for at in range(len(rows))] for rows in (course.files, course.sites))
     ranges = decode_sites(files, sites)  # type: ignore[arg-type]
     for row in course.findings:
         run = history.run_at(row.traced_step)
         counts = (len(run.ops), len(run.calls), len(run.events)) if run else (0, 0, 0)
-        record = decode_finding(row.finding, ranges, *counts)
+        record = decode_finding(ranges, *counts, row.finding)
         history.findings.append(WatchFinding(row.step, record, row.traced_step))
 
 
@@ -116,11 +131,3 @@ def _add_what_the_graphs_show(history: History) -> None:
         history.findings = [
             WatchFinding(step, each, step) for each in history.failure.findings or ()
         ]
-
-
-def _real(number: float | None) -> Real | None:
-    return None if number is None else to_real(number)
-
-
-def _number(real: Real | None) -> float | None:
-    return None if real is None else float(real)

@@ -9,23 +9,20 @@ import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any, NamedTuple, cast
+from typing import IO, Any, cast
+
+Fingerprints = dict[str, tuple[int, int]]  # The checksum and the size of each member.
 
 
 class FileChangedError(ValueError):
     """The file no longer has a member that it had when it was loaded."""
 
 
-class _Fingerprint(NamedTuple):
-    checksum: int
-    size: int
+def _fingerprints(archive: zipfile.ZipFile) -> Fingerprints:
+    return {each.filename: (each.CRC, each.file_size) for each in archive.infolist()}
 
 
-def _fingerprints(archive: zipfile.ZipFile) -> dict[str, _Fingerprint]:
-    return {each.filename: _Fingerprint(each.CRC, each.file_size) for each in archive.infolist()}
-
-
-class _Borrowed:
+class _FileProxy:
     """Passes for a file that stays open, so that a ZipFile can keep its directory between reads."""
 
     file: IO[bytes]
@@ -45,7 +42,7 @@ class Members:
     def __init__(self, path: Path) -> None:
         self.path = path.resolve()  # The working directory may change.
         self._lock = threading.Lock()  # The explorer's requests can come on another thread.
-        self._borrowed = _Borrowed()
+        self._proxy = _FileProxy()
         self._stamp: tuple[int, ...] | None = None
         self._rescued: dict[str, bytes] = {}
         self._needed: set[str] = set()
@@ -65,7 +62,7 @@ class Members:
             with self._opened() as archive:
                 if self._present.get(name) == self._original[name]:
                     with archive.open(name) as member:
-                        return member.read(self._original[name].size + 1)
+                        return member.read(self.entries[name].file_size + 1)
             change = "replaced"
         except FileNotFoundError:
             change = "moved or deleted"
@@ -81,16 +78,16 @@ class Members:
     @contextmanager
     def _opened(self) -> Iterator[zipfile.ZipFile]:
         with self._lock, self.path.open("rb") as file:
-            self._borrowed.file = file
+            self._proxy.file = file
             status = os.fstat(file.fileno())
             stamp = (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
             if stamp != self._stamp:
                 self._stamp, self._present = None, {}
-                self._archive = zipfile.ZipFile(cast(IO[bytes], self._borrowed))
+                self._archive = zipfile.ZipFile(cast(IO[bytes], self._proxy))
                 self._stamp, self._present = stamp, _fingerprints(self._archive)
             yield self._archive
 
-    def _keep_what_is_not_in(self, successor: dict[str, _Fingerprint]) -> None:
+    def _keep_what_is_not_in(self, successor: Fingerprints) -> None:
         for name in self._needed:
             if successor.get(name) != self._original[name]:
                 with suppress(Exception):  # A damaged member must not stop the save.
@@ -101,8 +98,8 @@ class Members:
 _loaded: weakref.WeakSet[Members] = weakref.WeakSet()
 
 
-def rescue(path: Path, successor: zipfile.ZipFile) -> None:
+def rescue(path: Path, successor: Fingerprints) -> None:
     """Before `successor` replaces a file, read into memory what its loaded traces would lose."""
     for members in list(_loaded):
         if members.path == path.resolve():
-            members._keep_what_is_not_in(_fingerprints(successor))
+            members._keep_what_is_not_in(successor)

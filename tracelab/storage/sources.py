@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from tracelab.records import Document, FindingRecord, SourceRange, Stack, source_of
+from tracelab.storage.fields import copy_fields
 from tracelab.storage.schema.common import FileRow, FindingRow, PlaceRow, SiteRow, StackRow
 
 _CONTEXT_LINES = 5
@@ -63,9 +64,7 @@ class SourceTables:
         index = numbers.setdefault(document, len(numbers))
         if index not in self.files:
             lines = dict(document.lines) if document.is_cell else {}
-            self.files[index] = FileRow(
-                document.name, lines, document.is_cell, document.cell_id, document.execution_count
-            )
+            self.files[index] = copy_fields({}, FileRow, document, lines=lines)
         around = range(source.line - _CONTEXT_LINES, source.end_line + _CONTEXT_LINES + 1)
         self.files[index].lines.update(
             (number, document.lines[number]) for number in around if number in document.lines
@@ -73,17 +72,5 @@ class SourceTables:
         return index
 
     def finding(self, finding: FindingRecord) -> FindingRow:
-        return FindingRow(
-            kind=finding.kind,
-            severity=finding.severity,
-            headline=finding.headline,
-            evidence=finding.evidence,
-            fix=finding.fix,
-            site=self.site(finding.source),
-            places=[PlaceRow(self.known_site(each.source), each.label) for each in finding.places],
-            op=finding.op,
-            call=finding.call,
-            event=finding.event,
-            module=finding.module,
-            related_ops=list(finding.related_ops),
-        )
+        places = [PlaceRow(self.known_site(source), label) for source, label in finding.places]
+        return copy_fields({}, FindingRow, finding, site=self.site(finding.source), places=places)

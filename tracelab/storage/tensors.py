@@ -10,6 +10,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from tracelab.compat.torch_internals import is_wrapper
 from tracelab.records import Stats, ValueRecord
 from tracelab.storage.archive import blaming
 from tracelab.storage.members import Members
@@ -32,14 +33,15 @@ def member_name(value: ValueRecord) -> str:
 
 
 def is_storable(tensor: Tensor) -> bool:
+    if is_plain(tensor):
+        return not tensor.is_quantized
     layout = str(tensor.layout).removeprefix("torch.")
-    holds_elements = type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
     if tensor.is_nested:  # It is stored by rows, which do not say that it was transposed.
         is_transposed = layout == "jagged" and type(tensor.shape[1]) is int
         return not is_transposed and tensor.size(0) > 0
     if layout in ("sparse_csr", "sparse_csc") and tensor.dim() > 2:
         return False
-    return holds_elements and layout in ("strided", *_LAYOUTS) and not tensor.is_quantized
+    return not is_wrapper(tensor) and layout in ("strided", *_LAYOUTS) and not tensor.is_quantized
 
 
 def to_bytes(tensor: Tensor) -> bytes:

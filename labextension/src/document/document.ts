@@ -6,7 +6,7 @@ export type Doc = schema.TraceDocument & {
   attribution?: { of: string; scores: Record<string, number> };
 };
 export type WatchDoc = schema.WatchDocument;
-export type Course = schema.CourseRow;
+export type Course = schema.WatchSummary;
 export type Node = schema.NodeView;
 export type Value = schema.ValueView;
 export type Op = schema.OpView;

@@ -175,12 +175,12 @@ export const ValueView = v.object({
   name: v.optional(v.nullable(v.string()), null),
   requires_grad: v.optional(v.boolean(), false),
   producer: v.optional(v.nullable(count), null),
-  grad: v.optional(v.nullable(whole), null),
-  same_as: v.optional(v.nullable(whole), null),
+  same_as: v.optional(v.nullable(count), null),
   absence: v.optional(v.nullable(v.string()), null),
-  deferred: v.optional(v.boolean(), false),
   stats: v.optional(v.nullable(StatsRow), null),
   histogram: v.optional(v.array(count), []),
+  grad: v.optional(v.nullable(whole), null),
+  deferred: v.optional(v.boolean(), false),
   data: v.optional(v.nullable(v.array(real)), null),
 });
 export type ValueView = v.InferOutput<typeof ValueView>;
@@ -193,11 +193,11 @@ export const IterationStarts = v.object({
 });
 export type IterationStarts = v.InferOutput<typeof IterationStarts>;
 
-export const Cost = v.pipe(
+export const CostView = v.pipe(
   v.tuple([real, real, real, real]),
   v.transform((row) => ({ seconds: row[0], bytes: row[1], flops: row[2], parameters: row[3] })),
 );
-export type Cost = v.InferOutput<typeof Cost>;
+export type CostView = v.InferOutput<typeof CostView>;
 
 /** A node of the hierarchy. Iteration n of a repeat has the id `<the repeat's id>/<n>`. */
 export const NodeView = v.object({
@@ -216,7 +216,7 @@ export const NodeView = v.object({
   starts: v.optional(v.nullable(IterationStarts), null),
   minor: v.optional(v.boolean(), false),
   idle: v.optional(v.boolean(), false),
-  cost: v.optional(v.nullable(Cost), null),
+  cost: v.optional(v.nullable(CostView), null),
   error: v.optional(v.nullable(real), null),
 });
 export type NodeView = v.InferOutput<typeof NodeView>;
@@ -356,8 +356,8 @@ export const WatchFindingRow = v.object({
 });
 export type WatchFindingRow = v.InferOutput<typeof WatchFindingRow>;
 
-/** The course of a watched run, and its findings with the source that they mark. */
-export const CourseRow = v.object({
+/** The loss curve of a watched run, and its findings with the source that they mark. */
+export const WatchSummary = v.object({
   step_count: v.optional(count, 0),
   losses: v.optional(v.array(v.nullable(real)), []),
   curve: v.optional(v.array(PointRow), []),
@@ -366,7 +366,7 @@ export const CourseRow = v.object({
   files: v.optional(v.record(v.string(), FileRow), {}),
   sites: v.optional(v.record(v.string(), SiteRow), {}),
 });
-export type CourseRow = v.InferOutput<typeof CourseRow>;
+export type WatchSummary = v.InferOutput<typeof WatchSummary>;
 
 export const WatchDocument = v.object({
   format: v.literal("tracelab-watch"),
@@ -378,7 +378,7 @@ export const WatchDocument = v.object({
   failure_step: v.optional(v.nullable(count), null),
   graphs: v.optional(v.record(v.string(), v.unknown()), {}),
   failure: v.optional(v.unknown(), null),
-  course: v.optional(v.nullable(CourseRow), null),
+  course: v.optional(v.nullable(WatchSummary), null),
   failure_payload: v.optional(v.nullable(v.string()), null),
 });
 export type WatchDocument = v.InferOutput<typeof WatchDocument>;

@@ -8,7 +8,7 @@ from tracelab.differ.outcome import Comparison, Outcome, Places
 from tracelab.display.answers.trace import Answers
 from tracelab.display.text import diff as diff_text
 from tracelab.records import OpRecord, Run, source_of
-from tracelab.storage.schema.common import Real, to_real
+from tracelab.storage.schema.common import to_real
 from tracelab.storage.schema.view import (
     DepthPoint,
     DiffEntry,
@@ -61,7 +61,7 @@ class DiffAnswers(Answers):
         for node in builder.tables.nodes.values():
             inside = (self.pairs.get(op) for op in range(node.ops.start, node.ops.end))
             errors = [c.gap.error for c in inside if c and c.gap.error is not None]
-            node.error = _real(max(errors, default=None))
+            node.error = to_real(max(errors, default=None))
         for index, row in builder.tables.ops.items():
             gradient, extra = self.gradients.get(index), self.extras.get(index)
             pair = self.pairs.get(index) or gradient
@@ -74,8 +74,8 @@ class DiffAnswers(Answers):
                     reason=pair.reason or (gradient.reason if gradient else None),
                     message=pair.message if pair.reason or not gradient else gradient.message,
                     basis=pair.gap.basis,
-                    error=_real(pair.gap.error),
-                    grad_error=_real(gradient.gap.error) if gradient else None,
+                    error=to_real(pair.gap.error),
+                    grad_error=to_real(gradient.gap.error) if gradient else None,
                     extra=extra and _side(builder, self.other, extra),
                 )
 
@@ -118,7 +118,3 @@ def _side(builder: TableBuilder, run: Run, op: OpRecord | None) -> DiffSide:
     if op is None:
         return DiffSide("no op here", None)
     return DiffSide(diff_text.op_title(run, op), builder.sources.site(source_of(op.stack)))
-
-
-def _real(number: float | None) -> Real | None:
-    return None if number is None else to_real(number)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Annotated, Literal, TypeAlias
+from typing import Annotated, Any, Literal, TypeAlias
 
 from msgspec import Meta, Struct
 
@@ -17,10 +17,15 @@ Real: TypeAlias = float | Literal["nan", "inf", "-inf"]  # JSON has no number fo
 Metadata: TypeAlias = dict[str, object]
 
 
-def to_real(number: float) -> Real:
-    if math.isfinite(number):
+def to_real(number: float | None) -> Any:
+    """A `Real`, or None for None."""
+    if number is None or math.isfinite(number):
         return number
     return "nan" if math.isnan(number) else "inf" if number > 0 else "-inf"
+
+
+def from_real(real: Real | None) -> Any:
+    return None if real is None else float(real)
 
 
 class Row(Struct, omit_defaults=True, gc=False):
@@ -77,6 +82,22 @@ class StatsRow(Compact):
     zeros: Count
 
 
+class ValueFields(Row):
+    """What a trace file and a view both say of a value."""
+
+    shape: tuple[Count | None, ...]
+    dtype: str
+    device: str = "cpu"
+    role: str = "result"
+    name: str | None = None
+    requires_grad: bool = False
+    producer: Count | None = None
+    same_as: Count | None = None
+    absence: str | None = None  # Why there is no tensor to look at.
+    stats: StatsRow | None = None
+    histogram: tuple[Count, ...] = ()
+
+
 class PlaceRow(Row):
     site: Count
     label: str = ""
@@ -118,8 +139,8 @@ class WatchFindingRow(Row):
     traced_step: Count | None = None  # The step whose trace has the finding's ops and calls.
 
 
-class CourseRow(Row):
-    """The course of a watched run, and its findings with the source that they mark."""
+class WatchSummary(Row):
+    """The loss curve of a watched run, and its findings with the source that they mark."""
 
     step_count: Count = 0
     losses: list[Real | None] = []  # One for each sampled step.

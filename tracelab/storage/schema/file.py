@@ -10,7 +10,6 @@ from tracelab.records import GradientState, PassKind, Role, Side
 from tracelab.storage.schema.common import (
     Compact,
     Count,
-    CourseRow,
     FileRow,
     FindingRow,
     Metadata,
@@ -20,8 +19,9 @@ from tracelab.storage.schema.common import (
     SiteRow,
     Span,
     StackRow,
-    StatsRow,
+    ValueFields,
     ValueId,
+    WatchSummary,
 )
 
 
@@ -59,20 +59,10 @@ Argument: TypeAlias = (
 )
 
 
-class ValueRow(Row):
-    shape: list[Count | None]
-    dtype: str
-    device: str = "cpu"
+class ValueRow(ValueFields):
     role: Role = "result"
-    name: str | None = None
-    requires_grad: bool = False
-    producer: Count | None = None
     storage: int = -1
-    same_as: Count | None = None
     earlier: Count | None = None
-    stats: StatsRow | None = None
-    histogram: tuple[Count, ...] = ()
-    absence: str | None = None  # Why the file has no tensor for it.
     shard: str | None = None  # The part of a DTensor that its statistics cover.
 
 
@@ -259,4 +249,4 @@ class WatchFile(Row):
     graphs: dict[int, TraceFile] = {}  # By step.
     failure_step: int | None = None
     failure: TraceFile | None = None
-    course: CourseRow | None = None
+    course: WatchSummary | None = None

@@ -39,19 +39,19 @@ _ATOMS = {
 
 
 def generate() -> str:
-    writer = _Writer()
+    schemas = _Definitions()
     for root in (*_ROOTS, *protocol.REPLIES.values()):
-        writer.schema_of(inspect.type_info(root))
+        schemas.schema_of(inspect.type_info(root))
     requests = " | ".join(request.__name__ for request in get_args(protocol.Request))
     replies = "".join(
         f"  {json.dumps(request.__struct_config__.tag)}: {reply.__name__},\n"
         for request, reply in protocol.REPLIES.items()
     )
     ending = f"export type Request = {requests};\n\nexport const REPLIES = {{\n{replies}}};\n"
-    return "\n".join([_PREAMBLE, *writer.definitions.values(), ending])
+    return "\n".join([_PREAMBLE, *schemas.definitions.values(), ending])
 
 
-class _Writer:
+class _Definitions:
     """Collects a definition for each Struct that it meets, after those that it refers to."""
 
     def __init__(self) -> None:

@@ -15,7 +15,6 @@ from tracelab.records import PassKind
 from tracelab.storage.schema.common import (
     Compact,
     Count,
-    CourseRow,
     FileRow,
     FindingRow,
     Metadata,
@@ -25,25 +24,15 @@ from tracelab.storage.schema.common import (
     SiteRow,
     Span,
     StackRow,
-    StatsRow,
+    ValueFields,
     ValueId,
+    WatchSummary,
 )
 
 
-class ValueView(Row):
-    shape: list[Count | None]
-    dtype: str
-    device: str = "cpu"
-    role: str = "result"
-    name: str | None = None
-    requires_grad: bool = False
-    producer: Count | None = None
+class ValueView(ValueFields):
     grad: ValueId | None = None  # In its producer's pass, or else in the newest that reached it.
-    same_as: ValueId | None = None
-    absence: str | None = None  # Why there is no tensor to look at.
     deferred: bool = False  # A large parameter, whose statistics come on request.
-    stats: StatsRow | None = None
-    histogram: tuple[Count, ...] = ()
     data: list[Real] | None = None  # The elements of a tiny tensor.
 
 
@@ -165,7 +154,7 @@ class EventView(Row):
     more_updated: Count = 0  # How many are not listed.
 
 
-class Cost(Compact):
+class CostView(Compact):
     seconds: Real
     bytes: Real
     flops: Real
@@ -198,7 +187,7 @@ class NodeView(Row):
     starts: IterationStarts | None = None  # None if all iterations have the same length.
     minor: bool = False  # It only rearranges numbers.
     idle: bool = False  # It feeds nothing.
-    cost: Cost | None = None
+    cost: CostView | None = None
     error: Real | None = None  # In a diff: the largest relative error inside it.
 
 
@@ -304,7 +293,7 @@ class WatchDocument(Row):
     # A file has these TraceDocuments. The explorer checks each when the user opens it.
     graphs: dict[int, object] = {}
     failure: object = None
-    course: CourseRow | None = None
+    course: WatchSummary | None = None
     # An output has the failing step packed, so that a saved notebook can still show it.
     failure_payload: str | None = None
 

@@ -14,7 +14,8 @@ from tracelab.config import check_metadata
 from tracelab.hierarchy.nodes import Node
 from tracelab.hierarchy.picture import first_open
 from tracelab.storage import codec
-from tracelab.storage.schema.common import TRACE_FORMAT, VERSION
+from tracelab.storage.encode import ValueRows
+from tracelab.storage.schema.common import TRACE_FORMAT, VERSION, to_real
 from tracelab.storage.schema.view import LineShape, TraceDocument
 from tracelab.storage.view import overview
 from tracelab.storage.view.index import RunIndex
@@ -30,10 +31,13 @@ _REVEALED_FINDINGS = 8
 
 
 @without_collector()
-def whole_document(index: RunIndex, with_numbers: bool = True) -> TraceDocument:
-    builder = TableBuilder(index, with_numbers, is_exact=True)
+def whole_document(
+    index: RunIndex, values: ValueRows | None = None, with_numbers: bool = True
+) -> TraceDocument:
+    """Its statistics are not rounded. `values` has their rows, if a file has made them already."""
+    builder = TableBuilder(index, with_numbers)
     document = _fill(builder, math.inf)
-    document.values = builder.finish().values
+    document.values = builder.finish(known=values, real=to_real).values
     return document
 
 

@@ -27,7 +27,7 @@ def event_view(run: Run, event: EventRecord, stack: int | None, values: list[int
         # Those that did not move come first, since they are the ones to look into.
         for each in sorted(update.parameters, key=lambda each: each.moved)[:_MOST_UPDATED]:
             name = variable_of(run, each.value) if each.value else "a tensor that no op used"
-            change = None if each.relative_change is None else rounded(each.relative_change)
+            change = rounded(each.relative_change)
             view.updated.append(UpdatedView(name or "tensor", each.gradient, each.moved, change))
         view.more_updated = len(update.parameters) - len(view.updated)
     return view

@@ -3,23 +3,26 @@
 from __future__ import annotations
 
 import math
+from operator import attrgetter
 from typing import Any
 
-from tracelab.facts.describe import dtype_text, variable_of
+from tracelab.facts.describe import variable_of
 from tracelab.facts.worked_rules import agrees_with_autograd, work_out
 from tracelab.ops.derivatives import rule_for
 from tracelab.records import OpRecord, Run, ValueRecord
-from tracelab.storage.schema.common import Real, to_real
+from tracelab.storage.schema.common import Real, ValueFields, to_real
+from tracelab.storage.schema.file import ValueRow
 from tracelab.storage.schema.view import NumberArray, RuleView, ValueView
-from tracelab.storage.values import absence_of, stats_row
+from tracelab.tensors.layouts import is_plain
 from tracelab.tensors.raw import RAW_DTYPES
 
 _TINY_GRAPH, _TINY_TENSOR, _WORKED_TENSOR = 60, 16, 64
+_shared_fields = attrgetter(*ValueFields.__struct_fields__)
 
 
-def rounded(number: float) -> Real:
+def rounded(number: float | None) -> Any:
     """Seven digits are more than the explorer prints, and pack better than seventeen."""
-    if isinstance(number, int) or not number:
+    if not number or isinstance(number, int):
         return number
     return float(f"{number:.7g}") if math.isfinite(number) else to_real(number)
 
@@ -33,29 +36,13 @@ def own_gradient(run: Run, value: ValueRecord) -> ValueRecord | None:
     return run.grad(value, run.gradients.pass_of_op(value.producer))
 
 
-def value_view(run: Run, value: ValueRecord, with_numbers: bool, is_exact: bool) -> ValueView:
-    grad = own_gradient(run, value)
-    view = ValueView(
-        shape=list(value.shape),
-        dtype=dtype_text(value.dtype),
-        device=str(value.device),
-        role=value.role,
-        name=variable_of(run, value),
-        requires_grad=value.requires_grad,
-        producer=value.producer,
-        grad=grad and grad.index,
-        same_as=value.same_as and value.same_as.index,
-    )
+def value_view(run: Run, value: ValueRecord, row: ValueRow, with_numbers: bool) -> ValueView:
+    view, grad = ValueView(*_shared_fields(row)), own_gradient(run, value)
+    view.grad = grad and grad.index
+    view.deferred = not row.stats and value.contents is not None and value.contents.is_deferred()
     if value.shard:
         view.device += f", {value.shard}"
-    if value.contents and value.contents.is_deferred():
-        view.deferred = True  # Even to say whether it has changed would take a scan.
-        return view
-    view.absence = absence_of(value)
-    if stats := value.stats:
-        view.stats = stats_row(stats, to_real if is_exact else rounded)
-        view.histogram = stats._histogram
-    if not with_numbers:
+    if view.deferred or not with_numbers:
         return view
     if value.role == "number" and value.producer is not None:
         if isinstance(number := run.ops[value.producer].result, int | float):
@@ -93,10 +80,8 @@ def _array(number: Any) -> NumberArray:
 
 
 def _elements(tensor: Any) -> list[Real] | None:
-    if tensor is None or str(tensor.layout) != "torch.strided" or tensor.is_nested:
+    if tensor is None or not is_plain(tensor) or tensor.dtype in RAW_DTYPES:
         return None
-    if tensor.is_complex() or tensor.is_quantized or type(tensor).__name__ != "Tensor":
-        return None
-    if tensor.dtype in RAW_DTYPES:
+    if tensor.is_complex() or tensor.is_quantized:
         return None
     return [rounded(float(number)) for number in tensor.flatten().tolist()]

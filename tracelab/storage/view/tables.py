@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from operator import attrgetter
+from typing import Any
 
 from tracelab.compat.threads import on_one_thread
 from tracelab.config import check_metadata
@@ -13,8 +16,9 @@ from tracelab.facts.modules import parameters_of
 from tracelab.hierarchy.nodes import Node, RecordKind
 from tracelab.ops import Tag, has_tag
 from tracelab.records import CallRecord, EventRecord, ModuleRecord, OpRecord, ValueRecord
+from tracelab.storage.encode import ValueRows, value_row
 from tracelab.storage.schema import view as rows
-from tracelab.storage.schema.common import Span
+from tracelab.storage.schema.common import Real, Span
 from tracelab.storage.sources import SourceTables
 from tracelab.storage.view.events import event_view
 from tracelab.storage.view.index import RunIndex
@@ -28,27 +32,34 @@ _MOST_LISTED = 64  # Of the inputs or outputs of one op or call.
 class TableBuilder:
     """Builds one document or one piece: add nodes with `open` and `reveal`, then `finish`."""
 
-    def __init__(self, index: RunIndex, with_numbers: bool = True, is_exact: bool = False) -> None:
-        """`with_numbers` allows the elements of tiny tensors. `is_exact` rounds no statistic."""
+    def __init__(self, index: RunIndex, with_numbers: bool = True) -> None:
+        """`with_numbers` allows the elements of tiny tensors."""
         self.index = index
         self.run = index.run
         self.tree = index.tree
         self.sources = sources = SourceTables(index.source_numbers)
         self.tables = rows.Tables(sources.files, sources.sites, sources.stacks)
         self._with_numbers = with_numbers
-        self._is_exact = is_exact
-        self._values: dict[int, ValueRecord] = {}
+        self._values: set[ValueRecord] = set()
 
     @reading_once()
     @on_one_thread
-    def finish(self, scan: Iterable[ValueRecord] = ()) -> rows.Tables:
-        """Add the values. A large parameter stays unscanned, unless it is in `scan`."""
-        values = self._values.values()
-        cheap = [v for v in values if not (v.contents and v.contents.is_deferred())]
-        prepare_stats([*cheap, *scan])
+    def finish(
+        self,
+        scan: Iterable[ValueRecord] = (),
+        known: ValueRows | None = None,
+        real: Callable[[Any], Real] = rounded,
+    ) -> rows.Tables:
+        """Add the values and their gradients. A large parameter is read only if it is in `scan`."""
+        run = self.run
+        grads = filter(None, map(partial(own_gradient, run), self._values))
+        values = sorted(self._values.union(grads), key=attrgetter("index"))
+        if known is None:
+            cheap = [v for v in values if not (v.contents and v.contents.is_deferred())]
+            prepare_stats([*cheap, *scan])
+            known = {value.index: value_row(run, value, real) for value in values}
         self.tables.values = {
-            value.index: value_view(self.run, value, self._with_numbers, self._is_exact)
-            for value in values
+            v.index: value_view(run, v, known[v.index], self._with_numbers) for v in values
         }
         return self.tables
 
@@ -69,18 +80,14 @@ class TableBuilder:
         for node in self.tree.path_to(kind, index)[:-1]:
             self.open(node)
 
-    def values(self, values: Sequence[ValueRecord]) -> list[int]:
-        return [self._value(value) for value in values[:_MOST_LISTED]]
-
-    def _gradients(self, values: Sequence[ValueRecord | None]) -> list[int | None]:
-        return [value and self._value(value) for value in values[:_MOST_LISTED]]
-
-    def _value(self, value: ValueRecord) -> int:
-        if value.index not in self._values:
-            self._values[value.index] = value
-            if grad := own_gradient(self.run, value):
-                self._values[grad.index] = grad
-        return value.index
+    def values(self, values: Sequence[ValueRecord | None]) -> list[Any]:
+        """The indices of the first of these, which `finish` will add. None stays None."""
+        indices = []
+        for value in values[:_MOST_LISTED]:
+            indices.append(value and value.index)
+            if value:
+                self._values.add(value)
+        return indices
 
     def _node(self, node: Node) -> rows.NodeView:
         if known := self.tables.nodes.get(node.id):
@@ -97,7 +104,9 @@ class TableBuilder:
             reads=self.values(tree.flow.reads(node)),
             outputs=self.values(tree.flow.outputs(node)[:4]),
             idle=tree.flow.is_idle(node),
-            cost=rows.Cost(rounded(cost.seconds), cost.bytes, cost.flops, self._parameters(node)),
+            cost=rows.CostView(
+                rounded(cost.seconds), cost.bytes, cost.flops, self._parameters(node)
+            ),
         )
         if node.kind == "op":
             self._op(op := run.ops[node.ops.start])
@@ -158,17 +167,17 @@ class TableBuilder:
 
     def _add_backward(self, op: OpRecord, row: rows.OpView) -> None:
         run, order = self.run, self.index.backward
-        row.grad_outputs = self._gradients([run.grad_output(op, value) for value in op.outputs])
+        row.grad_outputs = self.values([run.grad_output(op, value) for value in op.outputs])
         if own := run.gradients.pass_of_op(op.index):
-            row.grad_inputs = self._gradients([run.grad_input(op, value) for value in op.inputs])
-            row.whole_grads = self._gradients([run.grad(value, own) for value in op.inputs])
+            row.grad_inputs = self.values([run.grad_input(op, value) for value in op.inputs])
+            row.whole_grads = self.values([run.grad(value, own) for value in op.inputs])
         if nodes := order.nodes.get(op.index):
             row.turn = turn = order.turns[op.index]
             self.tables.turns[turn] = op.index
             row.rule = rule_view(run, op, self._with_numbers)
             row.autograd = [
                 rows.AutogradNodeView(
-                    node.name, self._gradients(node.incoming), self._gradients(node.outgoing)
+                    node.name, self.values(node.incoming), self.values(node.outgoing)
                 )
                 for node in nodes[:_MOST_LISTED]
             ]
@@ -178,10 +187,8 @@ class TableBuilder:
         own = run.gradients.pass_of_call(call.index)
         parameters = []
         for name, value in list(parameters_of(run, call).items())[:_MOST_LISTED]:
-            grad = own and run.grad(value, own)
-            parameters.append(
-                rows.ParameterView(name, self._value(value), grad and self._value(grad))
-            )
+            indices = self.values([value, own and run.grad(value, own)])
+            parameters.append(rows.ParameterView(name, *indices))
         self.tables.calls[call.index] = rows.CallView(
             module=self._module(call.module),
             ops=Span(call.start, call.end),
@@ -191,10 +198,10 @@ class TableBuilder:
             inputs=self.values(call.inputs),
             input_names=call.input_names[:_MOST_LISTED],
             outputs=self.values(call.outputs),
-            grad_inputs=self._gradients(
+            grad_inputs=self.values(
                 [run.boundary_grad(call, "in", place) for place in range(len(call.inputs))]
             ),
-            grad_outputs=self._gradients(
+            grad_outputs=self.values(
                 [run.boundary_grad(call, "out", place) for place in range(len(call.outputs))]
             ),
             parent=call.parent,
