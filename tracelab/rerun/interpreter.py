@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
+from types import UnionType
 from typing import Any, Generic, TypeVar
 
 from tracelab.capture.conditions import GRAD, Modes, entered
@@ -31,7 +32,7 @@ class Interpreter(ABC, Generic[OpT, ValueT]):
     The ops are a Run's, for which there is `RunInterpreter`, or those on a watch's tape.
     """
 
-    value_type: type[ValueT]
+    value_type: type | UnionType
 
     def run_ops(self, ops: Iterable[OpT]) -> None:
         for op in ops:

@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
-from types import CodeType, FrameType
+from types import CodeType
 from typing import Any, NamedTuple
 from weakref import ref
 
@@ -21,7 +21,8 @@ from torch import Tensor, nn
 from tracelab.capture.observers import Kwargs
 from tracelab.capture.stacks import HIDDEN
 from tracelab.capture.state.parts import Part
-from tracelab.compat.torch_internals import storage_address
+from tracelab.compat.torch_internals import MODULE_CALL_CODE, storage_address
+from tracelab.records import leaves
 from tracelab.tensors.layouts import version_or_none
 from tracelab.tensors.references import MARK
 from tracelab.watcher.counter import Call
@@ -30,10 +31,17 @@ Position = tuple[CodeType, dict[str, Any], int]  # The user's code, its globals,
 Writes = Mapping[int | None, Sequence["Entry"]]  # By the address of a storage, oldest first.
 
 
-def position_of(frame: FrameType) -> Position:
-    while frame.f_code.co_filename.startswith(HIDDEN) and frame.f_back:
-        frame = frame.f_back
-    return frame.f_code, frame.f_globals, frame.f_lasti
+def position_of(frame: Any, is_in_model: bool = False) -> Position | None:
+    """That of the innermost frame of the user's.
+
+    In a model, code in one of torch's own layers has None, since the layer's call has its position.
+    """
+    code = frame.f_code
+    while code.co_filename.startswith(HIDDEN) and (outer := frame.f_back):
+        frame, code = outer, outer.f_code
+        if code is MODULE_CALL_CODE and is_in_model:
+            return None
+    return code, frame.f_globals, frame.f_lasti
 
 
 class Place:
@@ -48,7 +56,7 @@ class Place:
         self.entry = entry
         self.number = number  # Among the entry's results. None stands for all of them.
         self.serial = serial  # Writes after this entry are not in the result.
-        # Otherwise an op must ask `Places.of`, since a custom Function may have made the tensor.
+        # A custom Function may return what an op made without gradients. `Places.of` finds out.
         self.is_simple = entry is None or entry.grad_enabled
         try:
             self.address: int | None = storage_address(tensor)
@@ -71,7 +79,7 @@ class Outside(Place):
 
 
 class Cut(Place):
-    """A custom Function has returned it. So only the user's code can take a gradient through it."""
+    """The result of a custom Function. Only the user's code can take a gradient through it."""
 
     __slots__ = ()
 
@@ -98,10 +106,10 @@ class ModuleCall:
     parent: ModuleCall | None
     args: list[Any]
     kwargs: Kwargs
-    position: Position
+    position: Position | None
     serial: int  # Of the last entry before it.
     # The serial and the number of each result. A Place would lead back here, and form a cycle.
-    results: Sequence[tuple[int, int | None]] = ()
+    results: tuple[tuple[int, int | None], ...] = ()
 
 
 @dataclass(eq=False, slots=True)
@@ -112,7 +120,7 @@ class Entry:
     func: Callable[..., Any]
     args: list[Any]
     kwargs: Kwargs | None
-    position: Position | None  # None in one of torch's own layers, where that of the call counts.
+    position: Position | None
     inside: ModuleCall | None
     grad_enabled: bool
     autocast: dict[str, torch.dtype | None] | None  # By type of device.
@@ -139,29 +147,6 @@ def results_of(entry: Entry) -> Place:
     return Place(_NOTHING, entry, None, entry.serial)
 
 
-def places_in(obj: Any) -> Iterator[Place]:
-    if isinstance(obj, Place):
-        yield obj
-    elif type(obj) in (list, tuple, Nested, dict, slice):
-        parts: Any = (obj.start, obj.stop, obj.step) if type(obj) is slice else obj
-        for part in parts.values() if type(obj) is dict else parts:
-            yield from places_in(part)
-
-
-def with_tensors(obj: Any, tensor_at: Callable[[Place], Any]) -> Any:
-    """Arguments from the tape, with a tensor for each Place."""
-    kind = type(obj)
-    if isinstance(obj, Place):
-        return tensor_at(obj)
-    if kind is tuple or kind is list:
-        return kind([with_tensors(item, tensor_at) for item in obj])
-    if kind is dict:
-        return {key: with_tensors(item, tensor_at) for key, item in obj.items()}
-    if kind is slice:
-        return slice(*with_tensors((obj.start, obj.stop, obj.step), tensor_at))
-    return obj.build(with_tensors(obj.places, tensor_at)) if kind is Nested else obj
-
-
 class Ancestry:
     """All that some places depend on: `entries`, oldest first, and the `places` that those take.
 
@@ -180,18 +165,17 @@ class Ancestry:
                 if entry is None or entry in found:
                     continue
                 found.add(entry)
-                if not isinstance(entry, CodeEntry):
-                    taken, at = [entry.args, entry.kwargs], entry.serial
-                elif opens_calls and entry.returned is not None:
-                    taken, at = [entry.returned], entry.serial
-                else:
-                    taken, at = [entry.args, entry.kwargs], entry.start
-                waiting += ((each, at) for each in places_in(taken))
+                taken: Any = [entry.args, entry.kwargs]
+                at = entry.serial
+                if isinstance(entry, CodeEntry):
+                    is_open = opens_calls and entry.returned is not None
+                    taken, at = (entry.returned, at) if is_open else (taken, entry.start)
+                waiting += ((each, at) for each in leaves(taken, Place))
                 call = entry.inside
                 while call and call not in found:
                     found.add(call)
                     waiting += (
-                        (each, call.serial + 1) for each in places_in([call.args, call.kwargs])
+                        (each, call.serial + 1) for each in leaves([call.args, call.kwargs], Place)
                     )
                     call = call.parent
         self.entries = sorted((e for e in found if isinstance(e, Entry)), key=_serial_of)
@@ -209,7 +193,8 @@ def _last_write(place: Place, read_at: float, writes: Writes) -> Sequence[Entry]
 
     That write has read the storage itself, and so leads to those before it.
     """
-    all_writes = writes.get(place.address, ())
+    if not (all_writes := writes.get(place.address)):
+        return ()
     count = bisect_right(all_writes, read_at - 1, key=_serial_of)
     return [each for each in all_writes[max(count - 1, 0) : count] if each.serial > place.serial]
 
@@ -223,6 +208,8 @@ def calls_behind(ends: Iterable[Place], writes: Writes) -> list[Call]:
         for entry in (place.entry, *_last_write(place, read_at, writes)):
             if entry and entry.has_graph and entry not in found:
                 found.add(entry)
-                waiting += ((each, entry.serial) for each in places_in([entry.args, entry.kwargs]))
+                waiting += (
+                    (each, entry.serial) for each in leaves([entry.args, entry.kwargs], Place)
+                )
     calls = (entry.call for entry in found if isinstance(entry, CodeEntry) and entry.call)
     return sorted(calls, key=_serial_of)

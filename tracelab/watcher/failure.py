@@ -68,7 +68,6 @@ class FailedStep:
         self._title, self._models, self._ends, self._error = title, models, ends, error
         self._losses = [loss.detach() for loss in losses]
         self._start: Changes | None = None
-        self._copies: list[tuple[Tensor, Tensor]] = []  # A tensor, and its numbers on the host.
         if any(is_sharded(m) for model in models.values() for m in model.modules()):
             self.why = "One rank cannot run a step of a sharded model alone."
             return
@@ -91,7 +90,7 @@ class FailedStep:
         calls, self._calls, self.why = self._calls, None, _NOT_REPEATED
         if calls:
             self._trace(calls, wants_probe=True)
-        self._start, self._copies, self._ends = None, [], ()
+        self._start, self._ends = None, ()
 
     @internals.unobserved
     def _wait(self, calls: Ancestry) -> None:
@@ -101,27 +100,14 @@ class FailedStep:
         if not any(entry.is_code or not _is_harmless(entry) for entry in calls.entries):
             return
         if self._error is None:  # Otherwise the run has ended, and nothing will change any more.
-            held: list[Any] = [
-                t for m in self._models.values() for t in (*m.parameters(), *m.buffers())
-            ]
-            held += [each.tensor for each in calls.outsides if each.copy is None]
-            if not self._copy(list({id(tensor): tensor for tensor in held}.values())):
+            held: list[Any] = [each.tensor for each in calls.outsides if each.copy is None]
+            held += [t for m in self._models.values() for t in (*m.parameters(), *m.buffers())]
+            start = Changes(_roots_of(calls.entries, self._models))
+            if not start.copy_to_host(held, room=4 * settings.memory_budget):
                 self.why = "Its weights are too large to keep until your code can run it again."
                 return
-            self._start = Changes(_roots_of(calls.entries, self._models))
+            self._start = start
         self._calls, self.why = calls, _WAITING
-
-    def _copy(self, tensors: list[Any]) -> bool:
-        """Those that are trained come first. A large frozen one is most likely to stay as it is."""
-        room = 4 * settings.memory_budget
-        for tensor in sorted(tensors, key=lambda t: (not t.requires_grad, t.numel())):
-            if is_plain(tensor.detach()) and not tensor.is_inference() and tensor.nbytes <= room:
-                room -= tensor.nbytes
-                self._copies.append((tensor, tensor.detach().to("cpu", copy=True)))
-            elif tensor.requires_grad:
-                self._copies = []
-                return False
-        return True
 
     def _trace(self, played: Ancestry, wants_probe: bool) -> bool:
         """Whether the trace shows what went wrong."""
@@ -139,7 +125,7 @@ class FailedStep:
         def record() -> Any:
             self._prepare(played, undo)
             with suppress(Exception), torch.enable_grad():  # The trace holds the error.
-                return session.record(playback.run, (played.entries, self._ends), {}, wants_probe)
+                return session.record(playback.play, (played.entries, self._ends), {}, wants_probe)
 
         with internals.with_torch_function(), internals.outside_inference_mode():
             found = internals.without_dispatch_modes(partial(undo.after, record))
@@ -147,24 +133,18 @@ class FailedStep:
 
     @internals.unobserved
     def _prepare(self, played: Ancestry, undo: Undo) -> None:
-        entries = played.entries
         tensors = [each.tensor for each in played.outsides if each.tensor is not None]
-        generators = [part.owner for entry in entries for part in entry.random or ()]
+        roots = [*tensors, *(part.owner for each in played.entries for part in each.random or ())]
         if played.opens_calls:
             for table in filter(None, (hooks.tables_of(tensor)[0] for tensor in tensors)):
                 undo.push(table.update, dict(table))  # A hook on a weight is the user's code.
                 table.clear()
-            Guard(State([*generators, *tensors]), is_alone=True).start(undo)
-            return
-        earlier = self._start.objects() if self._start else []
-        roots = [*_roots_of(entries, self._models), *earlier, *(t for t, _ in self._copies)]
-        Guard(State([*generators, *tensors, *roots]), is_alone=True).start(undo)
+        else:
+            roots += _roots_of(played.entries, self._models)
+            roots += self._start.objects() if self._start else []
+        Guard(State(roots), is_alone=True).start(undo)
         if self._start:
             self._start.rewind()
-        for tensor, copy in self._copies:
-            tensor.data = copy.to(
-                tensor.device
-            )  # The memory with the present numbers is not touched.
 
     @internals.unobserved
     def _judge(self, session: Session, found: Any, is_exact: bool) -> bool:

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
 
 import numpy
 import torch
-from torch import Tensor, nn
+from torch import Tensor, is_grad_enabled
+from torch.nn import Parameter
 
 from tracelab.capture.results import Template
-from tracelab.compat import torch_internals as internals
-from tracelab.compat.torch_internals import no_torch_function, unobserved
+from tracelab.compat.torch_internals import FunctionContext, no_torch_function, node_of, unobserved
 from tracelab.compat.tracers import is_torch_tracing
+from tracelab.records import map_arguments
 from tracelab.tensors.layouts import address_of, version_or_none
 from tracelab.tensors.leaves import detached, is_leaf
 from tracelab.tensors.nesting import ATOMS, tensors_in
@@ -20,26 +23,13 @@ from tracelab.tensors.raw import copy_of
 from tracelab.tensors.snapshots import storage_bytes
 from tracelab.watcher.entries import Alike, Ancestry, Cut, Entry, Nested, Outside, Place
 
-PLAIN = frozenset({Tensor, nn.Parameter})
-LITERALS = ATOMS | {
-    complex,
-    type(...),
-    torch.dtype,
-    torch.device,
-    torch.Size,
-    torch.memory_format,
-    torch.layout,
-}
+PLAIN = frozenset({Tensor, Parameter})
+_TORCH_LITERALS = {torch.dtype, torch.device, torch.Size, torch.memory_format, torch.layout}
+LITERALS = ATOMS | {complex, type(...), *_TORCH_LITERALS}
+_SMALL_BYTES = 2**20
 _HELD_BYTES = 16 * 2**20
 _COPIED_BYTES = 64 * 2**20  # In one step.
 _MOST_ENTRIES = 200_000  # Between two sweeps.
-
-
-class Oddities(NamedTuple):
-    """What `Places.taped` has met in the arguments of one call, beside tensors and numbers."""
-
-    generators: list[torch.Generator]
-    code: list[Any]  # Functions, and tensors whose class runs their ops.
 
 
 class Places:
@@ -64,19 +54,19 @@ class Places:
         place = self.known.get(id(tensor))
         if place is None or place.reference() is not tensor:
             return None
-        return None if self.spoiled.get(place.address, -1) >= place.serial else place
+        return (
+            None if self.spoiled and self.spoiled.get(place.address, -1) >= place.serial else place
+        )
 
     def of(self, tensor: Tensor) -> Place:
         """The place of any tensor."""
-        place = self.find(tensor)
+        place = self.find(tensor) if id(tensor) in self.known else None
         if place is not None and place.is_simple:
             return place
         with no_torch_function():
             if place is None:
-                place = self.compiled_result(tensor) or self.outside(tensor)
-            elif tensor.requires_grad and isinstance(
-                internals.node_of(tensor), internals.FunctionContext
-            ):
+                place = (self.compiled and self.compiled_result(tensor)) or self.outside(tensor)
+            elif tensor.requires_grad and isinstance(node_of(tensor), FunctionContext):
                 place = Cut(tensor, place.entry, place.number, place.serial)
                 place.is_simple = True
         self.known[id(tensor)] = place
@@ -86,78 +76,87 @@ class Places:
         """A tensor with a graph that no entry made may come from the newest compiled call."""
         if self.compiled is None or self.is_in_model or is_leaf(tensor):
             return None
-        place = Alike(tensor, self.compiled, None, self._next())
+        place = Alike(tensor, self.compiled, None, self.next_serial())
         place.likeness = detached(tensor)
         return place
 
     def outside(self, tensor: Tensor) -> Outside:
         """Inside a model a tensor with a graph is an activation. To hold it would cost memory."""
-        place = Outside(tensor, None, 0, self._next())
+        self.serial += 1
+        place = Outside(tensor, None, 0, self.serial)
         place.tensor, place.version, place.copy = tensor, version_or_none(tensor), None
-        if type(tensor) is not nn.Parameter:
-            if not is_leaf(tensor):
+        if type(tensor) is not Parameter:
+            if tensor.requires_grad and not is_leaf(tensor):
                 place.tensor = None if self.is_in_model else detached(tensor).requires_grad_()
             self._held_bytes += 0 if place.tensor is None else storage_bytes(tensor)
         self._outsides[place.address].append(place)
         return place
 
-    def taped(self, obj: Any, odd: Oddities, holds_data: bool = False) -> Any:
-        """A copy of some arguments, with a Place for each tensor.
+    def taped(self, items: Iterable[Any], others: list[Any], holds_data: bool = False) -> list[Any]:
+        """A copy of some arguments, with a Place for each tensor. Every op comes here.
 
+        others: gets the generators, the functions, and the tensors whose class runs their ops.
         holds_data: a tensor without a graph is held itself, and not as the ops that made it.
         """
+        known, taped = self.known, []
+        for item in items:
+            kind = type(item)
+            if kind in PLAIN and not holds_data:
+                place = known.get(id(item))
+                is_current = place and place.reference() is item and place.is_simple
+                item = place if is_current and not self.spoiled else self.of(item)
+            elif kind not in LITERALS:
+                if kind is not tuple or not LITERALS.issuperset(map(type, item)):
+                    item = map_arguments(item, partial(self._taped_leaf, others, holds_data))
+            taped.append(item)
+        return taped
+
+    def _taped_leaf(self, others: list[Any], holds_data: bool, obj: Any) -> Any:
         kind = type(obj)
-        if kind is tuple or kind is list:
-            if LITERALS.issuperset(map(type, obj)):
-                return obj[:]
-            return kind([i if type(i) in LITERALS else self.taped(i, odd, holds_data) for i in obj])
+        if kind in LITERALS:
+            return obj
         if isinstance(obj, Tensor):
             if kind not in PLAIN:
-                odd.code.append(obj)
+                others.append(obj)
             return self.outside(obj) if holds_data and not obj.requires_grad else self.of(obj)
-        if kind is dict:
-            return dict(zip(obj, self.taped([*obj.values()], odd, holds_data), strict=True))
-        if kind is slice:
-            return slice(*self.taped([obj.start, obj.stop, obj.step], odd))
         if kind is numpy.ndarray:
             return obj.copy()
-        if kind is torch.Generator:
-            odd.generators.append(obj)
-        elif callable(obj):
-            odd.code.append(obj)
+        if kind is torch.Generator or callable(obj):
+            others.append(obj)
         if not (found := set(map(id, tensors_in(obj)))):
             return obj
         template = Template(obj, lambda item: item if id(item) in found else None)
-        return Nested(template.build, self.taped(list(template.values), odd, holds_data))
-
-    def outside_of(self, written: Tensor) -> list[Outside]:
-        """The tensors from outside whose numbers a write to this one would destroy."""
-        return self._outsides.get(address_of(written), [])
+        return Nested(template.build, self.taped(template.values, others, holds_data))
 
     @unobserved
-    def keep_before_write(self, written: Tensor, most_bytes: float) -> bool:
-        """Copy what came from outside. False if that would cost too much, or cannot be done now."""
-        outsides = [each for each in self.outside_of(written) if each.tensor is not None]
-        if not outsides:
-            return True
-        size = storage_bytes(written)
-        # Two views of one storage would not stay such in their copies.
-        is_one = len({id(each.tensor) for each in outsides}) == 1
-        if (
-            not is_one
-            or size > min(most_bytes, _COPIED_BYTES - self._copied_bytes)
-            or is_torch_tracing()
-        ):
-            return False
-        self._copied_bytes += size
-        copy = copy_of(outsides[0].tensor.detach())  # type: ignore[union-attr]
-        for each in self._outsides.pop(address_of(written)):
-            each.copy = copy
+    def keep_before_writes(self, written: list[Tensor], is_in_call: bool) -> bool:
+        """Copy what came from outside. False if that would cost too much, or cannot be done now.
+
+        The loop's own writes are mostly to weights, gradients and large stores of data. So outside
+        the call of a model, only small data is copied.
+        """
+        may_copy = (is_in_call or is_grad_enabled()) and not is_torch_tracing()
+        for tensor in written:
+            address, original = address_of(tensor), None
+            for each in self._outsides.get(address, ()):
+                if each.tensor is not None and original is not None and each.tensor is not original:
+                    return False  # Two views of one storage would not stay such in their copies.
+                original = original if each.tensor is None else each.tensor
+            if original is None:
+                continue
+            size = storage_bytes(tensor)
+            is_data = is_in_call or (size <= _SMALL_BYTES and not isinstance(original, Parameter))
+            if not (may_copy and is_data and self._copied_bytes + size <= _COPIED_BYTES):
+                return False
+            self._copied_bytes += size
+            copy = copy_of(original.detach() if original.requires_grad else original)
+            for each in self._outsides.pop(address):
+                each.copy = copy
         return True
 
     def spoil(self, written: Tensor) -> None:
         """A write is left off the tape. From now on this memory counts as from outside."""
-        self.spoiled[address := address_of(written)] = self._next()
+        self.spoiled[address := address_of(written)] = self.next_serial()
         for each in self._outsides.pop(address, ()):
             each.tensor = None
 
@@ -195,6 +194,6 @@ class Places:
         self._outsides, self.compiled = defaultdict(list), None
         self._held_bytes, self._copied_bytes, self._last_sweep = 0, 0, self.serial
 
-    def _next(self) -> int:
+    def next_serial(self) -> int:
         self.serial += 1
         return self.serial

@@ -4,21 +4,20 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
-from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from tracelab.capture.calls import OpenCall
-from tracelab.capture.conditions import GRAD, ambient_modes
+from tracelab.capture.conditions import GRAD, Modes, exactly
 from tracelab.capture.observers import Args, Kwargs
 from tracelab.capture.recorder import Recorder
 from tracelab.compat.torch_internals import no_torch_function
 from tracelab.ops import Kind, Tag, describe
 from tracelab.ops.catalogue import entry_of
 from tracelab.records import Stack
+from tracelab.rerun.interpreter import Interpreter
 from tracelab.source.ranges import LiveCode
 from tracelab.tensors.nesting import result_tensors, tensors_in
 from tracelab.watcher.entries import (
@@ -27,10 +26,10 @@ from tracelab.watcher.entries import (
     Cut,
     Entry,
     ModuleCall,
+    Nested,
     Outside,
     Place,
     Position,
-    with_tensors,
 )
 
 
@@ -42,11 +41,13 @@ def _stop_at_backward(recorder: Any, info: Any, func: Any, args: Args, kwargs: K
     raise _ReachedBackward(tensors_in(args[0]))
 
 
-class Playback:
+class Playback(Interpreter[Entry, Any]):
     """With `opens_calls` a model's call is played as its ops. Otherwise the model itself is called.
 
     The recorder is told of each module call around the ops, so the trace looks like any other.
     """
+
+    value_type = Place | Nested
 
     def __init__(self, recorder: Recorder, opens_calls: bool) -> None:
         self._recorder, self._opens_calls = recorder, opens_calls
@@ -55,13 +56,11 @@ class Playback:
         self._open: list[tuple[ModuleCall, OpenCall | None]] = []
         recorder.handlers[Kind.BACKWARD] = _stop_at_backward
 
-    def run(self, entries: list[Entry], ends: Sequence[Place]) -> Any:
+    def play(self, entries: list[Entry], ends: Sequence[Place]) -> Any:
         """Returns the tensors at `ends`."""
         self._frame = sys._getframe()
         try:
-            for entry in entries:
-                self._go_into(entry.inside)
-                self._results[entry.serial] = self._play(entry)
+            self.run_ops(entries)
             self._go_into(None)
             found = [tensor for end in ends for tensor in self._candidates(end)]
         except _ReachedBackward as reached:
@@ -70,28 +69,37 @@ class Playback:
             del self._frame, self._recorder, self._results, self._stand_ins
         return found[0] if len(found) == 1 else found
 
-    def _play(self, entry: Entry) -> list[Tensor]:
-        if self._opens_calls and isinstance(entry, CodeEntry) and entry.returned is not None:
-            return [self._tensor_at(place) for place in entry.returned]
+    def run_op(self, op: Entry) -> None:
+        self._go_into(op.inside)
+        if self._opens_calls and isinstance(op, CodeEntry) and op.returned is not None:
+            return self.store(op, self.fetch_all(op.returned))
+        with no_torch_function():
+            for part in op.random or ():
+                part.restore()
         scope = self._recorder.stacks.scopes[-1]
-        around, scope.stack = scope.stack, _stack_at(entry.position, scope.stack)
+        around, scope.stack = scope.stack, _stack_at(op.position, scope.stack)
         try:
-            args, kwargs = with_tensors((entry.args, entry.kwargs or {}), self._tensor_at)
-            with no_torch_function():
-                for part in entry.random or ():
-                    part.restore()
-            with _modes_of(entry):
-                results = result_tensors(entry.func(*args, **kwargs))
+            super().run_op(op)
         finally:
             scope.stack = around
-        if (
-            not entry.is_code
-            and Tag.UNINITIALISED in entry_of(describe(entry.func).qualified).spec.tags
-        ):
+
+    def modes_of(self, op: Entry) -> Modes:
+        return exactly({GRAD: op.grad_enabled, **(op.autocast or {})})
+
+    def fetch(self, value: Place | Nested) -> Any:
+        if isinstance(value, Nested):
+            return value.build(self.fetch_all(value.places))
+        tensor = self._candidates(value)[0]
+        if isinstance(value, Cut) and value not in self._stand_ins:
+            self._stand_ins[value] = tensor.detach().requires_grad_()
+        return self._stand_ins[value] if isinstance(value, Cut) else tensor
+
+    def store(self, op: Entry, result: Any) -> None:
+        results = self._results[op.serial] = result_tensors(result)
+        if not op.is_code and Tag.UNINITIALISED in entry_of(describe(op.func).qualified).spec.tags:
             # A kernel that no mode sees may have filled it. Garbage must not pass for its NaN.
             with no_torch_function():
                 results[0].data.zero_()
-        return results
 
     def _go_into(self, wanted: ModuleCall | None) -> None:
         """End the calls that are over, and begin those around the next entry."""
@@ -102,21 +110,13 @@ class Playback:
         calls = self._recorder.calls
         while [each for each, _ in self._open] != chain[: len(self._open)]:
             ended, call = self._open.pop()
-            results = [
-                self._results[s][n or 0] for s, n in ended.results or () if s in self._results
-            ]
+            results = [self._results[s][n or 0] for s, n in ended.results if s in self._results]
             if call:
                 calls.end(call, results[0] if len(results) == 1 else tuple(results))
         for each in chain[len(self._open) :]:
             stack = _stack_at(each.position, self._recorder.stacks.scopes[-1].stack)
-            args, kwargs = with_tensors((each.args, each.kwargs), self._tensor_at)
+            args, kwargs = self.fetch_all((each.args, each.kwargs))
             self._open.append((each, calls.begin(each.module, self._frame, stack, args, kwargs)))
-
-    def _tensor_at(self, place: Place) -> Tensor:
-        tensor = self._candidates(place)[0]
-        if isinstance(place, Cut) and place not in self._stand_ins:
-            self._stand_ins[place] = tensor.detach().requires_grad_()
-        return self._stand_ins[place] if isinstance(place, Cut) else tensor
 
     def _candidates(self, place: Place) -> list[Tensor]:
         if isinstance(place, Outside):
@@ -157,15 +157,6 @@ def _stack_at(position: Position | None, around: Stack) -> Stack:
     if around and getattr(around[0], "code", None) is code and around[1] == offset:
         return around
     return LiveCode(code, namespace), offset, around
-
-
-def _modes_of(entry: Entry) -> ExitStack:
-    stack, autocast = ExitStack(), entry.autocast or {}
-    stack.enter_context(torch.set_grad_enabled(entry.grad_enabled))
-    for kind in filter(torch.amp.is_autocast_available, {*ambient_modes(), *autocast} - {GRAD}):
-        dtype = autocast.get(kind)
-        stack.enter_context(torch.autocast(kind, dtype, bool(dtype), cache_enabled=False))
-    return stack
 
 
 def _distance(first: Tensor, second: Tensor) -> float:

@@ -5,11 +5,9 @@ The tape keeps no activation. It keeps what each op was given, with a `Place` fo
 
 from __future__ import annotations
 
-import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from sys import _getframe
-from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +16,6 @@ from torch import Tensor, is_grad_enabled, nn
 from tracelab.capture.observers import Args, Kwargs
 from tracelab.capture.operations import autocast_state
 from tracelab.capture.recorder import OwnMode, is_traced_by_user, recorders
-from tracelab.capture.stacks import HIDDEN
 from tracelab.capture.state.keeper import random_state
 from tracelab.compat import torch_internals as internals
 from tracelab.compat.torch_internals import any_autocast, in_transform, no_torch_function
@@ -26,6 +23,7 @@ from tracelab.compat.tracers import is_torch_tracing
 from tracelab.ops import Kind, OpInfo, Tag, describe
 from tracelab.ops.catalogue import entry_of
 from tracelab.ops.effects import written_by
+from tracelab.records import leaves
 from tracelab.tensors.layouts import address_of
 from tracelab.tensors.leaves import detached, is_leaf
 from tracelab.tensors.nesting import result_tensors, tensors_in
@@ -36,17 +34,16 @@ from tracelab.watcher.entries import (
     ModuleCall,
     Place,
     Position,
-    places_in,
     position_of,
 )
-from tracelab.watcher.places import LITERALS, PLAIN, Oddities, Places
+from tracelab.watcher.places import LITERALS, PLAIN, Places
 
-_SMALL_BYTES = 2**20
 _MOST_EXAMINED = 16
 
 
 class Raised(NamedTuple):
-    """It does not hold the exception, whose frames may hold all that filled a device."""
+    """The entry at which an exception began. The exception's frames may fill a device, so it is
+    known only by its `id` and its type."""
 
     entry: Entry
     error: tuple[int, type]
@@ -57,20 +54,20 @@ class Raised(NamedTuple):
         )
 
 
-class _Plan(NamedTuple):
+class _Treatment(NamedTuple):
     """How the tape treats the calls of one function."""
 
     info: OpInfo
-    is_plain: bool  # It only computes. The others below are then all false.
-    may_draw: bool
-    is_code: bool  # To run it again would run code of the user's, or wait for other ranks.
-    takes_data: bool  # Its result is data from outside, unless it is given a result of the tape's.
+    is_special: bool  # It writes, or one of the others below holds.
+    may_draw: bool = False
+    is_code: bool = False  # To run it again would run code of the user's, or wait for other ranks.
+    takes_data: bool = False  # Its result is data, unless it is given a result of the tape's.
     is_read: bool = False  # It hands numbers to Python.
 
 
-def _plan_for(func: Any) -> _Plan | None:
+def _treatment_of(func: Any) -> _Treatment | None:
     """None for a call that makes no tensor, such as `x.shape`."""
-    info, plan = describe(func), None
+    info, found = describe(func), None
     if info.kind in (Kind.COMPUTE, Kind.OPEN, Kind.GRAD, Kind.FLAG, Kind.IMPORT):
         spec, name = entry_of(info.qualified).spec, info.qualified
         drawing = (Tag.RANDOM, Tag.DROPOUT, Tag.ATTENTION, Tag.RECURRENT)
@@ -79,15 +76,15 @@ def _plan_for(func: Any) -> _Plan | None:
             not name.startswith(("torch.", "aten.")) or "distributed" in name,
             info.kind in (Kind.FLAG, Kind.IMPORT) or info.name == "tensor",
         )
-        plan = _Plan(info, not info.written and not any(traits), *traits)
+        found = _Treatment(info, bool(info.written) or any(traits), *traits)
     elif info.kind in (Kind.EXTRACT, Kind.EXPORT):
-        plan = _Plan(info, False, False, False, False, is_read=True)
+        found = _Treatment(info, True, is_read=True)
     if "<" not in getattr(func, "__qualname__", ""):  # Closures would pile up.
-        _plans[func] = plan
-    return plan
+        _treatments[func] = found
+    return found
 
 
-_plans: dict[Any, _Plan | None] = {}
+_treatments: dict[Any, _Treatment | None] = {}
 
 
 class Tape(OwnMode):
@@ -115,14 +112,9 @@ class Tape(OwnMode):
         __tracebackhide__ = True
         entry = None
         try:
-            plan = _plans[func] if func in _plans else _plan_for(func)
-            if (
-                plan
-                and self.is_on
-                and not in_transform()
-                and not (recorders and is_traced_by_user())
-            ):
-                entry = self._begin_op(plan, func, args, kwargs, _getframe(1))
+            how = _treatments[func] if func in _treatments else _treatment_of(func)
+            if how and self.is_on and not (in_transform() or (recorders and is_traced_by_user())):
+                entry = self._begin_op(how, func, args, kwargs)
         except Exception as error:
             self._on_fault(error)
         if entry is None:
@@ -152,15 +144,17 @@ class Tape(OwnMode):
 
     def code_entry(self, function: Any, args: Args, kwargs: Kwargs, call: Call | None) -> CodeEntry:
         """For a call of the user's code as a whole. It holds the inputs themselves."""
-        places, odd = self.places, Oddities([], [])
+        places = self.places
         places.sweep_if_due()
+        others: list[Any] = []
         with no_torch_function():
-            given, named = places.taped(([*args], kwargs), odd, holds_data=True)
-        places.serial += 1
-        position, modes = position_of(_getframe()), (is_grad_enabled(), self._autocast())
-        entry = CodeEntry(places.serial, function, given, named, position, self._inside, *modes)
-        entry.random, entry.is_code = random_state(self.devices, odd.generators), True
-        entry.start, entry.call = entry.serial, call
+            given = places.taped(args, others, holds_data=True)
+            named = dict(zip(kwargs, places.taped(kwargs.values(), others, True), strict=True))
+        serial, position = places.next_serial(), position_of(_getframe(2))
+        modes = is_grad_enabled(), self._autocast() if any_autocast() else None
+        entry = CodeEntry(serial, function, given, named, position, self._inside, *modes)
+        entry.random, entry.is_code = random_state(self.devices, others), True
+        entry.start, entry.call = serial, call
         return entry
 
     def begin_model(self, model: nn.Module, args: Args, kwargs: Kwargs, call: Call) -> None:
@@ -173,7 +167,7 @@ class Tape(OwnMode):
             entry.returned = list(map(places.of, tensors))
         self.running, places.is_in_model = None, False
         if entry and error is None:
-            entry.serial = places.serial = places.serial + 1
+            entry.serial = places.next_serial()
             self._put_results(entry, tensors)
         elif (
             error is not None and self._last and not (self.raised and self.raised.is_behind(error))
@@ -194,22 +188,25 @@ class Tape(OwnMode):
         if (parent and parent.module is module) or in_transform():
             return original(module, *args, **kwargs)
         try:
-            given = [places.of(each) if type(each) in PLAIN else None for each in args]
-            named = {name: places.of(each) for name, each in kwargs.items() if type(each) in PLAIN}
-            position = position_of(_getframe(3))
-            self._inside = ModuleCall(module, parent, given, named, position, places.serial)
+            given, named = [], {}
+            for each in args:
+                given.append(places.of(each) if type(each) in PLAIN else None)
+            if kwargs:
+                named = {
+                    key: places.of(each) for key, each in kwargs.items() if type(each) in PLAIN
+                }
+            position = position_of(_getframe(3), bool(parent and self.running))
+            call = self._inside = ModuleCall(module, parent, given, named, position, places.serial)
         except Exception as error:
             self._on_fault(error)
-        call = self._inside
+            return original(module, *args, **kwargs)
         try:
             result = original(module, *args, **kwargs)
         finally:
             self._inside = parent
-        if call and call is not parent:
-            found = map(places.find, [result] if type(result) is Tensor else tensors_in(result))
-            call.results = [
-                (each.entry.serial, each.number) for each in found if each and each.entry
-            ]
+        for tensor in (result,) if type(result) is Tensor else tensors_in(result):
+            if (place := places.find(tensor)) and place.entry:
+                call.results += ((place.entry.serial, place.number),)
         return result
 
     def place_of(self, tensor: Tensor) -> Place | None:
@@ -240,94 +237,67 @@ class Tape(OwnMode):
         self.raised = self.newest = self._last = None
 
     def _begin_op(
-        self, plan: _Plan, func: Any, args: Args, kwargs: Kwargs | None, frame: Any
+        self, how: _Treatment, func: Any, args: Args, kwargs: Kwargs | None
     ) -> Entry | None:
         """None for a call that is left off the tape. Its results then count as from outside."""
-        places = self.places
-        if plan.is_read:
+        places, is_special, is_running = self.places, how.is_special, self.running is not None
+        if is_special and how.is_read:
             if not places.is_in_model:
                 self.has_read = True
                 self._note_examined(args[:1])
             return None
-        if not self.running:
+        if not is_running:
             places.sweep_if_due()
-        if plan.takes_data and not (args and isinstance(args[0], Tensor) and places.find(args[0])):
-            return None
-        known, taped, odd = places.known, [], None
-        for item in args:
-            if type(item) in PLAIN:
-                place = known.get(id(item))
-                is_current = place is not None and place.reference() is item and place.is_simple
-                item = place if is_current and not places.spoiled else places.of(item)
-            elif type(item) not in LITERALS:
-                item = places.taped(item, odd := odd or Oddities([], []))
-            taped.append(item)
-        named = kwargs
-        if kwargs and not LITERALS.issuperset(map(type, kwargs.values())):
-            named = places.taped(kwargs, odd := odd or Oddities([], []))
-        is_plain = (
-            plan.is_plain
-            and not odd
-            and not (kwargs and ("out" in kwargs or kwargs.get("inplace")))
-        )
-        written = [] if is_plain else written_by(plan.info, args, kwargs or {})
-        if written and not self._may_tape_writes(plan, written):
+        if is_special and how.takes_data:
+            if not (args and isinstance(args[0], Tensor) and places.find(args[0])):
+                return None
+        others: list[Any] = []
+        given, named = places.taped(args, others), kwargs
+        if kwargs:
+            is_special = is_special or "out" in kwargs or bool(kwargs.get("inplace"))
+            if not LITERALS.issuperset(map(type, kwargs.values())):
+                named = dict(zip(kwargs, places.taped(kwargs.values(), others), strict=True))
+        written = written_by(how.info, args, kwargs or {}) if is_special else ()
+        if written and (
+            how.info.opaque == "collective" or not places.keep_before_writes(written, is_running)
+        ):
+            for tensor in written:
+                places.spoil(tensor)
             return None
         places.serial += 1
-        autocast = self._autocast() if any_autocast() else None
-        self._last = entry = Entry(
-            places.serial,
-            func,
-            taped,
-            named,
-            self._position(frame),
-            self._inside,
-            is_grad_enabled(),
-            autocast,
+        inside, autocast = self._inside, self._autocast() if any_autocast() else None
+        position = position_of(_getframe(2), is_running and inside is not None)
+        entry = Entry(
+            places.serial, func, given, named, position, inside, is_grad_enabled(), autocast
         )
-        if not is_plain:
-            entry.is_code = plan.is_code or bool(odd and odd.code)
-            if (plan.may_draw or (odd and odd.generators)) and not is_torch_tracing():
-                entry.random = random_state(self.devices, odd.generators if odd else ())
+        if is_special or others:
+            kinds = set(map(type, others))
+            entry.is_code = how.is_code or bool(kinds - {torch.Generator})
+            if (how.may_draw or torch.Generator in kinds) and not is_torch_tracing():
+                entry.random = random_state(self.devices, others)
             for tensor in written:
                 places.writes[address_of(tensor)].append(entry)
+        self._last = entry
         return entry
-
-    def _may_tape_writes(self, plan: _Plan, written: list[Tensor]) -> bool:
-        """The loop's own writes are mostly to weights, gradients and large stores of data."""
-        places = self.places
-
-        def may_tape(tensor: Tensor) -> bool:
-            if not (outsides := places.outside_of(tensor)):
-                return True
-            if self.running:
-                return places.keep_before_write(tensor, math.inf)
-            is_data = is_grad_enabled() and not isinstance(outsides[0].tensor, nn.Parameter)
-            return is_data and places.keep_before_write(tensor, _SMALL_BYTES)
-
-        if plan.info.opaque != "collective" and all(map(may_tape, written)):
-            return True
-        for tensor in written:
-            places.spoil(tensor)
-        return False
 
     def _put_results(self, entry: Entry, results: list[Tensor]) -> None:
         with no_torch_function():
-            has_graph = entry.grad_enabled and (
-                not results or any(t.requires_grad for t in results)
-            )
+            with_graph = [tensor for tensor in results if tensor.requires_grad]
+            has_graph = entry.grad_enabled and bool(with_graph or not results)
             if entry.is_code and not has_graph and not isinstance(entry, CodeEntry):
                 return  # Its results are as good as data.
             for number, tensor in enumerate(results):
                 self.places.known[id(tensor)] = Place(tensor, entry, number, entry.serial)
             if self.running:
                 return
-            taken = list(places_in([entry.args, entry.kwargs]))
-            entry.has_graph = has_graph
-            entry.oldest = min((e.entry.oldest for e in taken if e.entry), default=entry.serial)
+            entry.has_graph, entry.oldest, taken = has_graph, entry.serial, []
+            for place in leaves([entry.args, entry.kwargs], Place):
+                if place.entry:
+                    entry.oldest = min(entry.oldest, place.entry.oldest)
+                    taken.append(place.reference())
             if not has_graph:
-                self._note_examined([each.reference() for each in taken if each.entry])
-            for tensor in results if has_graph and not is_torch_tracing() else ():
+                return self._note_examined(taken)
+            for tensor in () if is_torch_tracing() else with_graph:
                 if not is_leaf(tensor):
                     self.newest, self.unused_result = entry, detached(tensor)
 
@@ -338,16 +308,6 @@ class Tape(OwnMode):
                     if not is_torch_tracing() and (place := self.place_of(item)):
                         self.examined.append((place, detached(item)))
 
-    def _position(self, frame: FrameType) -> Position | None:
-        while (code := frame.f_code).co_filename.startswith(HIDDEN) and frame.f_back:
-            if code is _CALL_MODULE and self.running:
-                return None
-            frame = frame.f_back
-        return frame.f_code, frame.f_globals, frame.f_lasti
-
     def _autocast(self) -> dict[str, torch.dtype | None]:
         kinds = {"cpu", *(device.type for device in self.devices)}
         return {kind: (state := autocast_state(kind)) and state[1] for kind in kinds}
-
-
-_CALL_MODULE = Tape.call_module.__code__

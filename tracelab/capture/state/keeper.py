@@ -15,7 +15,7 @@ from torch import Tensor
 from tracelab.capture.state import parts
 from tracelab.capture.state.parts import Part, Variable
 from tracelab.capture.state.reach import Reach
-from tracelab.capture.state.tensors import SavedTensors, grad_and_flag
+from tracelab.capture.state.tensors import SavedTensors, copy_on_host, grad_and_flag
 from tracelab.capture.undo import Undo
 from tracelab.compat import torch_internals as internals
 from tracelab.compat.torch_internals import unobserved
@@ -100,6 +100,21 @@ class Changes:
             self.advanced = _name_of(lost.owner, everything)
 
     @unobserved
+    def copy_to_host(self, tensors: Iterable[Tensor], room: float) -> bool:
+        """Have `rewind` bring back the numbers of these tensors too. False if they need more room.
+
+        Those that are trained come first. A large frozen one is most likely to stay as it is.
+        """
+        distinct = {id(tensor): tensor for tensor in tensors}.values()
+        for tensor in sorted(distinct, key=lambda t: (not t.requires_grad, t.numel())):
+            if is_plain(tensor.detach()) and not tensor.is_inference() and tensor.nbytes <= room:
+                room -= tensor.nbytes
+                self.parts.append(copy_on_host(tensor))
+            elif tensor.requires_grad:
+                return False
+        return True
+
+    @unobserved
     def rewind(self) -> None:
         _restore_all(self.parts + _filled(self._empty))
 
@@ -131,19 +146,23 @@ def _global_generators() -> list[Any]:
     return [random.random, numpy.random.mtrand.random.__self__]  # type: ignore[attr-defined]
 
 
+def random_state(devices: Iterable[torch.device], given: Iterable[Any] = ()) -> list[Part]:
+    """Of torch's default generators and of any among `given`. It is quick enough for each op."""
+    found = [Part.of(torch.default_generator, parts.GENERATOR_COPY)]
+    for each in given:
+        if type(each) is torch.Generator:
+            found.append(Part.of(each, parts.GENERATOR_COPY))
+    return found + _device_generators(devices) if devices else found
+
+
 @unobserved
-def random_state(devices: Iterable[torch.device], generators: Iterable[Any] = ()) -> list[Part]:
-    """Of torch's generators alone, which is quick enough for a single op."""
-    on_host = [
-        (each, parts.BY_BASE[torch.Generator]) for each in (torch.default_generator, *generators)
-    ]
-    pairs = [*on_host, *((device, parts.DEVICE_GENERATOR) for device in devices)]
-    return [Part.of(owner, access) for owner, access in pairs]
+def _device_generators(devices: Iterable[torch.device]) -> list[Part]:
+    return [Part.of(device, parts.DEVICE_GENERATOR) for device in devices]
 
 
 def _torch_parts() -> list[Part]:
-    dtype = Part.of(None, parts.DEFAULT_DTYPE)
-    return [dtype, *random_state(devices_in_use())]
+    on_host = Part.of(torch.default_generator, parts.BY_BASE[torch.Generator])
+    return [Part.of(None, parts.DEFAULT_DTYPE), on_host, *_device_generators(devices_in_use())]
 
 
 def devices_in_use() -> list[torch.device]:

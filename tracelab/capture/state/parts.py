@@ -240,6 +240,8 @@ CLASS = Access(_read_class, _write_class)
 ARRAY = Access(_read_array, _write_array, is_by_value=True)
 ITERATOR = Access(_read_iterator, None, is_by_value=True)
 DEVICE_GENERATOR = Access(_read_device_generator, _write_device_generator, is_by_value=True)
+# It is quicker to read than a generator's bytes, but always counts as changed.
+GENERATOR_COPY = Access(lambda each: (each.get_state(),), lambda each, old: each.set_state(*old))
 DEFAULT_DTYPE = Access(
     lambda _: (torch.get_default_dtype(),), lambda _, old: torch.set_default_dtype(old[0]), True
 )

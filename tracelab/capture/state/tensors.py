@@ -98,6 +98,11 @@ def grad_and_flag(tensor: Tensor) -> list[Part]:
     return found
 
 
+def copy_on_host(tensor: Tensor) -> Part:
+    """To restore it points the tensor at other memory, and leaves the present numbers untouched."""
+    return Part(tensor, _NUMBERS, (tensor.detach().to("cpu", copy=True),))
+
+
 def _size_of(tensor: Tensor) -> int:
     return tensor.numel() if _has_plain_memory(tensor) else 0
 
@@ -170,5 +175,8 @@ def _write_hooks(tensor: Tensor, had_hooks: tuple[Any, ...]) -> None:
 
 
 _AUTOGRAD = Access(_read_autograd, _write_autograd)
+_NUMBERS = Access(
+    lambda _: (), lambda each, old: setattr(each, "data", old[0].to(each.device)), True
+)
 _FLAG = Access(_read_flag, _write_flag, is_by_value=True)
 _HOOKS = Access(lambda tensor: tuple(map(bool, hooks.tables_of(tensor))), _write_hooks, True)
