@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.overrides import BaseTorchFunctionMode
 
-from tracelab.compat import references
+from tracelab.compat import operators, references
 from tracelab.compat import torch_internals as internals
 from tracelab.compat.references import is_held_by_python
 
@@ -126,10 +126,13 @@ def test_modules_and_operators():
     (frame,) = (each.frame for each in stacks if each.frame.f_code is internals.MODULE_CALL_CODE)
     assert frame.f_locals[frame.f_code.co_varnames[0]] is norm
     norm = nn.BatchNorm1d(2)
-    (overload,) = internals.overloads_of(torch.ops.aten.add.out)
-    assert [each for each in overload if each.is_written] == [("out", None, True)]
-    assert overload in internals.overloads_of(torch.add)
-    assert not any(each.is_written for each in internals.overloads_of(torch.Tensor.sort)[0][:1])
+    (overload,) = operators.schemas_of(torch.ops.aten.add.out)
+    assert [each[:2] for each in overload.arguments if each.is_written] == [("out", None)]
+    assert overload in operators.schemas_of(torch.add) and "pointwise" in overload.tags
+    assert overload.arguments[2] == ("alpha", None, False, "number", 1)
+    assert not operators.schemas_of(torch.Tensor.sort)[0].arguments[0].is_written
+    assert operators.schemas_of(torch.t)[0].is_view and not overload.is_view
+    assert operators.count_flops(lambda: torch.ones(2, 3) @ torch.ones(3, 4)) == 48
     script = torch.jit.script(nn.Sequential(norm))
     assert isinstance(script.forward, internals.SCRIPT_CALLABLES)
     child = internals.script_child(script.forward.owner, "0")

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from tracelab.checks.registry import check
 from tracelab.checks.report import Findings, report, sized
-from tracelab.facts.dataflow import Dataflow, is_op
-from tracelab.ops import Tag, argument, has_tag, operand
+from tracelab.facts.dataflow import Dataflow
+from tracelab.ops import Tag, argument, has_tag, is_op, operand, spec_of
 from tracelab.records import OpRecord, ValueRecord
 
 
@@ -17,16 +17,7 @@ from tracelab.records import OpRecord, ValueRecord
 def single_element_axis(flow: Dataflow) -> Findings:
     """Such an op gives a constant, whatever goes in."""
     run = flow.run
-    for op in flow.named(
-        "softmax",
-        "log_softmax",
-        "argmax",
-        "cross_entropy",
-        "normalize",
-        "cosine_similarity",
-        "layer_norm",
-        "rms_norm",
-    ):
+    for op in flow.tagged(Tag.RELATIVE):
         given = operand(op)
         if given is None or not given.shape or (axis := _lone_axis(op, given)) is None:
             continue
@@ -43,13 +34,6 @@ def single_element_axis(flow: Dataflow) -> Findings:
             or is_op(op, "cosine_similarity")
             or (is_by_design and (has_one_output or axis == 0))
         ):
-            result = {
-                "softmax": "1",
-                "normalize": "1 or -1",
-                "cosine_similarity": "1 or -1",
-                "rms_norm": "1 or -1",
-            }
-            constant = next((text for name, text in result.items() if is_op(op, name)), "0")
             fix = "Give it the axis that holds the alternatives or the features."
             if has_one_output and given.numel == given.shape[0] and not has_tag(op, Tag.NORMALISES):
                 fix = (
@@ -60,7 +44,8 @@ def single_element_axis(flow: Dataflow) -> Findings:
                 run,
                 "single-element-axis",
                 op,
-                f"{op.name} runs over an axis of size 1, so it always gives {constant}.",
+                f"{op.name} runs over an axis of size 1, so it always gives "
+                f"{spec_of(op).lone_result}.",
                 f"That is axis {axis} of {sized(run, given)}. "
                 "Nothing before it can learn through it.",
                 fix,

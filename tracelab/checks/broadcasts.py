@@ -8,10 +8,10 @@ import torch
 
 from tracelab.checks.registry import check
 from tracelab.checks.report import Findings, report, sized
-from tracelab.facts.dataflow import Dataflow, is_op
+from tracelab.facts.dataflow import Dataflow
 from tracelab.facts.describe import is_float, shape_text
 from tracelab.facts.sequences import dense
-from tracelab.ops import Tag, argument, has_tag
+from tracelab.ops import Tag, argument, has_tag, is_op
 from tracelab.records import OpRecord, ValueRecord, leaves
 
 

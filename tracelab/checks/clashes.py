@@ -12,9 +12,8 @@ from typing import NamedTuple
 
 import torch
 
-from tracelab.facts.dataflow import is_op
 from tracelab.facts.describe import dtype_text, is_float, shape_text, value_text
-from tracelab.ops import Tag, argument, has_tag, operand
+from tracelab.ops import Tag, argument, has_tag, is_op, operand
 from tracelab.ops.shapes import Axis, disagreement
 from tracelab.records import OpRecord, Run, ValueRecord, leaves
 
@@ -102,7 +101,7 @@ def _indexed_axes(op: OpRecord) -> list[tuple[ValueRecord | None, Axis]]:
         return [(operand(op), Axis(argument(op, "weight"), 0))]
     if not (table := operand(op)):
         return []
-    if is_op(op, "cross_entropy", "nll_loss"):
+    if has_tag(op, Tag.CLASSIFICATION):
         return [(operand(op, "target"), Axis(table, min(1, len(table.shape) - 1)))]
     if is_op(op, "getitem", "setitem"):
         parts = op.args[1] if isinstance(op.args[1], tuple) else (op.args[1],)

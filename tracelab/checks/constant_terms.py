@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from tracelab.checks.cuts import find_cuts, is_straight_through, python_scalars
 from tracelab.checks.registry import check
 from tracelab.checks.report import Findings, first_and_last, report
-from tracelab.facts.dataflow import Dataflow, is_op
+from tracelab.facts.dataflow import Dataflow
 from tracelab.facts.describe import is_float
-from tracelab.ops import Tag, argument, data_inputs, has_tag
+from tracelab.ops import Tag, argument, data_inputs, has_tag, is_op
 from tracelab.records import (
     EventKind,
     OpRecord,

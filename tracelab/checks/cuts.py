@@ -8,10 +8,10 @@ from tracelab.checks.failures import said, without_gradient
 from tracelab.checks.models import calls_using, has_learning_twin, names_text
 from tracelab.checks.registry import check
 from tracelab.checks.report import Findings, report, sized
-from tracelab.facts.dataflow import Dataflow, is_op
+from tracelab.facts.dataflow import Dataflow
 from tracelab.facts.describe import is_float
 from tracelab.facts.usage import usage_of
-from tracelab.ops import Kind, Tag, data_inputs, has_tag, spec_of
+from tracelab.ops import Kind, Tag, data_inputs, has_tag, is_op, spec_of
 from tracelab.records import (
     FindingRecord,
     OpRecord,

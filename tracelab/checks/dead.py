@@ -5,8 +5,8 @@ from __future__ import annotations
 from tracelab.checks.depth import first_and_last_passes
 from tracelab.checks.registry import check
 from tracelab.checks.report import Findings, range_text, report, sized
-from tracelab.facts.dataflow import Dataflow, is_op
-from tracelab.ops import Tag, has_tag
+from tracelab.facts.dataflow import Dataflow
+from tracelab.ops import Tag, has_tag, is_op
 from tracelab.records import FindingRecord, NodeRecord, PassRecord, ValueRecord
 from tracelab.tensors.snapshots import quick_norms
 

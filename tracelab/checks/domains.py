@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import torch
 
-from tracelab.facts.dataflow import Dataflow, is_op
+from tracelab.facts.dataflow import Dataflow
 from tracelab.facts.describe import dtype_text
-from tracelab.ops import Tag, argument, has_tag, operand
+from tracelab.ops import Tag, argument, has_tag, is_op, operand
 from tracelab.records import OpRecord, Stats, ValueRecord
 
 _NOTHING = Stats(None, None, None, None, 0.0, 0, 0, 0)
@@ -20,7 +20,7 @@ class Cause(NamedTuple):
 
 
 def is_all_ignored(loss: OpRecord) -> bool:
-    target = operand(loss, "target") if is_op(loss, "cross_entropy", "nll_loss") else None
+    target = operand(loss, "target") if has_tag(loss, Tag.CLASSIFICATION) else None
     stats = target and target.stats
     return bool(stats and stats.min == stats.max == argument(loss, "ignore_index", -100))
 

@@ -9,7 +9,7 @@ from tracelab.checks.clashes import clash_of
 from tracelab.checks.registry import check
 from tracelab.checks.report import Findings, first_and_last, report, sized
 from tracelab.facts.costs import new_bytes
-from tracelab.facts.dataflow import Dataflow, is_op
+from tracelab.facts.dataflow import Dataflow
 from tracelab.facts.describe import (
     is_float,
     listing,
@@ -18,7 +18,7 @@ from tracelab.facts.describe import (
     origin_text,
     shape_text,
 )
-from tracelab.ops import Tag, argument, has_tag
+from tracelab.ops import Tag, argument, has_tag, is_op
 from tracelab.records import EventKind, Failure, FindingRecord, OpRecord, Run, ValueRecord, one_line
 
 _MOST_SUSPECTS = 5

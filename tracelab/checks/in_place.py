@@ -7,9 +7,9 @@ from itertools import pairwise
 from tracelab.checks.dropped import feeding_a_result
 from tracelab.checks.registry import check
 from tracelab.checks.report import Findings, first_and_last, report, sized
-from tracelab.facts.dataflow import Dataflow, is_op
+from tracelab.facts.dataflow import Dataflow
 from tracelab.facts.describe import module_text, variable_of
-from tracelab.ops import Tag, has_tag
+from tracelab.ops import Tag, has_tag, is_op
 from tracelab.records import CallRecord, OpRecord, ValueRecord, site_of, sites_of
 
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from tracelab.checks.modes import switched_layers
 from tracelab.checks.registry import check
 from tracelab.checks.report import Findings, first_and_last, range_text, report, sized
-from tracelab.facts.dataflow import Dataflow, is_op
+from tracelab.facts.dataflow import Dataflow
 from tracelab.facts.describe import module_text
 from tracelab.facts.sequences import dense
-from tracelab.ops import argument, operand
+from tracelab.ops import argument, is_op, operand
 from tracelab.records import CallRecord, OpRecord, ValueRecord
 
 _FAR = 10  # Standard deviations. Another data set is off by 2 or 3, and raw pixels by 50 or more.

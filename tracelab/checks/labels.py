@@ -96,7 +96,7 @@ def _is_triangular(value: ValueRecord) -> bool:
 @check("labels-ignored", rank=360, explains=["dead"])
 def labels_ignored(flow: Dataflow) -> Findings:
     """With a mean the loss is NaN, and that is reported. With a sum it is silently 0."""
-    losses = flow.named("cross_entropy", "nll_loss")
+    losses = flow.tagged(Tag.CLASSIFICATION)
     for loss in first_and_last(losses):
         runs = (each for each in losses if each.stack == loss.stack)
         if loss.outputs[0].requires_grad and all(map(is_all_ignored, runs)):

@@ -10,9 +10,9 @@ from torch import Tensor
 from tracelab.checks.registry import check
 from tracelab.checks.report import Findings, capital, first_and_last, range_text, report, sized
 from tracelab.checks.targets import TOLERANCE, bad_target
-from tracelab.facts.dataflow import Dataflow, is_op
+from tracelab.facts.dataflow import Dataflow
 from tracelab.facts.sequences import dense
-from tracelab.ops import Tag, has_tag, operand
+from tracelab.ops import Tag, has_tag, is_op, operand
 from tracelab.records import FindingRecord, OpRecord, ValueRecord
 
 _PASSING = (Tag.KEEPS_NUMBERS, Tag.SELECTS, Tag.DROPOUT, Tag.JOINS)
@@ -60,9 +60,9 @@ def loss_inputs(flow: Dataflow) -> Findings:
     for loss in first_and_last(flow.tagged(Tag.LOSS)):
         if (given := operand(loss)) is None:
             continue
-        if is_op(loss, "cross_entropy", "binary_cross_entropy_with_logits"):
+        if has_tag(loss, Tag.TAKES_LOGITS):
             found = _wants_logits(flow, loss, given)
-        elif is_op(loss, "nll_loss", "ctc_loss", "kl_div"):
+        elif has_tag(loss, Tag.TAKES_LOG_PROBABILITIES):
             found = _wants_log_probabilities(flow, loss, given)
         else:
             found = None
@@ -202,9 +202,7 @@ def _wants_log_probabilities(
 def _swapped(flow: Dataflow, loss: OpRecord, given: ValueRecord) -> FindingRecord | None:
     """These losses are not symmetric. A soft target may learn too, but not it alone."""
     target = operand(loss, "target")
-    is_one_sided = is_op(
-        loss, "cross_entropy", "binary_cross_entropy", "binary_cross_entropy_with_logits"
-    )
+    is_one_sided = has_tag(loss, Tag.TAKES_LOGITS) or is_op(loss, "binary_cross_entropy")
     if not is_one_sided or not target or given.requires_grad or not target.requires_grad:
         return None
     if any(value.role == "parameter" for value in flow.upstream([given])):

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from tracelab.checks.registry import check
 from tracelab.checks.report import Findings, first_and_last, report
-from tracelab.facts.dataflow import Dataflow, is_op
+from tracelab.facts.dataflow import Dataflow
 from tracelab.facts.sequences import dense
-from tracelab.ops import Tag, argument, has_tag, operand
+from tracelab.ops import Tag, argument, has_tag, is_op, operand
 from tracelab.records import OpRecord, ValueRecord
 
 _BEFORE = "Mask before the softmax, with masked_fill(hidden, -inf)."

@@ -5,10 +5,10 @@ from __future__ import annotations
 from tracelab.checks.models import has_learning_twin, weights_in
 from tracelab.checks.registry import check
 from tracelab.checks.report import Findings, first_and_last, report
-from tracelab.facts.dataflow import Dataflow, is_op
+from tracelab.facts.dataflow import Dataflow
 from tracelab.facts.describe import listing, module_text
 from tracelab.facts.usage import usage_of
-from tracelab.ops import Tag, argument, has_tag, operand
+from tracelab.ops import Tag, argument, has_tag, is_op, operand
 from tracelab.records import CallRecord, OpRecord, Run
 
 

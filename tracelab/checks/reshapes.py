@@ -9,9 +9,9 @@ from operator import mul
 
 from tracelab.checks.registry import check
 from tracelab.checks.report import Findings, report, sized
-from tracelab.facts.dataflow import Dataflow, is_op
+from tracelab.facts.dataflow import Dataflow
 from tracelab.facts.describe import shape_text
-from tracelab.ops import Tag, has_tag
+from tracelab.ops import Tag, has_tag, is_op
 from tracelab.records import OpRecord
 
 Sizes = list[int]

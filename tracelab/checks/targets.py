@@ -4,40 +4,27 @@ from __future__ import annotations
 
 from tracelab.checks.registry import check
 from tracelab.checks.report import Findings, capital, first_and_last, range_text, report, sized
-from tracelab.facts.dataflow import Dataflow, is_op
+from tracelab.facts.dataflow import Dataflow
 from tracelab.facts.describe import is_float
-from tracelab.facts.objectives import REGRESSIONS, objectives_of
+from tracelab.facts.objectives import objectives_of
 from tracelab.facts.sequences import dense
-from tracelab.ops import Tag, argument, operand
+from tracelab.ops import Tag, argument, has_tag, is_op, operand, spec_of
 from tracelab.records import FindingRecord, OpRecord, ValueRecord
 
 TOLERANCE = 0.02  # Of a sum of probabilities. bfloat16 is this coarse.
-_WANT_SIGNS = (
-    "soft_margin_loss",
-    "hinge_embedding_loss",
-    "cosine_embedding_loss",
-    "margin_ranking_loss",
-)
-_RANGES = {
-    "sigmoid": (0, 1),
-    "softmax": (0, 1),
-    "tanh": (-1, 1),
-    "relu": (0, None),
-    "softplus": (0, None),
-}
 
 
 def bad_target(flow: Dataflow, loss: OpRecord, given: ValueRecord) -> FindingRecord | None:
     run, target = flow.run, operand(loss, "target")
     is_soft = is_op(loss, "cross_entropy", "kl_div") and target and is_float(target)
-    if not target or (is_op(loss, "cross_entropy", "nll_loss", "ctc_loss") and not is_soft):
+    if not target or has_tag(loss, Tag.REGRESSION):
         return None
-    if is_op(loss, *REGRESSIONS):
+    if (has_tag(loss, Tag.CLASSIFICATION) or is_op(loss, "ctc_loss")) and not is_soft:
         return None
     if not (stats := target.stats) or stats.min is None or stats.max is None:
         return None
     evidence = f"{capital(sized(run, target))} runs from {range_text(target)}."
-    if is_op(loss, *_WANT_SIGNS):
+    if has_tag(loss, Tag.TAKES_SIGNS):
         if not stats.zeros or stats.min < 0:
             return None
         wanted, fix = "1 or -1", "Map the labels with 2 * y - 1."
@@ -103,7 +90,7 @@ def _out_of_reach(
     flow: Dataflow, loss: OpRecord, given: ValueRecord, target: ValueRecord
 ) -> FindingRecord | None:
     last = flow.producer(given, through=Tag.KEEPS_NUMBERS)
-    bounds = next((bounds for name, bounds in _RANGES.items() if is_op(last, name)), None)
+    bounds = last and spec_of(last).bounds
     if not last or not bounds or target.requires_grad or (numbers := dense(target)) is None:
         return None
     low, high = bounds

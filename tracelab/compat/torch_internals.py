@@ -11,14 +11,12 @@ from functools import partial, wraps
 from itertools import takewhile
 from operator import attrgetter
 from types import (
-    BuiltinFunctionType,
     CellType,
     CodeType,
     FrameType,
     FunctionType,
-    MethodDescriptorType,
 )
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -272,46 +270,6 @@ def has_hooks(tensor: Tensor) -> bool:
 def accumulation_hooks(tensor: Tensor) -> dict[int, Any]:
     hooks = tensor._post_accumulate_grad_hooks
     return {} if hooks is None else hooks
-
-
-class Parameter(NamedTuple):
-    """One parameter of one overload of an operator."""
-
-    name: str
-    position: int | None  # None if it can only be passed by name.
-    is_written: bool
-
-
-def is_operator(func: Any) -> bool:
-    """Whether it comes from `torch.ops`."""
-    return isinstance(func, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
-
-
-def overloads_of(func: Any) -> list[list[Parameter]]:
-    """The schemas that a call of `func` may run. None are known for a function in Python."""
-    if isinstance(func, torch._ops.OpOverload):
-        schemas = [func._schema]
-    elif is_operator(func) or isinstance(func, BuiltinFunctionType | MethodDescriptorType):
-        name = func._qualified_op_name if is_operator(func) else f"aten::{func.__name__}"
-        # The others are TorchScript's, such as the `sort` that sorts a list in place.
-        schemas = [
-            schema
-            for schema in _C._jit_get_schemas_for_operator(name)
-            if _C._dispatch_has_kernel(f"{name}.{schema.overload_name}".rstrip("."))
-        ]
-    else:
-        return []
-    return [
-        [
-            Parameter(a.name, None if a.kwarg_only else at, _is_written(a))
-            for at, a in enumerate(schema.arguments)
-        ]
-        for schema in schemas
-    ]
-
-
-def _is_written(argument: Any) -> bool:
-    return bool(argument.alias_info and argument.alias_info.is_write)
 
 
 def is_compiler_loaded() -> bool:

@@ -11,8 +11,7 @@ from contextlib import suppress
 from torch import Tensor
 
 from tracelab.facts.attention import attention_of
-from tracelab.facts.dataflow import is_op
-from tracelab.ops import Tag, argument, has_tag, operand
+from tracelab.ops import Tag, argument, has_tag, is_op, operand
 from tracelab.records import OpRecord
 
 

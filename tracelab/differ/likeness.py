@@ -6,9 +6,8 @@ from typing import Any
 
 from tracelab.differ.numbers import in_order
 from tracelab.differ.side import Side
-from tracelab.facts.dataflow import is_op
-from tracelab.ops import Tag, argument, data_inputs, has_tag, spec_of
-from tracelab.ops.catalogue import entry_of
+from tracelab.ops import Tag, data_inputs, has_tag, spec_of
+from tracelab.ops.catalogue import arguments_of, draws_numbers
 from tracelab.records import OpRecord, ValueRecord, leaves
 
 ABOUT_AXES = ("dim", "keepdim", "normalized_shape", "size", "shape")
@@ -43,7 +42,7 @@ def likeness(side: Side, p: OpRecord, q: OpRecord) -> float:
 
 def is_same_work(a: Side, p: OpRecord, b: Side, q: OpRecord) -> bool:
     """Whether they are one function, with the same operands and arguments."""
-    if not is_same_function(p, q) or p.opaque or is_random(p) or len(p.inputs) != len(q.inputs):
+    if not is_same_function(p, q) or p.opaque or draws_numbers(p) or len(p.inputs) != len(q.inputs):
         return False
     if settings_of(p) != settings_of(q):
         return False
@@ -57,26 +56,9 @@ def is_same_work(a: Side, p: OpRecord, b: Side, q: OpRecord) -> bool:
     return True
 
 
-def is_random(op: OpRecord) -> bool:
-    if has_tag(op, Tag.DROPOUT):
-        return bool(argument(op, "training", True) and argument(op, "p", 0.5))
-    if has_tag(op, Tag.ATTENTION):
-        return bool(argument(op, "dropout_p"))
-    return has_tag(op, Tag.RANDOM)
-
-
 def only_copies(op: OpRecord) -> bool:
     """Whether each number in its result is one of its inputs', up to its sign, or a constant."""
-    is_copy = has_tag(op, Tag.KEEPS_NUMBERS, Tag.SELECTS, Tag.JOINS, Tag.DETACHES)
-    return is_copy or is_op(
-        op, "repeat", "repeat_interleave", "pad", "view_as_real", "view_as_complex", "neg"
-    )
-
-
-def arguments_by_name(op: OpRecord) -> dict[str, Any]:
-    names = entry_of(op.qualified).parameters
-    names += tuple(f"argument {at + 1}" for at in range(len(names), len(op.args)))
-    return dict(zip(names, op.args, strict=False)) | (op.kwargs or {})
+    return has_tag(op, Tag.KEEPS_NUMBERS, Tag.SELECTS, Tag.JOINS, Tag.DETACHES, Tag.COPIES)
 
 
 def holds_tensor(given: Any) -> bool:
@@ -86,7 +68,7 @@ def holds_tensor(given: Any) -> bool:
 def settings_of(op: OpRecord) -> dict[str, Any]:
     """The arguments that are no tensors, in a form that two spellings of one call share."""
     found = {}
-    for name, given in arguments_by_name(op).items():
+    for name, given in arguments_of(op).items():
         if name in _WITHOUT_EFFECT or holds_tensor(given):
             continue
         if isinstance(given, list | tuple):

@@ -10,8 +10,7 @@ from typing import NamedTuple
 from tracelab.differ.likeness import is_same_function, is_same_kind
 from tracelab.differ.numbers import in_any_order, in_order, with_axes_moved
 from tracelab.differ.side import Side
-from tracelab.facts.dataflow import is_op
-from tracelab.ops import Tag, data_inputs, has_tag
+from tracelab.ops import Tag, data_inputs, has_tag, is_op
 from tracelab.records import OpRecord, ValueRecord
 
 _DEEPEST = 64
@@ -58,7 +57,7 @@ class Orders:
                 return (p, q) if p and q else None
             if not p or not q:
                 return None
-            if not is_same_function(p, q) and _repeats(p) and _repeats(q):
+            if not is_same_function(p, q) and has_tag(p, Tag.REPEATS) and has_tag(q, Tag.REPEATS):
                 return p, q
             if not (earlier := self.reordered_operands(p, q)):
                 return None if may_be_meant else (p, q)
@@ -87,10 +86,6 @@ def _agreeing_behind(side: Side, op: OpRecord) -> list[ValueRecord]:
             elif maker := side.flow.producer(side.origin(value)):
                 waiting += data_inputs(maker)
     return found
-
-
-def _repeats(op: OpRecord) -> bool:
-    return is_op(op, "expand", "expand_as", "repeat", "repeat_interleave")
 
 
 def _last_move(side: Side, value: ValueRecord) -> OpRecord | None:

@@ -21,13 +21,12 @@ from tracelab.differ.numbers import (
 )
 from tracelab.differ.ranking import coarsest
 from tracelab.differ.side import Match, Side
-from tracelab.ops import Tag, has_tag, spec_of
+from tracelab.ops import Tag, has_tag, is_op
 from tracelab.records import OpRecord, ValueRecord
 
 _LIKENESS = 0.6  # Unrelated tensors are about 1.4 apart.
 _WINDOW = 128  # Of values of one size, this many around the last match are looked at.
 _NEAREST = 4
-_AMPLIFYING = ("exp", "softmax", "log_softmax", "sin", "cos", "sigmoid", "tanh")
 
 
 class Tolerance(NamedTuple):
@@ -187,13 +186,12 @@ def _gain(side: Side, op: OpRecord, result: Numbers) -> float:
     """By about how much an op magnifies the round-off of its inputs."""
     given = (side.numbers(each) for each in side.operands(op) if each in side.activations)
     sizes = [each.size for each in given if each] or [0.0]
-    name = spec_of(op).name
     if has_tag(op, Tag.ATTENTION):
         return math.prod(sizes[:2])
-    if name in _AMPLIFYING:
+    if has_tag(op, Tag.AMPLIFIES):
         return sizes[0]
-    if name in ("add", "sub", "rsub") or has_tag(op, Tag.REDUCTION) or result.count < 16:
-        terms = op.inputs[0].numel / result.count if name == "sum" else 1
+    if is_op(op, "add", "sub", "rsub") or has_tag(op, Tag.REDUCTION) or result.count < 16:
+        terms = op.inputs[0].numel / result.count if is_op(op, "sum") else 1
         return max(sizes) * math.sqrt(terms) / (result.size or math.inf)  # Terms can cancel.
     return 1
 

@@ -18,8 +18,7 @@ from tracelab.differ.likeness import is_same_function, is_same_kind, likeness, o
 from tracelab.differ.numbers import Numbers, in_order, is_part_of, numbers_of, up_to_a_factor
 from tracelab.differ.pairing import Tolerance
 from tracelab.differ.side import Side
-from tracelab.facts.dataflow import is_op
-from tracelab.ops import Tag, has_tag
+from tracelab.ops import Tag, has_tag, is_op
 from tracelab.records import OpRecord, ValueRecord
 
 _REACH = 16  # A run by hand takes at most about so many ops for one step of the other.

@@ -11,9 +11,7 @@ from tracelab.differ.gaps import OVERWRITTEN, is_overwritten, measure
 from tracelab.differ.inside import hides_steps
 from tracelab.differ.likeness import (
     ABOUT_AXES,
-    arguments_by_name,
     holds_tensor,
-    is_random,
     is_same_function,
     is_same_kind,
     only_copies,
@@ -23,9 +21,9 @@ from tracelab.differ.numbers import distance
 from tracelab.differ.order import Orders, Reordered
 from tracelab.differ.side import Side
 from tracelab.differ.weights import REORDERED, compare_weights, matrix_of
-from tracelab.facts.dataflow import is_op
 from tracelab.facts.describe import argument_text, origin_text, role_and_name, value_text
-from tracelab.ops import Tag, argument, data_inputs, has_tag, operand
+from tracelab.ops import Tag, argument, data_inputs, has_tag, is_op, operand
+from tracelab.ops.catalogue import arguments_of, draws_numbers
 from tracelab.records import OpRecord, ValueRecord
 
 _DEEPEST = 32
@@ -87,7 +85,7 @@ class Reasons:
 
     def _chance(self, p: OpRecord, q: OpRecord) -> Reason | None:
         for which, op in (("first", p), ("second", q)):
-            if is_random(op):
+            if draws_numbers(op):
                 advice = "Call eval(), or set the same seed before each run"
                 message = f"the {which} draws random numbers in {op.name}. {advice}"
                 return Reason(p, q, "value", message)
@@ -109,7 +107,7 @@ class Reasons:
         for name in own | other:
             is_known = name in own and name in other
             is_known |= with_defaults and _is_no_default(name, (own | other)[name], p)
-            is_tensor = any(holds_tensor(arguments_by_name(op).get(name)) for op in (p, q))
+            is_tensor = any(holds_tensor(arguments_of(op).get(name)) for op in (p, q))
             is_comparable = not is_tensor and (is_same_layout or name not in ABOUT_AXES)
             if is_known and is_comparable and own.get(name) != other.get(name):
                 first, second = (
@@ -232,7 +230,7 @@ class Reasons:
             return None
         if not all(map(a.agrees, firsts)) or not all(map(b.agrees, seconds)):
             return None
-        if is_op(p, "add", "mul"):  # Their operands may come in any order.
+        if has_tag(p, Tag.COMMUTES):
             firsts, seconds = (
                 [x for x in firsts if not any(is_same(x, y) for y in seconds)],
                 [y for y in seconds if not any(is_same(x, y) for x in firsts)],
@@ -337,5 +335,5 @@ def _folded(a: Side, p: OpRecord, b: Side, q: OpRecord) -> str | None:
 
 
 def _constants(side: Side, op: OpRecord) -> dict[str, ValueRecord]:
-    given = arguments_by_name(op).items()
+    given = arguments_of(op).items()
     return {k: v for k, v in given if isinstance(v, ValueRecord) and v not in side.activations}

@@ -9,9 +9,9 @@ from typing import NamedTuple
 from torch import Tensor
 
 from tracelab.differ.numbers import Distance, Numbers, numbers_of
-from tracelab.facts.dataflow import Dataflow, is_op
+from tracelab.facts.dataflow import Dataflow
 from tracelab.facts.describe import is_float
-from tracelab.ops import Tag, data_inputs, has_tag
+from tracelab.ops import Tag, data_inputs, has_tag, is_op
 from tracelab.records import EventKind, OpRecord, Run, ValueRecord
 
 Select = Callable[[Tensor], Tensor]

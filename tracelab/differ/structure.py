@@ -24,7 +24,6 @@ from tracelab.differ.outputs import (
     pair_by_name,
 )
 from tracelab.differ.ranking import mixed_epsilon, rank
-from tracelab.facts.dataflow import is_op
 from tracelab.facts.describe import dtype_text, is_float, role_and_name, shape_text
 from tracelab.ops import Tag, has_tag
 from tracelab.records import OpRecord, Run, ValueRecord
@@ -171,7 +170,7 @@ class _Comparer:
     def _explain(self, a: OpRecord, b: OpRecord, gap: Gap) -> tuple[str | None, str]:
         """The reason and its words, for two ops whose results differ or were not kept."""
         operands = list(zip(a.inputs, b.inputs, strict=False))
-        if is_op(a, "add", "mul") and len(operands) == 2 and not a.kwargs:
+        if has_tag(a, Tag.COMMUTES) and len(operands) == 2 and not a.kwargs:
             if [self._partners.get(x.original) for x in a.inputs[::-1]] == b.inputs:
                 operands = list(zip(a.inputs, b.inputs[::-1], strict=True))
         for x, y in operands:

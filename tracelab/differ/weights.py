@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 from tracelab.differ.numbers import Array, Numbers, distance
 from tracelab.differ.side import Side
-from tracelab.facts.dataflow import is_op
-from tracelab.ops import operand
+from tracelab.ops import is_op, operand
 from tracelab.records import OpRecord, ValueRecord
 
 REORDERED = "the same weights in another order"

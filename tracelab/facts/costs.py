@@ -30,7 +30,7 @@ class RunningCosts:
     def __init__(self, run: Run) -> None:
         self._seconds = [0.0, *accumulate(op.seconds for op in run.ops)]
         self._bytes = [0, *accumulate(map(new_bytes, run.ops))]
-        self._flops = [0, *accumulate(map(_known_flops, run.ops))]
+        self._flops = [0, *accumulate(map(flops_of, run.ops))]
 
     def between(self, ops: range) -> Cost:
         return Cost(
@@ -38,10 +38,3 @@ class RunningCosts:
             self._bytes[ops.stop] - self._bytes[ops.start],
             self._flops[ops.stop] - self._flops[ops.start],
         )
-
-
-def _known_flops(op: OpRecord) -> int:
-    try:
-        return flops_of(op)
-    except (AttributeError, LookupError, TypeError, ValueError, StopIteration):
-        return 0  # The arguments of a loaded op can be anything.

@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from tracelab.ops import Tag, data_inputs, has_tag, spec_of
-from tracelab.ops.catalogue import SPECS
+from tracelab.ops.catalogue import OpSpec
 from tracelab.records import CallRecord, EventKind, EventRecord, OpRecord, Run, ValueRecord
 
 T = TypeVar("T")
@@ -22,11 +22,6 @@ def _is_among(op: OpRecord, through: Through) -> bool:
     if callable(through):
         return through(op)
     return has_tag(op, *through) if isinstance(through, tuple) else has_tag(op, through)
-
-
-def is_op(op: OpRecord | None, *names: str) -> bool:
-    """Whether an op is one of these in the catalogue, under any of its spellings."""
-    return op is not None and any(spec_of(op) is SPECS[name] for name in names)
 
 
 class Dataflow:
@@ -74,12 +69,11 @@ class Dataflow:
 
     def tagged(self, *tags: Tag) -> list[OpRecord]:
         """The ops that have any of these tags, in run order."""
-        return self.named(*(n for n in self._by_name if not SPECS[n].tags.isdisjoint(tags)))
+        return self._having(tags)
 
     def named(self, *names: str) -> list[OpRecord]:
         """The ops that have these names in the catalogue, in run order."""
-        ops = [op for name in names for op in self._by_name.get(SPECS[name].name, ())]
-        return sorted(ops, key=lambda op: op.index)
+        return self._having(names)
 
     def event_of(self, op: OpRecord | None) -> EventRecord | None:
         return None if op is None else self._events_by_op.get(op.index)
@@ -164,10 +158,13 @@ class Dataflow:
         return {op: event for event in self.run.events for op in range(event.start, event.end)}
 
     @cached_property
-    def _by_name(self) -> dict[str, list[OpRecord]]:
+    def _by_spec(self) -> dict[OpSpec, list[OpRecord]]:
         ops = defaultdict(list)
         for op in self.ops:
             if not op.error:
-                ops[spec_of(op).name].append(op)
-        ops.pop("", None)
+                ops[spec_of(op)].append(op)
         return dict(ops)
+
+    def _having(self, wanted: tuple[Tag | str, ...]) -> list[OpRecord]:
+        specs = (s for s in self._by_spec if s.name in wanted or not s.tags.isdisjoint(wanted))
+        return sorted((op for s in specs for op in self._by_spec[s]), key=lambda op: op.index)

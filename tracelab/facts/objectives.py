@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from tracelab.facts.dataflow import Dataflow, is_op
+from tracelab.facts.dataflow import Dataflow
 from tracelab.facts.describe import is_float
-from tracelab.ops import Tag, argument, has_tag, operand
+from tracelab.ops import Tag, argument, has_tag, is_op, operand
 from tracelab.records import OpRecord, ValueRecord
-
-REGRESSIONS = ("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss")
 
 
 class Objective(NamedTuple):
@@ -37,9 +35,9 @@ def _built_in(op: OpRecord) -> Objective | None:
     prediction, target = operand(op), operand(op, "target")
     if prediction is None:
         return None
-    has_classes = is_op(op, "cross_entropy", "nll_loss") and target and not is_float(target)
+    has_classes = has_tag(op, Tag.CLASSIFICATION) and target and not is_float(target)
     axis = 1 if has_classes and len(prediction.shape) > 1 else None
-    return Objective(op, prediction, target, axis, is_op(op, *REGRESSIONS))
+    return Objective(op, prediction, target, axis, has_tag(op, Tag.REGRESSION))
 
 
 def _picked(flow: Dataflow, op: OpRecord) -> Objective | None:
@@ -50,6 +48,8 @@ def _picked(flow: Dataflow, op: OpRecord) -> Objective | None:
     if scores is None or len(scores.shape) < 2:
         return None
     labels, axis = op.inputs[-1], argument(op, "dim", -1)
+    if not isinstance(axis, int):
+        return None
     if is_op(op, "mul"):
         makers = (flow.producer(value, through=Tag.KEEPS_NUMBERS) for value in op.inputs)
         if (one_hot := next((each for each in makers if is_op(each, "one_hot")), None)) is None:

@@ -9,9 +9,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from tracelab.facts.dataflow import Dataflow, is_op
+from tracelab.facts.dataflow import Dataflow
 from tracelab.facts.objectives import Objective
-from tracelab.ops import Tag, argument, has_tag, operand
+from tracelab.ops import Tag, argument, has_tag, is_op, operand
+from tracelab.ops.signatures import FUNCTIONAL
 from tracelab.records import OpRecord, ValueRecord
 from tracelab.tensors.layouts import is_plain
 
@@ -108,7 +109,7 @@ def ops_between(flow: Dataflow, shift: Shift, scores: ValueRecord) -> list[OpRec
 
 def may_move_positions(op: OpRecord, length: int) -> bool:
     """Whether an op could shift a sequence, as a start token that is joined on does."""
-    if is_op(op, "roll", "pad", "flip", "setitem") or has_tag(op, Tag.CONVOLUTION) or op.opaque:
+    if has_tag(op, Tag.DISPLACES, Tag.CONVOLUTION) or op.opaque:
         return True
     if has_tag(op, Tag.ADDS_AXIS):  # One summary of the text, repeated for every position.
         return op.inputs[0].shape.count(length) < op.outputs[0].shape.count(length)
@@ -132,7 +133,8 @@ def declared_padding(lookup: OpRecord, time_axis: int = 1) -> Tensor | None:
     The result has a row for each sequence.
     """
     tokens, padding = dense(operand(lookup)), argument(lookup, "padding_idx")
-    if tokens is None or padding is None:
+    # The operator takes -1 for no padding, where F.embedding takes it for the last row.
+    if tokens is None or padding is None or (padding < 0 and FUNCTIONAL not in lookup.qualified):
         return None
     marked = tokens == padding % argument(lookup, "weight").shape[0]
     return padded_ends(marked if time_axis or marked.dim() != 2 else marked.T)

@@ -1,12 +1,13 @@
 """What tracelab knows about each op, in one catalogue that is keyed by the op's qualified name.
 
-`entries` lists the ops with their tags and parameters. `writes`, `flops`, `shapes` and
-`derivatives` each add one rule to the ops that have it. Other code asks `spec_of(op)`.
+The catalogue starts from what torch says of an op, and `entries` adds the rest. `writes`, `flops`,
+`shapes` and `derivatives` each add one rule to the ops that have it. Other code asks `spec_of(op)`.
 """
 
 from tracelab.ops import derivatives, entries, flops, shapes, writes
-from tracelab.ops.catalogue import Kind, Tag, argument, data_inputs, has_tag, operand, spec_of
+from tracelab.ops.catalogue import argument, data_inputs, has_tag, is_op, operand, spec_of
 from tracelab.ops.functions import OpInfo, describe
+from tracelab.ops.tags import Kind, Tag
 
 __all__ = [
     "Kind",
@@ -19,6 +20,7 @@ __all__ = [
     "entries",
     "flops",
     "has_tag",
+    "is_op",
     "operand",
     "shapes",
     "spec_of",

@@ -1,121 +1,148 @@
-"""The registry of ops, and the questions that can be asked about a recorded op."""
+"""The registry of ops, and the questions that can be asked about a recorded op.
+
+An op is looked up by its qualified name alone, so a loaded trace gets the answers of a live one.
+Its parameters, and what `torch.Tag` and its schemas say, come from torch on first use.
+"""
 
 from __future__ import annotations
 
-import enum
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property
 from typing import Any, TypeVar
 
+from tracelab.compat.operators import Schema, SchemaArgument
+from tracelab.ops.signatures import (
+    PREFIXES,
+    Overload,
+    as_called_from,
+    is_in_python,
+    python_parameters,
+    schemas_for,
+)
+from tracelab.ops.tags import Kind, Tag
 from tracelab.records import OpRecord, ValueRecord
 
-F = TypeVar("F", bound=Callable[..., Any])
-METHOD, FUNCTIONAL = "torch.Tensor", "torch.nn.functional"
-EVERYWHERE = ("torch", METHOD, FUNCTIONAL, "torch.special", "torch.linalg", "aten")
-_OTHER_SPELLINGS = {"dim": "axis", "keepdim": "keepdims", "input": "self", "training": "train"}
-
-
-class Kind(enum.IntEnum):
-    """How the recorder treats a call."""
-
-    COMPUTE = 0  # An op, if it returns or writes a tensor.
-    EXTRACT = 1  # Hands the contents to Python: item, tolist, bool.
-    EXPORT = 2  # Hands the memory to another library.
-    FLAG = 3  # Changes requires_grad, not the contents.
-    IMPORT = 4  # Makes a tensor of memory that another library can write to.
-    IGNORE = 5  # This and the kinds below it are never recorded as plain ops.
-    SIZE = 6
-    BACKWARD = 7
-    GRAD = 8
-    OPEN = 9  # Written in Python, and worth seeing step by step.
-    RETAIN = 10
-    GET_GRAD = 11
-    HOOK = 12
-    POINTER = 13  # Hands out the address of the memory.
-
-
-class Tag(enum.Enum):
-    """What an op does, as far as the checks and the explorer care."""
-
-    KEEPS_NUMBERS = "It hands on its first input's numbers, in another shape, order or dtype."
-    RESHAPES = "It keeps the order of the elements, and gives them another shape."
-    PERMUTES = "It puts the axes in another order."
-    ADDS_AXIS = "It adds axes of size 1, or repeats along them."
-    SELECTS = "Its result is a part of its first input."
-    JOINS = "It puts its inputs side by side."
-    DETACHES = "Its result has the same numbers, and no place in the graph."
-    READS_OUT = "It hands numbers to Python."
-    IGNORES_FIRST = "It takes only a shape or a dtype from its first input."
-    IGNORES_SECOND = "It takes only a shape or a dtype from its second input."
-    UNINITIALISED = "Its result holds whatever was in memory."
-    REBINDS = "It points a tensor at other memory, and writes to none."
-    RANDOM = "It draws random numbers."
-    ELEMENTWISE = "Each result depends on the inputs at one position, after broadcasting."
-    ARITHMETIC = "It combines two numbers into one."
-    COMPARISON = "Its result says yes or no."
-    DISCRETE = "It picks indices or rounds, so no gradient passes."
-    MASKS = "It replaces some elements, as a mask says."
-    ACTIVATION = "It is a non-linearity between layers."
-    SATURATES = "Its slope is 0, or rounds to 0, over a part of its range."
-    SINGULAR = "It or its slope is infinite at some finite input."
-    PROBABILITIES = "Its results lie between 0 and 1, and are meant as probabilities."
-    LOG_PROBABILITIES = "Its results are logarithms of probabilities."
-    REDUCTION = "It combines the elements along some axes."
-    MATRIX_PRODUCT = "It multiplies and sums along an axis."
-    CONVOLUTION = "It slides a kernel over its input."
-    ATTENTION = "It is attention in one kernel."
-    RECURRENT = "It runs a recurrent network over a sequence."
-    EMBEDDING = "It looks up rows of a table."
-    POOLING = "It reduces windows of its input."
-    NORMALISES = "It scales its input by the input's own statistics."
-    DROPOUT = "It zeroes elements at random while training."
-    LOSS = "It compares a prediction with a target."
-    FUSED = "It is a whole layer in one inference kernel."
+F = TypeVar("F")
+# Torch has two names for each of these parameters, in any op.
+_RENAMED = {"self": "input", "axis": "dim", "keepdims": "keepdim", "train": "training"}
+# An op draws no random numbers if one of these arguments is 0 or False.
+_SWITCHES = ("training", "dropout", "dropout_p")
 
 
 @dataclass(eq=False, slots=True)
 class OpSpec:
     """One op, under all its spellings: function, method, operator, and in place."""
 
-    name: str
+    name: str  # Empty if nothing is known of what the op does.
     tags: frozenset[Tag] = frozenset()
     kind: Kind = Kind.COMPUTE
+    parameters: str = ""  # Only for an op that has no schema and no signature in Python.
+    renamed: Mapping[str, str] = field(default_factory=dict)  # From torch's name to the usual one.
+    variant: Callable[[OpRecord], str | None] | None = (
+        None  # The op that some overloads really are.
+    )
+    bounds: tuple[int, int | None] | None = None  # The least and the most that its results can be.
+    lone_result: str | None = None  # What it always gives over an axis of size 1.
     writes: Callable[..., Any] | None = None
     flops: Callable[..., Any] | None = None
     shapes: Callable[..., Any] | None = None
     derivative: Callable[..., Any] | None = None
 
 
-@dataclass(frozen=True, slots=True)
+SPECS: dict[str, OpSpec] = {}  # Those that are written by hand, by the op's usual name.
+LISTED: dict[str, OpSpec] = {}  # The same by qualified name, such as "torch.Tensor.add".
+
+
 class Entry:
-    """One spelling. The order of the parameters can differ between an op's spellings."""
+    """One spelling of an op. The order of the parameters can differ between an op's spellings."""
 
-    spec: OpSpec
-    parameters: tuple[str, ...]
+    def __init__(self, qualified: str) -> None:
+        self.qualified = qualified
+        self._home, _, self._spelling = qualified.rpartition(".")
+        name = self._spelling if self._spelling.endswith("__") else self._spelling.removesuffix("_")
+        if self._home == "aten":
+            name = next(
+                (name[len(p) :] for p in PREFIXES.values() if p and name.startswith(p)), name
+            )
+        listed = LISTED.get(qualified) or LISTED.get(f"{self._home}.{name}")
+        self.spec = listed or OpSpec(name)
+        self._chosen: dict[tuple[Any, ...], Overload] = {}
+        if self.spec.kind is Kind.COMPUTE and not (listed and self._home == "tracelab"):
+            tags = _all_tags(self.spec.tags, self._schemas)
+            # Python code can do more than the operator of its name, and so can a library's.
+            is_known = listed or (
+                self._home in PREFIXES and self._schemas and (tags or not is_in_python(qualified))
+            )
+            self.spec = replace(self.spec, tags=tags)
+            if not is_known:
+                self.spec = replace(self.spec, name="", tags=tags | {Tag.MAY_DRAW})
+        self.renamed = {**_RENAMED, **self.spec.renamed}
+
+    @cached_property
+    def _schemas(self) -> tuple[Schema, ...]:
+        """Its own, and those under the op's usual name, since torch does not tag its aliases."""
+        usual = schemas_for("aten", self.spec.name) if self._home in PREFIXES else ()
+        return schemas_for(self._home, self._spelling) + usual
+
+    @cached_property
+    def overloads(self) -> list[Overload]:
+        if (in_python := python_parameters(self.qualified)) is not None:
+            return [Overload(in_python, self.renamed)]
+        schemas = schemas_for(self._home, self._spelling) or self._schemas
+        if self.spec.parameters or not schemas:
+            names = enumerate((self.spec.parameters or "input").split())
+            return [Overload([SchemaArgument(name, at) for at, name in names], self.renamed)]
+        return [Overload(as_called_from(self._home, each), self.renamed) for each in schemas]
+
+    def overload_for(self, args: Any, kwargs: Any) -> Overload:
+        """The first of those that fit these arguments best."""
+        if len(self.overloads) == 1:
+            return self.overloads[0]
+        named = kwargs or {}
+        key = (*map(type, args), *named, *map(type, named.values()))
+        if key not in self._chosen:
+            self._chosen[key] = min(self.overloads, key=lambda each: each.misfit(args, named))
+        return self._chosen[key]
 
 
-CATALOGUE: dict[str, Entry] = {}  # By qualified name, such as "torch.Tensor.add_".
-SPECS: dict[str, OpSpec] = {}  # By the op's usual name.
-_UNKNOWN = Entry(OpSpec(""), ("input",))
+def _all_tags(listed: frozenset[Tag], schemas: tuple[Schema, ...]) -> frozenset[Tag]:
+    """The tags that were written by hand, and those that follow from torch's."""
+    tags, torchs = set(listed), {tag for schema in schemas for tag in schema.tags}
+    names = {_RENAMED.get(a.name, a.name) for schema in schemas for a in schema.arguments}
+    if "reduction" in torchs:
+        tags.add(Tag.REDUCTION)
+    if "pointwise" in torchs and Tag.REDUCTION not in tags:
+        tags |= (
+            {Tag.ELEMENTWISE, Tag.ARITHMETIC}
+            if "other" in names and not listed
+            else {Tag.ELEMENTWISE}
+        )
+    if "nondeterministic_seeded" in torchs or Tag.RANDOM in tags:
+        tags |= {Tag.MAY_DRAW, Tag.RANDOM} if names.isdisjoint(_SWITCHES) else {Tag.MAY_DRAW}
+    if not tags and any(schema.is_view for schema in schemas):
+        tags.add(Tag.SELECTS)
+    return frozenset(tags)
 
 
 def define(
     names: str,
-    parameters: str = "input",
     *tags: Tag,
     kind: Kind = Kind.COMPUTE,
-    homes: Iterable[str] = EVERYWHERE,
+    homes: Iterable[str] = PREFIXES,
+    parameters: str = "",
+    **renamed: str,
 ) -> None:
-    """Add ops that are alike. In `names`, "sub=subtract=__isub__" is one op with three names."""
+    """Say of some ops what torch does not. It adds to what was said of them before.
+
+    In `names`, "sub=subtract" is one op with two names. `exponent="other"` gives one of torch's
+    parameters the name that it has in similar ops.
+    """
     for spellings in names.split():
-        name, *others = spellings.split("=")
-        spec = SPECS.setdefault(name, OpSpec(name, frozenset(tags), kind))
-        entry = Entry(spec, tuple(parameters.split()))
-        for spelling in (name, *others):
-            for home in homes:
-                CATALOGUE[f"{home}.{spelling}"] = entry
-                if kind is Kind.COMPUTE:
-                    CATALOGUE.setdefault(f"{home}.{spelling}_", entry)
+        name = spellings.split("=")[0]
+        spec = SPECS.setdefault(name, OpSpec(name, kind=kind, parameters=parameters))
+        spec.tags, spec.renamed = spec.tags | {*tags}, {**spec.renamed, **renamed}
+        LISTED.update({f"{home}.{each}": spec for each in spellings.split("=") for home in homes})
 
 
 def rule(field: str, names: str) -> Callable[[F], F]:
@@ -123,19 +150,24 @@ def rule(field: str, names: str) -> Callable[[F], F]:
 
     def register(function: F) -> F:
         for name in names.split():
+            if name not in SPECS:
+                define(name)
             setattr(SPECS[name], field, function)
         return function
 
     return register
 
 
+@cache
 def entry_of(qualified: str) -> Entry:
-    return CATALOGUE.get(qualified, _UNKNOWN)
+    return Entry(qualified)
 
 
 def spec_of(op: OpRecord) -> OpSpec:
-    """An op that the catalogue lacks has no name, no tags and no rules."""
-    return CATALOGUE.get(op.qualified, _UNKNOWN).spec
+    spec = entry_of(op.qualified).spec
+    if spec.variant and (name := spec.variant(op)):
+        return entry_of(f"torch.{name}").spec
+    return spec
 
 
 def has_tag(op: OpRecord | None, *tags: Tag) -> bool:
@@ -143,16 +175,29 @@ def has_tag(op: OpRecord | None, *tags: Tag) -> bool:
     return op is not None and not spec_of(op).tags.isdisjoint(tags)
 
 
+def is_op(op: OpRecord | None, *names: str) -> bool:
+    """Whether an op is one of these, under any of its spellings."""
+    return op is not None and spec_of(op).name in names
+
+
 def find_argument(entry: Entry, args: Any, kwargs: Any, name: str, default: Any = None) -> Any:
-    if name in entry.parameters and (position := entry.parameters.index(name)) < len(args):
-        return args[position]
-    named = kwargs or {}
-    return named.get(name, named.get(_OTHER_SPELLINGS.get(name), default))
+    overload, name = entry.overload_for(args, kwargs), entry.renamed.get(name, name)
+    if name == "input" and name not in overload.parameters and overload.positional:
+        name = overload.positional[0]
+    return overload.bind(args, kwargs).get(name, overload.defaults.get(name, default))
 
 
 def argument(op: OpRecord, name: str, default: Any = None) -> Any:
-    """An argument by the name of its parameter, whether it was passed by position or by name."""
+    """An argument by the name of its parameter, or torch's default for it.
+
+    `default` is for an op that has no such parameter. "input" also finds any first parameter.
+    """
     return find_argument(entry_of(op.qualified), op.args, op.kwargs, name, default)
+
+
+def arguments_of(op: OpRecord) -> dict[str, Any]:
+    """Those that the call gave, under names that the op's spellings share."""
+    return entry_of(op.qualified).overload_for(op.args, op.kwargs).bind(op.args, op.kwargs)
 
 
 def operand(op: OpRecord, name: str = "input") -> ValueRecord | None:
@@ -167,3 +212,11 @@ def data_inputs(op: OpRecord) -> list[ValueRecord]:
     if Tag.IGNORES_SECOND in tags:
         return op.inputs[:1]
     return op.inputs[1:] if Tag.IGNORES_FIRST in tags else op.inputs
+
+
+def draws_numbers(op: OpRecord) -> bool:
+    """Whether this call is known to have drawn random numbers."""
+    switches = [argument(op, name) for name in (*_SWITCHES, *["p"] * has_tag(op, Tag.DROPOUT))]
+    if known := [each for each in switches if each is not None]:
+        return has_tag(op, Tag.MAY_DRAW) and bool(spec_of(op).name) and all(known)
+    return has_tag(op, Tag.RANDOM)

@@ -12,8 +12,11 @@ from types import (
 from typing import Any, NamedTuple
 
 from tracelab.compat import torch_internals as internals
+from tracelab.compat.operators import Schema, is_operator, schemas_of
 from tracelab.ops import writes
-from tracelab.ops.catalogue import METHOD, Kind, entry_of
+from tracelab.ops.catalogue import entry_of
+from tracelab.ops.signatures import METHOD
+from tracelab.ops.tags import Kind
 from tracelab.ops.writes import Finder
 
 
@@ -63,31 +66,35 @@ def _describe(func: Any) -> OpInfo:
         info = info._replace(opaque="collective")
     if entry.spec.writes:
         return info._replace(written=partial(entry.spec.writes, entry))
-    return _with_writes(info, func, is_catalogued=bool(entry.spec.name))
+    return _with_writes(info, func, is_known=bool(entry.spec.name))
 
 
-def _with_writes(info: OpInfo, func: Any, is_catalogued: bool) -> OpInfo:
+def _with_writes(info: OpInfo, func: Any, is_known: bool) -> OpInfo:
     """Writes are read from the schema. Where there is none to trust, all arguments are checked."""
-    overloads, is_operator = internals.overloads_of(func), internals.is_operator(func)
-    if not is_operator:  # In Python, all that the `out` overloads write to is passed as `out=`.
+    overloads = list(schemas_of(func))
+    if not is_operator(
+        func
+    ):  # In Python, all that the `out` overloads write to is passed as `out=`.
         overloads = [each for each in overloads if not _is_out_overload(each)]
     sure, maybe = writes.by_schema(overloads)
     written: Finder | None = partial(writes.arguments_for, sure) if sure else None
     touched = partial(writes.arguments_for, maybe) if maybe else None
     if overloads:
         # torch tests its own schemas, except that ops with running statistics keep quiet.
-        is_foreign = is_operator and not info.qualified.startswith("aten.") and not info.opaque
-        has_state = any(each.name.startswith("running_") for o in overloads for each in o)
+        is_foreign = (
+            is_operator(func) and not info.qualified.startswith("aten.") and not info.opaque
+        )
+        has_state = any(each.name.startswith("running_") for o in overloads for each in o.arguments)
         is_trusted = not is_foreign and not has_state
     else:
         written = writes.first_argument if info.name.endswith("_") else None
         # What torch's C++ offers beside its operators is attributes, conversions and indexing.
-        is_trusted = is_catalogued or isinstance(func, _NATIVE)
+        is_trusted = is_known or isinstance(func, _NATIVE)
     return info._replace(written=written, touched=touched if is_trusted else writes.every_argument)
 
 
-def _is_out_overload(parameters: list[internals.Parameter]) -> bool:
-    return any(each.is_written and each.position is None for each in parameters)
+def _is_out_overload(schema: Schema) -> bool:
+    return any(each.is_written and each.position is None for each in schema.arguments)
 
 
 def _names_of(func: Any) -> tuple[str, str]:

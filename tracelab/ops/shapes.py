@@ -7,7 +7,9 @@ from itertools import combinations
 from typing import NamedTuple
 
 from tracelab.ops import entries  # noqa: F401  (The rules below attach to its ops.)
-from tracelab.ops.catalogue import Tag, argument, operand, rule, spec_of
+from tracelab.ops.catalogue import argument, rule, spec_of
+from tracelab.ops.flops import factors_of
+from tracelab.ops.tags import Tag
 from tracelab.records import OpRecord, ValueRecord
 
 _BROADCAST = "Reshape one operand: from the right, sizes must be equal or 1."
@@ -73,7 +75,7 @@ def _linear(op: OpRecord) -> Iterator[MustAgree]:
 
 @rule("shapes", "matmul mm bmm mv dot addmm baddbmm")
 def _product(op: OpRecord) -> Iterator[MustAgree]:
-    left, right = operand(op) or op.inputs[-2], operand(op, "other") or op.inputs[-1]
+    left, right = factors_of(op)
     fix = "The inner sizes must be equal. Transpose an operand, or resize a layer."
     yield MustAgree(Axis(left, -1), Axis(right, -min(2, len(right.shape) or 1)), fix)
     yield from _broadcast([left, right], skipped=2)

@@ -7,14 +7,16 @@ from typing import Any
 
 from torch import Tensor
 
-from tracelab.compat.torch_internals import Parameter
+from tracelab.compat.operators import Schema
 from tracelab.ops import entries  # noqa: F401  (The rules below attach to its ops.)
-from tracelab.ops.catalogue import Entry, Tag, find_argument, rule
+from tracelab.ops.catalogue import Entry, find_argument, rule
+from tracelab.ops.tags import Tag
 from tracelab.tensors.nesting import tensors_in
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 Finder = Callable[[Args, Kwargs], list[Tensor]]
+Slot = tuple[str, int | None]  # The name and the position of a parameter.
 
 
 def first_argument(args: Args, kwargs: Kwargs) -> list[Tensor]:
@@ -26,22 +28,23 @@ def every_argument(args: Args, kwargs: Kwargs) -> list[Tensor]:
     return tensors_in([args, kwargs])
 
 
-def arguments_for(parameters: Iterable[Parameter], args: Args, kwargs: Kwargs) -> list[Tensor]:
+def arguments_for(parameters: Iterable[Slot], args: Args, kwargs: Kwargs) -> list[Tensor]:
     given = [
         args[at]
         if at is not None and at < len(args)
         else kwargs.get(name, kwargs.get("input") if name == "self" else None)
-        for name, at, _ in parameters
+        for name, at in parameters
     ]
     return tensors_in(given)
 
 
-def by_schema(overloads: list[list[Parameter]]) -> tuple[set[Parameter], set[Parameter]]:
+def by_schema(overloads: list[Schema]) -> tuple[set[Slot], set[Slot]]:
     """The parameters that a call writes to, and those that only some of its overloads write to."""
-    written = {each for overload in overloads for each in overload if each.is_written}
-    read = {each for overload in overloads for each in overload if not each.is_written}
-    names, positions = {each.name for each in read}, {each.position for each in read} - {None}
-    sure = {each for each in written if each.name not in names and each.position not in positions}
+    every = [each for overload in overloads for each in overload.arguments]
+    written = {(each.name, each.position) for each in every if each.is_written}
+    names = {each.name for each in every if not each.is_written}
+    positions = {each.position for each in every if not each.is_written} - {None}
+    sure = {(name, at) for name, at in written if name not in names and at not in positions}
     return sure, written - sure
 
 

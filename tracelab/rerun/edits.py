@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from tracelab.capture.conditions import Conditions
-from tracelab.facts.dataflow import is_op
 from tracelab.facts.describe import dtype_text, op_text, shape_text, value_text
+from tracelab.ops import is_op
 from tracelab.records import CallRecord, EventKind, OpRecord, Stack, ValueRecord
 from tracelab.source.ranges import CallerCode
 

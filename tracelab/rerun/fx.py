@@ -20,13 +20,13 @@ from tracelab.compat.hooks import has_backward_hooks
 from tracelab.errors import ReplayError
 from tracelab.facts.dataflow import Dataflow
 from tracelab.facts.describe import HIDDEN_BY, value_text
-from tracelab.ops import Kind, Tag, argument, data_inputs, describe, has_tag, spec_of
+from tracelab.ops import Kind, Tag, data_inputs, describe, has_tag, spec_of
+from tracelab.ops.catalogue import draws_numbers, entry_of
 from tracelab.records import OpRecord, Run, ValueRecord, map_arguments, one_line, sources_of
 from tracelab.rerun import guards
 from tracelab.rerun.guards import AGAIN, SYMBOLIC, where
 from tracelab.rerun.interpreter import RunInterpreter
 
-_STRIDE_READERS = ("stride", "is_contiguous", "storage_offset", "as_strided", "dim_order")
 _DEEPEST_NAME = 100  # fx nests a call for each part of a name, and Python parses only 200.
 _LITERALS = (bool, int, float, complex, str, type(None), type(...))
 _TORCH_LITERALS = (torch.dtype, torch.device, torch.memory_format, torch.layout)
@@ -287,15 +287,13 @@ def _reads_of_values(conditions: Conditions) -> list[tuple[ValueRecord, TensorRe
 
 def _stride_sensitive(ops: list[OpRecord], reads: list[tuple[ValueRecord, TensorRead]]) -> set[int]:
     """The storages whose order in memory can change a result, as it does the mask of a dropout."""
-    found = {v.storage for v, read in reads if describe(read.func).name in _STRIDE_READERS}
+    specs = ((value, entry_of(describe(read.func).qualified).spec) for value, read in reads)
+    found = {value.storage for value, spec in specs if Tag.READS_STRIDES in spec.tags}
     for op in reversed(ops):
-        is_idle = has_tag(op, Tag.DROPOUT) and not (
-            argument(op, "training", True) and argument(op, "p", 0.5)
-        )
         hands_on = any(value.storage in found for value in op.outputs)
         if (
-            op.name in _STRIDE_READERS
-            or (has_tag(op, Tag.RANDOM) and not is_idle)
+            has_tag(op, Tag.READS_STRIDES)
+            or draws_numbers(op)
             or (hands_on and not has_tag(op, Tag.MATRIX_PRODUCT))
         ):
             found.update(value.storage for value in op.inputs)

@@ -8,7 +8,8 @@ from __future__ import annotations
 from collections import Counter
 from typing import Any
 
-from tracelab.ops.catalogue import CATALOGUE, FUNCTIONAL, METHOD
+from tracelab.ops.catalogue import entry_of
+from tracelab.ops.signatures import FUNCTIONAL, METHOD
 from tracelab.storage.schema.common import VERSION
 
 Manifest = dict[str, Any]
@@ -71,11 +72,11 @@ def _op(row: Manifest, values: list[Manifest]) -> Manifest:
 def _qualified(name: str, gives_tensor: bool) -> str:
     """Version 1 has only the short name. `float` is `x.float()` if it gave a tensor."""
     dunder = f"{METHOD}.__{name}__"
-    if not gives_tensor and dunder in CATALOGUE:
+    if not gives_tensor and entry_of(dunder).spec.name:
         return dunder
     homes = ("tracelab", FUNCTIONAL, "torch", METHOD, "aten")
     spellings = [*(f"{home}.{name}" for home in homes), dunder]
-    return next((spelling for spelling in spellings if spelling in CATALOGUE), "")
+    return next((spelling for spelling in spellings if entry_of(spelling).spec.name), "")
 
 
 def _call(row: Manifest) -> Manifest:

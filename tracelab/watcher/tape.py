@@ -70,9 +70,8 @@ def _treatment_of(func: Any) -> _Treatment | None:
     info, found = describe(func), None
     if info.kind in (Kind.COMPUTE, Kind.OPEN, Kind.GRAD, Kind.FLAG, Kind.IMPORT):
         spec, name = entry_of(info.qualified).spec, info.qualified
-        drawing = (Tag.RANDOM, Tag.DROPOUT, Tag.ATTENTION, Tag.RECURRENT)
         traits = (
-            not spec.name or spec.kind is Kind.OPEN or not spec.tags.isdisjoint(drawing),
+            Tag.MAY_DRAW in spec.tags,
             not name.startswith(("torch.", "aten.")) or "distributed" in name,
             info.kind in (Kind.FLAG, Kind.IMPORT) or info.name == "tensor",
         )

@@ -19,9 +19,9 @@ from tracelab.checks.experiments.subjects import (
     where_it_spreads,
 )
 from tracelab.checks.report import Findings, report
-from tracelab.facts.dataflow import Dataflow, is_op
+from tracelab.facts.dataflow import Dataflow
 from tracelab.facts.sequences import declared_padding, dense, padded_ends
-from tracelab.ops import Tag, has_tag, operand
+from tracelab.ops import Tag, has_tag, is_op, operand
 from tracelab.records import OpRecord, Severity, ValueRecord
 
 

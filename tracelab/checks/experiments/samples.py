@@ -10,9 +10,9 @@ import torch
 from tracelab.checks.experiments.dependence import Dependence, Support
 from tracelab.checks.experiments.subjects import Subject, is_attention, where_it_spreads
 from tracelab.checks.report import Findings, report, sized
-from tracelab.facts.dataflow import Dataflow, is_op
+from tracelab.facts.dataflow import Dataflow
 from tracelab.facts.sequences import declared_padding, dense, padded_ends
-from tracelab.ops import Tag, argument, has_tag
+from tracelab.ops import Tag, argument, has_tag, is_op
 from tracelab.records import EventKind, OpRecord, Severity, ValueRecord
 
 Supports = dict[ValueRecord, Support]

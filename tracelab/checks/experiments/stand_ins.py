@@ -9,8 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from tracelab.facts.dataflow import is_op
-from tracelab.ops import Tag, argument, has_tag
+from tracelab.ops import Tag, argument, has_tag, is_op
 from tracelab.ops.catalogue import entry_of, find_argument
 from tracelab.records import OpRecord
 
@@ -24,7 +23,7 @@ def function_for(op: OpRecord) -> Callable[..., Any]:
 
     def without(name: str) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
-            at = entry.parameters.index(name)
+            at = entry.overload_for(args, kwargs).positional.index(name)
             if at < len(args):
                 return func(*args[:at], 0.0, *args[at + 1 :], **kwargs)
             return func(*args, **kwargs | {name: 0.0})

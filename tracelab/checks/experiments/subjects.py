@@ -6,11 +6,11 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from tracelab.checks.experiments.dependence import Dependence, Support
-from tracelab.facts.dataflow import Dataflow, is_op
+from tracelab.facts.dataflow import Dataflow
 from tracelab.facts.describe import is_float
 from tracelab.facts.objectives import Objective, objectives_of
 from tracelab.facts.sequences import Shift, dense, shifts_of
-from tracelab.ops import Tag, has_tag, operand
+from tracelab.ops import Tag, has_tag, is_op, operand
 from tracelab.records import OpRecord, ValueRecord
 
 # Given a value and where it has a gradient: whether that is beyond bounds. None if it cannot tell.

@@ -10,11 +10,10 @@ from typing import Any
 from tracelab.compat.threads import on_one_thread
 from tracelab.config import check_metadata
 from tracelab.facts.attention import weights_shape
-from tracelab.facts.dataflow import is_op
 from tracelab.facts.describe import argument_text
 from tracelab.facts.modules import parameters_of
 from tracelab.hierarchy.nodes import Node, RecordKind
-from tracelab.ops import Tag, has_tag
+from tracelab.ops import Tag, has_tag, is_op
 from tracelab.records import CallRecord, EventRecord, ModuleRecord, OpRecord, ValueRecord
 from tracelab.storage.encode import ValueRows, value_row
 from tracelab.storage.schema import view as rows
