@@ -21,7 +21,7 @@ from tracelab.capture import self_test
 from tracelab.capture.block import Block
 from tracelab.capture.recipe import Recipe
 from tracelab.capture.session import Session
-from tracelab.capture.state.keeper import Changes
+from tracelab.capture.state.keeper import StateChanges
 from tracelab.capture.symbols import Symbols, plain
 from tracelab.capture.tracebacks import hide_own_frames
 from tracelab.capture.undo import ExitMethod, Undo
@@ -131,7 +131,7 @@ class Recording:
                 recipe,
                 backward=self._backward,
                 symbolic=self._symbolic,
-                changes=Changes(recipe.roots()),
+                changes=StateChanges(recipe.roots()),
             )
         try:
             result = self._session.call(function, args, kwargs)

@@ -9,7 +9,7 @@ from types import CodeType
 from typing import Any
 
 from tracelab.capture.observers import Args, Kwargs
-from tracelab.capture.state.keeper import Changes
+from tracelab.capture.state.keeper import StateChanges
 from tracelab.capture.state.parts import VARIABLE, Part, Variable
 from tracelab.capture.state.reach import globals_in_reach, names_in
 from tracelab.compat import hooks
@@ -81,7 +81,7 @@ class Recipe:
     backward: bool = True
     symbolic: bool = False
     edits: tuple[Any, ...] = ()  # Those that this run makes, if it is a rerun itself.
-    changes: Changes | None = None  # What the traced run itself changed.
+    changes: StateChanges | None = None  # What the traced run itself changed.
 
     @property
     def statements(self) -> Statements | None:

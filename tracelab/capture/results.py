@@ -1,4 +1,4 @@
-"""The traced code's result: which it is, and how a replay can put one like it together."""
+"""The traced code's result: which it is, and how `to_fx` can put one like it together."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
-"""With symbolic=True, sizes and `.item()` are dataflow, so that a replay can follow them.
+"""With symbolic=True, sizes and `.item()` are dataflow, so that `to_fx` can follow them.
 
 A Symbol is not an `int`: Python reads an `int` subclass without asking it (`range(n)`,
-`1.0 / n`), and a replay would be silently wrong. Every way out of a Symbol is one of its
+`1.0 / n`), and the program would be silently wrong. Every way out of a Symbol is one of its
 methods, and each of those records a guard.
 """
 
@@ -22,7 +22,7 @@ from tracelab.capture.observers import Args, Kwargs, OpObserver
 from tracelab.capture.recorder import Recorder, listening
 from tracelab.compat.torch_internals import constant_node, no_torch_function
 from tracelab.ops import Kind, OpInfo
-from tracelab.records import ValueRecord
+from tracelab.records import ValueRecord, map_arguments
 
 _FOLLOWED = ("size", "shape", "numel", "nelement", "item")
 
@@ -59,11 +59,11 @@ class Symbol:
 
 # torch's argument parser lets these two through, and the recorder replaces them before any use.
 class IntSymbol(Symbol, torch.SymInt):
-    pass
+    """A size, or a whole number that was read from a tensor."""
 
 
 class FloatSymbol(Symbol, torch.SymFloat):
-    pass
+    """Any other number that was read from a tensor, or was computed from a size."""
 
 
 def _call_with_plain(func: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:
@@ -97,26 +97,14 @@ def _itself(number: float) -> float:
 
 def plain(obj: Any) -> Any:
     """`obj`, with numbers in place of symbols. It is the same object if it has none."""
-    kind = type(obj)
-    if issubclass(kind, Symbol):
-        return obj.number
-    if kind in (SymbolicSize, torch.Size):
-        return torch.Size([plain(size) for size in obj])
-    if kind not in (tuple, list, dict, slice):
-        return obj
-    old = (
-        [obj.start, obj.stop, obj.step]
-        if kind is slice
-        else [*obj.values()]
-        if kind is dict
-        else obj
-    )
-    new = [plain(item) for item in old]
-    if all(a is b for a, b in zip(old, new, strict=True)):
-        return obj
-    return (
-        slice(*new) if kind is slice else kind(zip(obj, new, strict=True) if kind is dict else new)
-    )
+    found = []
+
+    def number(item: Any) -> Any:
+        found.append(item)
+        return item.number if isinstance(item, Symbol) else torch.Size(map(plain, item))
+
+    converted = map_arguments(obj, number, Symbol | torch.Size)
+    return converted if found else obj
 
 
 def _apply(func: Callable[..., Any], args: Args, guard: bool) -> Any:

@@ -20,7 +20,7 @@ from tracelab.capture.undo import Undo
 from tracelab.compat import torch_internals as internals
 from tracelab.ops import Kind, OpInfo, describe
 from tracelab.records import OpRecord
-from tracelab.rerun.edits import Address, Addresses, Edit, Site, expression_at
+from tracelab.rerun.edits import Address, Addresses, Edit, OpSite, expression_at
 from tracelab.tensors.nesting import tensors_in
 
 _EDIT = OpInfo("edit", Kind.COMPUTE, qualified="tracelab.edit")
@@ -31,7 +31,7 @@ class NotReachedError(RuntimeError):
     """The code ended without the op that an edit was for."""
 
 
-class Editor(OwnMode):
+class CodeEditor(OwnMode):
     """Makes each of some edits once, in one `call` of the user's code.
 
     In a recording it hears of each op from the recorder, and each edit is recorded as an op.
@@ -52,7 +52,7 @@ class Editor(OwnMode):
         for edit in edits:
             if isinstance(edit.target, Tensor):
                 self._outside[id(edit.target)].append(edit)
-        self._seen = Counter[Site]()
+        self._seen = Counter[OpSite]()
         # By `id`: a tensor that the code still holds, and the one that ops get in its place.
         self._substitutes = {id(old): (old, new) for old, new in copies}
         self._error: Exception | None = None
@@ -69,7 +69,7 @@ class Editor(OwnMode):
             undo.push(internals.remove_mode, self)
             self._top = sys._getframe()
             for module in self._addresses.conditions.modules.values():
-                if Site.of_return(module) in self._sites:
+                if OpSite.of_return(module) in self._sites:
                     undo.push(module.register_forward_hook(self._after_call).remove)
             if recorder and recorder.editor is self:
                 self._recorder = recorder
@@ -102,7 +102,7 @@ class Editor(OwnMode):
         if info.kind < Kind.IGNORE:
             args, kwargs = self.before_op(args, kwargs, frame)
         result = func(*args, **kwargs)
-        if info.qualified in self._qualified and (made := tensors_in(result)):
+        if self.waiting and info.qualified in self._qualified and (made := tensors_in(result)):
             for at, edits in self._due(self._site(info.qualified, frame)).items():
                 result = self._edit_result(edits, made[at], result, False, frame)
         return result
@@ -111,7 +111,7 @@ class Editor(OwnMode):
         return self._substituted((args, kwargs), frame)  # type: ignore[no-any-return]
 
     def after_op(self, op: OpRecord, result: Any, written: list[Tensor], frame: FrameType) -> Any:
-        if self._recorder and op.qualified in self._qualified and op.outputs:
+        if self._recorder and self.waiting and op.qualified in self._qualified and op.outputs:
             for at, edits in self._due(self._site(op.qualified, frame)).items():
                 for tensor in [*tensors_in(result), *written]:
                     if self._recorder.value_of(tensor) in op.outputs[at : at + 1]:
@@ -122,21 +122,21 @@ class Editor(OwnMode):
 
     def _after_call(self, module: nn.Module, args: Args, result: Any) -> Any:
         if threading.get_ident() == self._thread:
-            for at, edits in self._due(Site.of_return(module)).items():
+            for at, edits in self._due(OpSite.of_return(module)).items():
                 tensor = tensors_in(result)[at]
                 result = self._edit_result(edits, tensor, result, False, sys._getframe())
         return result
 
-    def _site(self, qualified: str, frame: FrameType) -> Site:
+    def _site(self, qualified: str, frame: FrameType) -> OpSite:
         user = next(user_frames(frame, self._top), None)
         running = (id(module) for module in _running_modules(frame, self._top))
-        return Site(
+        return OpSite(
             qualified,
             user and expression_at(user.f_code, user.f_lasti),
             next(filter(self._addresses.modules.__contains__, running), None),
         )
 
-    def _due(self, site: Site) -> dict[int, list[Edit]]:
+    def _due(self, site: OpSite) -> dict[int, list[Edit]]:
         """Counts one more op at a site. Gives the edits that are for that op, by their output."""
         due: dict[int, list[Edit]] = defaultdict(list)
         for edit in self.waiting:
@@ -163,10 +163,13 @@ class Editor(OwnMode):
         """An input or a parameter is edited when it is first used."""
         if not (self._outside or self._substitutes):
             return nested
+        found = {}
         for tensor in tensors_in(nested):
             if edits := self._outside.pop(id(tensor), None):
                 self._substitute(tensor, self._make(edits, tensor, frame))
-        return replace_tensors(nested, lambda old: self._substitutes.get(id(old), (old, None))[1])
+            if id(tensor) in self._substitutes:
+                _, found[id(tensor)] = self._substitutes[id(tensor)]
+        return replace_tensors(nested, lambda old: found.get(id(old))) if found else nested
 
     def _make(
         self, edits: list[Edit], tensor: Tensor, frame: FrameType, in_place: bool = False
@@ -188,7 +191,7 @@ class Editor(OwnMode):
         __tracebackhide__ = True
         apply = partial(_apply, edit, in_place)
         if (recorder := self._recorder) is None:
-            return internals.without_modes(Editor, partial(apply, tensor))
+            return internals.without_modes(CodeEditor, partial(apply, tensor))
         recorder.editor = None
         try:
             info = _EDIT_IN_PLACE if in_place else _EDIT

@@ -20,22 +20,26 @@ from tracelab.records import CallRecord, EventKind, OpRecord, Stack, ValueRecord
 from tracelab.source.ranges import CallerCode
 
 Replacement = Callable[[Tensor], Any] | Tensor | Number
+# A file and a range in it. It stays the same for code that is compiled anew from the same text.
+Expression = tuple[str, tuple[int | None, ...]]
 
 
-class Site(NamedTuple):
+class OpSite(NamedTuple):
     """What an op has in common with its twin in another run, even if branches went another way."""
 
     qualified: str
-    expression: object  # The user's code object, and a range in it.
+    expression: Expression | None
     module: int | None  # The `id` of the innermost module that outlives the run.
 
     @staticmethod
-    def of_return(module: object) -> Site:
-        return Site("return", None, id(module))
+    def of_return(module: object) -> OpSite:
+        return OpSite("return", None, id(module))
 
 
 class Address(NamedTuple):
-    site: Site
+    """One output of one op, in any run of the same code."""
+
+    site: OpSite
     nth: int  # Among the ops at that site.
     output: int
     is_in_place: bool = False  # The code writes through this view, which a copy would undo.
@@ -43,7 +47,7 @@ class Address(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Edit:
-    """A tensor as the target is an input or a parameter."""
+    """A change to one value. A target that is a tensor is an input or a parameter."""
 
     target: Address | Tensor
     replacement: Replacement
@@ -119,12 +123,12 @@ class Addresses:
         if path not in self._ids:
             raise ValueError(f"{path} only passes its input on. Edit that value instead.")
         nth = sum(each.module.path == path for each in self.run.calls[: call.index])
-        site = Site.of_return(self.conditions.modules[path])
+        site = OpSite.of_return(self.conditions.modules[path])
         return Edit(Address(site, nth, 0), replacement, f"the output of {path}")
 
-    def site_of(self, op: OpRecord) -> Site:
+    def site_of(self, op: OpRecord) -> OpSite:
         around = (self._ids.get(call.module.path) for call in self.run.enclosing(op.call))
-        return Site(op.qualified, expression_of(op.stack), next(filter(None, around), None))
+        return OpSite(op.qualified, expression_of(op.stack), next(filter(None, around), None))
 
     def _is_written_through(self, value: ValueRecord) -> bool:
         """Whether it is a view, and a later op writes to it or to a view of it."""
@@ -142,7 +146,7 @@ class Addresses:
 
     @cached_property
     def _counts(self) -> dict[OpRecord, int]:
-        seen, counts = Counter[Site](), {}
+        seen, counts = Counter[OpSite](), {}
         for op in self.run.ops:
             if op.outputs and op.func is not None and not is_op(op, "edit"):
                 counts[op] = seen[site := self.site_of(op)]
@@ -150,24 +154,16 @@ class Addresses:
         return counts
 
 
-def expression_of(stack: Stack) -> object:
+def expression_of(stack: Stack) -> Expression | None:
     """None for an op that the traced module ran with no code of the user's around it."""
     if stack is None or isinstance(stack[0], CallerCode) or not hasattr(stack[0], "code"):
         return None
     return expression_at(stack[0].code, stack[1])
 
 
-def place_of(stack: Stack) -> object:
-    """As `expression_of`, but the same also for code that was compiled anew from the same text."""
-    if expression_of(stack) is None:
-        return None
-    code, offset = stack[0].code, stack[1]  # type: ignore[index,union-attr]
-    return code.co_filename, _positions(code)[offset // 2]
-
-
-def expression_at(code: CodeType, offset: int) -> object:
+def expression_at(code: CodeType, offset: int) -> Expression:
     """An offset would not do: it moves when Python specialises the instruction."""
-    return id(code), _positions(code)[offset // 2]
+    return code.co_filename, _positions(code)[offset // 2]
 
 
 @lru_cache(256)

@@ -23,7 +23,7 @@ from tracelab.errors import ReplayError
 from tracelab.facts.describe import op_text
 from tracelab.ops import Kind, spec_of
 from tracelab.records import OpRecord, Run
-from tracelab.rerun.edits import place_of
+from tracelab.rerun.edits import expression_of
 from tracelab.rerun.fx import replay_inputs
 from tracelab.rerun.guards import where
 from tracelab.tensors.nesting import flatten
@@ -43,15 +43,15 @@ def replay(session: Session, args: Args, kwargs: Kwargs) -> Any:
     if recipe and recipe.edits:
         raise ReplayError(f"The code does not make this trace's edits by itself. {_FROZEN}")
     if recipe and not recipe.statements:
-        return _follow(_Path(session.run), partial(recipe.function, *args, **kwargs))
+        return _follow(_PathCheck(session.run), partial(recipe.function, *args, **kwargs))
     statements = recipe.statements if recipe else session.block and session.block.statements()
     if not statements:
         raise ReplayError(f"This trace has no code that could run by itself any more. {_FROZEN}")
-    path = _Path(session.run, _inputs_of(session, args, kwargs))
+    path = _PathCheck(session.run, _inputs_of(session, args, kwargs))
     return _follow(path, partial(statements, _with_inputs(statements, path.inputs)))
 
 
-def _follow(path: _Path, code: Callable[[], Any]) -> Any:
+def _follow(path: _PathCheck, code: Callable[[], Any]) -> Any:
     __tracebackhide__ = True
     session = None
     if (recorder := running_recorder()) is None or recorder.is_background:
@@ -66,7 +66,7 @@ def _follow(path: _Path, code: Callable[[], Any]) -> Any:
         raise
 
 
-class _Path(OpObserver):
+class _PathCheck(OpObserver):
     """The recorded ops, which `follow` expects in turn. Their shapes and arguments may differ."""
 
     def __init__(self, run: Run, inputs: dict[str, tuple[Tensor, Tensor]] | None = None) -> None:
@@ -104,9 +104,9 @@ class _Path(OpObserver):
         expected = next(self._expected, None)
         if expected is None:
             self._depart(op, f"it runs {op.name}, where the trace has ended")
-        if op.qualified != expected.qualified or place_of(expected.stack) not in (
+        if op.qualified != expected.qualified or expression_of(expected.stack) not in (
             None,
-            place_of(op.stack),
+            expression_of(op.stack),
         ):
             reason = (
                 f"it runs {op_text(run, op)}, where the trace has {op_text(self._run, expected)}"

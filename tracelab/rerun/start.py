@@ -15,7 +15,7 @@ from tracelab.capture.recipe import Recipe
 from tracelab.capture.recorder import is_traced_by_user
 from tracelab.capture.results import replace_tensors
 from tracelab.capture.session import Session
-from tracelab.capture.state.guard import Guard, Refusal
+from tracelab.capture.state.barrier import Refusal, WriteBarrier
 from tracelab.capture.state.keeper import State
 from tracelab.capture.state.parts import VARIABLE, Part, Variable
 from tracelab.capture.undo import Undo
@@ -23,7 +23,7 @@ from tracelab.compat import torch_internals as internals
 from tracelab.facts.describe import op_text
 from tracelab.ops import data_inputs
 from tracelab.records import EventKind, OpRecord, Run, ValueRecord
-from tracelab.rerun.editor import Editor
+from tracelab.rerun.editor import CodeEditor
 from tracelab.rerun.edits import Addresses, Edit
 from tracelab.tensors.layouts import address_of, is_plain
 
@@ -93,11 +93,11 @@ class Start:
 
     @contextmanager
     def prepared(self) -> Iterator[None]:
-        undo, guard, conditions = Undo(), Guard(self._present), self.conditions
+        undo, barrier, conditions = Undo(), WriteBarrier(self._present), self.conditions
         try:
-            guard.start(undo)
+            barrier.start(undo)
             self._present.rewind(self._changes, self._flags, self._kept_numbers())
-            guard.on_write = self._refuse_weight
+            barrier.on_write = self._refuse_weight
             with (
                 torch.inference_mode(conditions.is_inference),
                 entered(exactly(conditions.modes), caches_casts=True),
@@ -110,12 +110,12 @@ class Start:
         finally:
             undo.after(lambda: None)
 
-    def editor(self, edits: Sequence[Edit]) -> Editor:
+    def editor(self, edits: Sequence[Edit]) -> CodeEditor:
         """For one run inside `prepared`. It also makes the edits that the trace itself has."""
         # A write would add to the graph of such a tensor for good, so the ops get a copy of it.
         with internals.no_torch_function():
             copies = [(tensor, tensor.clone()) for tensor in self._written if not tensor.is_leaf]
-        return Editor(self.addresses, [*self.recipe.edits, *edits], copies)
+        return CodeEditor(self.addresses, [*self.recipe.edits, *edits], copies)
 
     def spared(self, result: Any) -> Any:
         """The result, cut loose from all that is about to be restored, such as a cache in it."""

@@ -11,12 +11,12 @@ from typing import Any
 import torch
 
 from tracelab.capture.session import Session
-from tracelab.capture.state.guard import Refusal
+from tracelab.capture.state.barrier import Refusal
 from tracelab.capture.symbols import Symbols, plain
 from tracelab.facts.describe import listing
 from tracelab.records import FindingRecord, Run
 from tracelab.rerun.control import changed_weights
-from tracelab.rerun.editor import Editor
+from tracelab.rerun.editor import CodeEditor
 from tracelab.rerun.edits import Edit
 from tracelab.rerun.start import Start, lasting_change
 
@@ -131,7 +131,7 @@ def recorded(
         yield Rerun(session, result, None, min((editor.made_at[e] for e in edits), default=None))
 
 
-def _add_gradients(session: Session, editor: Editor, wants_probe: bool) -> None:
+def _add_gradients(session: Session, editor: CodeEditor, wants_probe: bool) -> None:
     has_own_pass = bool(session.listener.context.positions)
     if editor.is_in_checkpoint and has_own_pass:
         raise RuntimeError(f"{_IN_CHECKPOINT} Trace the forward pass alone.")

@@ -20,8 +20,8 @@ from torch import Tensor, nn
 from tracelab.capture.integrations.wrappers import is_sharded
 from tracelab.capture.session import Session
 from tracelab.capture.stacks import user_frames
-from tracelab.capture.state.guard import Guard
-from tracelab.capture.state.keeper import Changes, State
+from tracelab.capture.state.barrier import WriteBarrier
+from tracelab.capture.state.keeper import State, StateChanges
 from tracelab.capture.tracebacks import failure_in
 from tracelab.capture.undo import Undo
 from tracelab.compat import hooks
@@ -67,7 +67,7 @@ class FailedStep:
         self._calls: Ancestry | None = None
         self._title, self._models, self._ends, self._error = title, models, ends, error
         self._losses = [loss.detach() for loss in losses]
-        self._start: Changes | None = None
+        self._start: StateChanges | None = None
         if any(is_sharded(m) for model in models.values() for m in model.modules()):
             self.why = "One rank cannot run a step of a sharded model alone."
             return
@@ -102,7 +102,7 @@ class FailedStep:
         if self._error is None:  # Otherwise the run has ended, and nothing will change any more.
             held: list[Any] = [each.tensor for each in calls.outsides if each.copy is None]
             held += [t for m in self._models.values() for t in (*m.parameters(), *m.buffers())]
-            start = Changes(_roots_of(calls.entries, self._models))
+            start = StateChanges(_roots_of(calls.entries, self._models))
             if not start.copy_to_host(held, room=4 * settings.memory_budget):
                 self.why = "Its weights are too large to keep until your code can run it again."
                 return
@@ -142,7 +142,7 @@ class FailedStep:
         else:
             roots += _roots_of(played.entries, self._models)
             roots += self._start.objects() if self._start else []
-        Guard(State(roots), is_alone=True).start(undo)
+        WriteBarrier(State(roots), is_alone=True).start(undo)
         if self._start:
             self._start.rewind()
 

@@ -16,7 +16,7 @@ from tracelab.capture.backward import custom_functions
 from tracelab.capture.backward.graph import OUTSIDE, Edge, Node, NodeNote, walk
 from tracelab.capture.backward.listener import Listener
 from tracelab.capture.observations import Observations
-from tracelab.capture.state.guard import Guard, Refusal
+from tracelab.capture.state.barrier import Refusal, WriteBarrier
 from tracelab.capture.state.keeper import State
 from tracelab.capture.undo import Undo
 from tracelab.compat import hooks
@@ -133,7 +133,7 @@ class Probe:
                 raise Refusal(
                     f"would run code that can draw from {iterator}, which nothing can rewind"
                 )
-            Guard(state, is_alone=True, hides_grads=True).start(undo)
+            WriteBarrier(state, is_alone=True, hides_grads=True).start(undo)
             # A checkpoint builds its graph anew each time, so it uses nothing up.
             fragile = [n for n in custom if internals.function_of(n) is not CheckpointFunction]
             custom_functions.protect(fragile, state, undo)

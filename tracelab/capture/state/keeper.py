@@ -30,7 +30,7 @@ class State:
     """The contents of all objects in reach of `roots`, and the random state, at one moment.
 
     `restore` writes only to what has changed, and can be called any number of times. A large tensor
-    is copied just before a write, so code that may write to one must run under a `Guard`.
+    is copied just before a write, so code that may write to one must run under a `WriteBarrier`.
     """
 
     @unobserved
@@ -51,7 +51,7 @@ class State:
 
     @unobserved
     def rewind(
-        self, changes: Changes, more: list[Part], numbers: list[tuple[Tensor, Tensor]]
+        self, changes: StateChanges, more: list[Part], numbers: list[tuple[Tensor, Tensor]]
     ) -> None:
         """Go back to before `changes`, until `restore`. `numbers` has tensors with old copies."""
         changes.rewind()
@@ -76,7 +76,7 @@ class State:
         return found and _name_of(found.owner, self.parts)
 
 
-class Changes:
+class StateChanges:
     """What one run of some code has changed. Make it before the run, and call `end` afterwards.
 
     `rewind` then puts those things as they were before the run. The numbers in tensors are left

@@ -91,7 +91,7 @@ class SavedTensors:
 
 
 def grad_and_flag(tensor: Tensor) -> list[Part]:
-    """For `Changes`. It holds no old gradient and no old weight, which may fill a device."""
+    """For `StateChanges`. It holds no old gradient and no old weight, which may fill a device."""
     found = [Part.of(tensor, _FLAG), Part.of(tensor, _HOOKS)]
     if not isinstance(tensor, nn.Parameter) and _has_plain_memory(tensor):
         found.append(_placement_of(tensor, has_version=False))

@@ -25,7 +25,7 @@ from tracelab.ops import Tag, argument, has_tag
 from tracelab.records import OpRecord, ValueRecord
 
 
-class Question(NamedTuple):
+class FutureQuestion(NamedTuple):
     """One prediction whose answer stands at the next position of the input."""
 
     sources: list[ValueRecord]  # Each holds that input.
@@ -34,7 +34,7 @@ class Question(NamedTuple):
     chosen: Tensor  # Marks it in the prediction.
 
 
-def choose_question(flow: Dataflow, subject: Subject) -> Question | None:
+def choose_question(flow: Dataflow, subject: Subject) -> FutureQuestion | None:
     objective = subject.objective
     if objective is None or (target := dense(objective.target)) is None:
         return None
@@ -46,7 +46,7 @@ def choose_question(flow: Dataflow, subject: Subject) -> Question | None:
 
 def _next_token(
     flow: Dataflow, subject: Subject, objective: Objective, labels: Tensor
-) -> Question | None:
+) -> FutureQuestion | None:
     """One from the middle, whose label counts."""
     shift, counted = subject.shifts[-1], labels.flatten() != objective.ignored
     weights = dense(flow.run.grad(objective.op.outputs[0]))
@@ -61,12 +61,12 @@ def _next_token(
     chosen = torch.zeros(shape, dtype=torch.bool, device="cpu")
     chosen.view(-1)[int(places[at])] = True
     sources = [each.lookup.outputs[0] for each in subject.shifts]
-    return Question(sources, shift.time_axis, at + shift.start, chosen)
+    return FutureQuestion(sources, shift.time_axis, at + shift.start, chosen)
 
 
 def _next_value(
     flow: Dataflow, objective: Objective, source: ValueRecord, target: Tensor
-) -> Question | None:
+) -> FutureQuestion | None:
     """The target is the input itself, one step on along some axis."""
     series = dense(source)
     if series is None or series.dim() != target.dim() or target.shape != objective.prediction.shape:
@@ -90,7 +90,7 @@ def _next_value(
                 True
             )
             return (
-                Question([source], axis, position, chosen)
+                FutureQuestion([source], axis, position, chosen)
                 if not _is_sliding(series, axis)
                 else None
             )
@@ -105,7 +105,7 @@ def _is_sliding(series: Tensor, axis: int) -> bool:
 def future_leak(
     dependence: Dependence,
     subject: Subject,
-    question: Question,
+    question: FutureQuestion,
     supports: dict[ValueRecord, Support],
 ) -> Findings:
     flow, position = dependence.flow, question.position
@@ -138,7 +138,7 @@ def future_leak(
 
 
 def _is_after(
-    flow: Dataflow, question: Question, value: ValueRecord, support: Support
+    flow: Dataflow, question: FutureQuestion, value: ValueRecord, support: Support
 ) -> bool | None:
     """Whether the gradient lies beyond the position, on every axis that could be time."""
     axes = along_time(flow, question.sources[-1], question.time_axis, value, support)

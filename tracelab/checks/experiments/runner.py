@@ -79,7 +79,7 @@ class Trial(NamedTuple):
 
     dependence: Dependence
     subject: Subject
-    question: future.Question | None
+    question: future.FutureQuestion | None
     paddings: list[padding.Padding]
     supports: samples.Supports  # Of one prediction, which is the question's if there is one.
     tested: list[str]

@@ -27,7 +27,7 @@ class Refusal(RuntimeError):
     """The code was about to do something that cannot be undone. The message follows "it"."""
 
 
-class Guard(OwnMode):
+class WriteBarrier(OwnMode):
     """A mode that tells a `State` of each write, also inside a backward pass, and of each `.grad`.
 
     With `is_alone` it raises Refusal at a collective, for which the other ranks would never come.
@@ -42,18 +42,16 @@ class Guard(OwnMode):
         self._threads = {threading.get_ident()}  # Autograd runs hooks on a thread for each device.
 
     def start(self, undo: Undo) -> None:
-        """When `undo` runs, the guard ends and the state is restored."""
+        """When `undo` runs, the barrier ends and the state is restored."""
         undo.push(self.state.restore)
         undo.push(self._undo.run)
         undo.push(patches.release, self)
         undo.push(internals.remove_mode, self)
-        undo.push(_guards.discard, self)
-        _guards.add(self)
         patches.hold(
             self,
             *KEEP_FAST_PATHS,
             *hub.ENGINE.to(self._run_pass, Level.RERUN),
-            *hub.BEFORE_UPDATE.to(_refuse_update, Level.RERUN),
+            *hub.BEFORE_UPDATE.to(self._refuse_update, Level.RERUN),
             *[hub.FORCE_EAGER] * internals.is_compiler_loaded(),
         )
         if self._is_alone:
@@ -85,12 +83,12 @@ class Guard(OwnMode):
     def _run_pass(self, original: Any, ends: Any, *args: Any, **kwargs: Any) -> Any:
         """A pass can reach leaves that nothing else does, and its hooks run outside every mode."""
         __tracebackhide__ = True
-        if kwargs.get("accumulate_grad") and self.is_running_here():
+        if kwargs.get("accumulate_grad") and self._is_running_here():
             with internals.no_torch_function():
                 nodes = [end.grad_fn for end in ends if isinstance(end, Tensor)]
                 for node, _ in walk(nodes, lambda node: hasattr(node, "variable")):
                     self._set_grad_aside(node.variable)
-        if self in internals.modes() or not self.is_running_here():
+        if self in internals.modes() or not self._is_running_here():
             return original(ends, *args, **kwargs)
         try:
             internals.push_mode(self)
@@ -98,12 +96,17 @@ class Guard(OwnMode):
         finally:
             internals.remove_mode(self)
 
-    def is_running_here(self) -> bool:
-        """Another thread's own training is none of its business."""
+    def _is_running_here(self) -> bool:
+        """Another thread may be training a model of its own, and must be left alone."""
         return threading.get_ident() in self._threads
 
+    def _refuse_update(self, proceed: Any, optimizer: Optimizer, *more: Any) -> Any:
+        if self._is_running_here():
+            raise Refusal(f"updates the weights ({type(optimizer).__name__}.step)")
+        return proceed(optimizer, *more)
+
     def _refuse_collective(self, name: str, original: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if self.is_running_here():
+        if self._is_running_here():
             raise Refusal(f"would have to communicate with other ranks, in {name}")
         return original(*args, **kwargs)
 
@@ -117,12 +120,3 @@ class Guard(OwnMode):
             table.clear()
             if leaf.grad is not None:
                 leaf.grad = None if self._hides_grads else leaf.grad.clone()
-
-
-def _refuse_update(proceed: Any, optimizer: Optimizer, *more: Any) -> Any:
-    if any(guard.is_running_here() for guard in list(_guards)):
-        raise Refusal(f"updates the weights ({type(optimizer).__name__}.step)")
-    return proceed(optimizer, *more)
-
-
-_guards: set[Guard] = set()
