@@ -269,9 +269,43 @@ def test_a_harmless_rewrite_does_not_take_the_blame():
 
 def test_what_a_diff_cannot_tell_it_says():
     a, b = (tracelab.trace(lambda x, by: x.sum().item() + by, (X, by)) for by in (1, 2))
+    assert a.diff(b).first.reason == "output"
+    a._run.output_numbers.clear()  # As in a file that an older version wrote.
     assert "equal" not in str(a.diff(b)) and "Python numbers" in repr(a.diff(b))
     a, b = (tracelab.trace(torch.mul, (X, by)) for by in (1e-7, 2e-7))
     assert "atol=0" in str(a.diff(b)) and a.diff(b, atol=0).first
+
+
+@pytest.mark.parametrize("match", ["structure", "values"])
+@pytest.mark.parametrize(
+    ("first", "second", "differ"),
+    [
+        (3, 4, True),
+        (3, 3, False),
+        (3, 3.0, False),
+        (2**60, 2**60 + 1, True),
+        (True, False, True),
+        (0.0, -0.0, False),
+        (0.5, 0.5 + 1e-7, False),
+        (0.5, 0.501, True),
+        (float("nan"), float("nan"), False),
+        (float("nan"), 1.0, True),
+        (float("inf"), -float("inf"), True),
+        ({"steps": [1, 2]}, {"steps": [1, 3]}, True),
+        (X.numpy().max(), X.numpy().min(), True),
+    ],
+)
+def test_returned_python_numbers_are_compared(first, second, differ, match, tmp_path):
+    a, b = (tracelab.trace(lambda x, n=n: (x.exp(), n), X) for n in (first, second))
+    diff = a.diff(tracelab.load(b.save(tmp_path / "run")), match=match)
+    assert [change.reason for change in diff.changes] == ["output"] * differ
+    assert ("as output[1]" in str(diff)) == differ and "not compared" not in str(diff)
+
+
+def test_a_number_that_was_read_out_blames_the_op_that_changed_it():
+    a, b = (tracelab.trace(lambda x, by=by: (x * by).sum().item(), X) for by in (2, 3))
+    assert a.diff(b).first[0].name == "mul" and "The outputs differ" in str(a.diff(b))
+    assert "not compared" in str(a.diff(tracelab.trace(lambda x: (x * 2).sum(), X)))
 
 
 def test_statistics_alone_never_say_equal():

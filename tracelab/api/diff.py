@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tracelab.api.handles import Op, Owner
 from tracelab.differ.outcome import Comparison, Outcome, Places
+from tracelab.differ.outputs import compare_numbers
 from tracelab.differ.structure import compare_structure
 from tracelab.differ.values import compare_values
 from tracelab.display.text import diff as diff_text
@@ -34,7 +35,10 @@ class Change(tuple[Op | None, Op | None]):
     With match="values" also "argument" and "layout". Between two dtypes, "precision".
     """
     basis: str
-    """What was compared: "tensors", "statistics", "shapes", or the "nesting" of the outputs."""
+    """What was compared: "tensors", "statistics" or "shapes".
+
+    For what the runs return, also "nesting" or "numbers".
+    """
     error: float | None
     """The size of the difference, relative to the size of the values."""
     message: str
@@ -134,13 +138,9 @@ def _compare(
         raise ValueError('select works with match="values". Add that.')
     else:
         outcome = compare_structure(a, b, rtol, atol)
+    if select is None:
+        compare_numbers(a, b, outcome, rtol, atol)
     for which, run in (("first", a), ("second", b)):
-        if run.signature and run.ops and run.ops[-1].result is not None:
-            outcome.is_partial = True
-            outcome.notes.append(
-                f"The {which} run ends in {run.ops[-1].name}(). "
-                "The Python numbers that it may return were not compared."
-            )
         if run.truncated:
             outcome.notes.append(f"The {which} run was not recorded to its end.")
         # A loaded run has its notes among its findings.

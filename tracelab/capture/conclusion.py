@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from datetime import UTC, datetime
+from itertools import islice
 from typing import Any
 
 import torch
@@ -13,16 +14,17 @@ from tracelab.capture.backward.listener import Listener
 from tracelab.capture.modules import join
 from tracelab.capture.recorder import Recorder
 from tracelab.compat import torch_internals as internals
-from tracelab.tensors.nesting import flatten
+from tracelab.tensors.nesting import MOST_NUMBERS, flatten, numbers_in
 
 
-def record_outputs(recorder: Recorder, result: Any) -> None:
+def record_outputs(recorder: Recorder, result: Any, returned: Any) -> None:
     run = recorder.writer.run
     tensors: list[Tensor] = []
     flatten(result, "output", tensors, run.output_names)
     if not tensors:
         flatten(getattr(result, "__dict__", None), "output", tensors, run.output_names)
     run.outputs = [recorder.origins.entry(tensor).value for tensor in tensors]
+    run.output_numbers = dict(islice(numbers_in(returned, "output"), MOST_NUMBERS))
 
 
 def name_owned_tensors(recorder: Recorder) -> None:

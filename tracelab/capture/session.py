@@ -176,7 +176,7 @@ class Session:
         # If the code returns no tensor, the last tensor that it computed counts as its result.
         result = returned if result_tensors(returned) else recorder.newest_result.result
         if is_whole:
-            conclusion.record_outputs(recorder, result)
+            conclusion.record_outputs(recorder, result, returned)
             has_own = returned is not None or run.signature
             self.conditions.template = Template(returned if has_own else result, recorder.value_of)
         conclusion.name_owned_tensors(recorder)

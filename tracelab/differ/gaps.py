@@ -32,7 +32,7 @@ class Gap(NamedTuple):
     differs: bool
     # The norm of the difference, relative to the larger norm. From statistics, a lower bound.
     error: float | None
-    basis: str  # "tensors", "statistics" or "shapes". For what two runs return, also "nesting".
+    basis: str  # "tensors", "statistics" or "shapes". For outputs also "nesting" or "numbers".
 
 
 UNMEASURED = Gap(False, None, "shapes")

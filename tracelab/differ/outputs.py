@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from tracelab.differ.gaps import Gap, size_text, widest
-from tracelab.differ.outcome import Comparison, results_of
+from tracelab.differ.outcome import Comparison, Outcome, results_of
+from tracelab.differ.precision import coarsest, round_off
 from tracelab.facts.describe import listing, op_text, shape_text, value_text
 from tracelab.records import Run, ValueRecord
+from tracelab.tensors.nesting import MOST_NUMBERS
 
 _BARE = "output"  # The name of a tensor that is returned in no container.
 
@@ -98,11 +101,47 @@ def compare_outputs(a: Run, b: Run, gaps: dict[OutputPair, Gap]) -> Comparison:
     return Comparison(*ops, "value", f"{name} differs, {size_text(gap)}", gap)
 
 
+def compare_numbers(
+    a: Run, b: Run, outcome: Outcome, rtol: float | None, atol: float | None
+) -> None:
+    """Add to the outcome what the Python numbers show that the two runs return."""
+    own, other = ({_as_key(k): v for k, v in run.output_numbers.items()} for run in (a, b))
+    limit = round_off(coarsest([*a.values, *b.values])) if rtol is None and own else rtol or 0
+    errors = {k: _number_error(own[k], other[k], limit, atol or 0) for k in own if k in other}
+    if (name := next((k for k in errors if errors[k]), None)) and not outcome.outputs.differs:
+        message = f"{_as_place(name)}the first returns {own[name]}, and the second {other[name]}"
+        gap = Gap(True, errors[name], "numbers")
+        outcome.returned = Comparison(None, None, "output", message, gap)
+        outcome.cause = next((c for c in outcome.forward if c.gap.differs), outcome.returned)
+    for which, run, numbers in (("first", a, own), ("second", b, other)):
+        # An old file has no numbers, but its last op shows that it may have returned some.
+        may_lack = not numbers and run.signature and run.ops and run.ops[-1].result is not None
+        if may_lack or len(numbers) >= MOST_NUMBERS or numbers.keys() - errors.keys():
+            outcome.is_partial = True
+            outcome.notes.append(
+                f"The {which} run may return Python numbers that were not compared."
+            )
+
+
+def _number_error(first: str, second: str, rtol: float, atol: float) -> float:
+    """It is 0 if they agree. Two integers agree only if they are equal."""
+    texts = [{"True": "1", "False": "0"}.get(text, text) for text in (first, second)]
+    if texts[0] == texts[1]:
+        return 0
+    try:
+        x, y = map(float, texts)
+    except ValueError:
+        return math.inf  # The file is damaged.
+    error = abs(x - y) / (max(abs(x), abs(y)) or 1) if math.isfinite(x - y) else math.inf
+    if all(text.lstrip("-").isdigit() for text in texts):
+        return error or math.ulp(1)  # Two large integers can round to one float.
+    return 0 if math.isclose(x, y, rel_tol=rtol, abs_tol=atol) else error
+
+
 def other_value(a: Run, b: Run, pair: OutputPair, gap: Gap) -> Comparison:
     """Of two runs that compute the same values, and return another of them."""
     first, second = contrast(a, pair.a, b, pair.b)
-    place = "" if pair.names[0] == _BARE else f"as {pair.names[0]}, "
-    message = f"{place}the first returns {first}, and the second {second}"
+    message = f"{_as_place(pair.names[0])}the first returns {first}, and the second {second}"
     return Comparison(a.producer(pair.a), b.producer(pair.b), "output", message, gap)
 
 
@@ -125,6 +164,10 @@ def _has_keys(outputs: dict[str, ValueRecord]) -> bool:
 def _as_key(name: str) -> str:
     """`output.logits` and `output["logits"]` are the same place."""
     return re.sub(r'\["(\w+)"\]', r".\1", name)
+
+
+def _as_place(name: str) -> str:
+    return "" if name == _BARE else f"as {name}, "
 
 
 def _by_size(outputs: dict[str, ValueRecord]) -> list[str]:

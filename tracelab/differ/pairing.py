@@ -19,7 +19,7 @@ from tracelab.differ.numbers import (
     in_order,
     with_axes_moved,
 )
-from tracelab.differ.ranking import coarsest
+from tracelab.differ.precision import coarsest, round_off
 from tracelab.differ.side import Match, Side
 from tracelab.ops import Tag, has_tag, is_op
 from tracelab.records import OpRecord, ValueRecord
@@ -40,11 +40,8 @@ class Tolerance(NamedTuple):
     @staticmethod
     def of(a: Side, b: Side, rtol: float | None, atol: float | None) -> Tolerance:
         epsilon = coarsest([*a.activations, *b.activations]) or 2.0**-52
-        is_coarse = epsilon > 1e-4
-        least = 4 * epsilon if is_coarse else max(80 * epsilon, 1e-11)
-        return Tolerance(
-            epsilon, least if rtol is None else rtol, 3 if is_coarse else 10, atol or 0
-        )
+        least = round_off(epsilon) if rtol is None else rtol
+        return Tolerance(epsilon, least, 3 if epsilon > 1e-4 else 10, atol or 0)
 
     @property
     def is_coarse(self) -> bool:

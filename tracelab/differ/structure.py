@@ -23,7 +23,7 @@ from tracelab.differ.outputs import (
     other_value,
     pair_by_name,
 )
-from tracelab.differ.ranking import mixed_epsilon, rank
+from tracelab.differ.precision import mixed_epsilon, rank
 from tracelab.facts.describe import dtype_text, is_float, role_and_name, shape_text
 from tracelab.ops import Tag, has_tag
 from tracelab.records import OpRecord, Run, ValueRecord

@@ -25,7 +25,7 @@ from tracelab.differ.outputs import (
 )
 from tracelab.differ.pairing import Pairing, Tolerance
 from tracelab.differ.parting import Suspects, drowned_terms, find_parting
-from tracelab.differ.ranking import mixed_epsilon, rank
+from tracelab.differ.precision import mixed_epsilon, rank
 from tracelab.differ.reasons import Reason, Reasons
 from tracelab.differ.side import Match, Select, Side
 from tracelab.differ.structure import only_difference

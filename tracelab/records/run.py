@@ -26,6 +26,8 @@ class Run:
     inputs: list[ValueRecord] = field(default_factory=list)
     outputs: list[ValueRecord] = field(default_factory=list)
     output_names: list[str] = field(default_factory=list)
+    # The first Python numbers in the result, as text, under names like those of the outputs.
+    output_numbers: dict[str, str] = field(default_factory=dict)
     signature: Signature | None = None
     losses: list[ValueRecord] = field(default_factory=list)  # Where backward() was called.
     checkpoints: list[range] = field(default_factory=list)  # Ops that get their graph later.

@@ -1,17 +1,19 @@
-"""Finds the tensors in nested lists, tuples, dicts and dataclasses."""
+"""Finds the tensors and numbers in nested lists, tuples, dicts and dataclasses."""
 
 from __future__ import annotations
 
 import dataclasses
 import json
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+import numpy
 from torch import Tensor
 
 ATOMS = frozenset({int, float, bool, str, bytes, type(None)})
 SEQUENCES = (list, tuple, deque)
+MOST_NUMBERS = 1000  # A run records no more of the Python numbers that it returns.
 
 
 def children(obj: Any) -> Iterable[tuple[Any, Any]] | None:
@@ -86,13 +88,11 @@ def result_tensors(result: Any) -> list[Tensor]:
     return tensors_in(result) or tensors_in(getattr(result, "__dict__", None))
 
 
-def outline(obj: Any, name: str, depth: int = 0) -> dict[str, Any]:
-    """Every leaf by its path, as it is now, with the class `Tensor` in place of each tensor."""
-    items = children(obj) if depth < 16 and not isinstance(obj, Tensor) else None
-    if items is None:
-        is_array = type(obj).__module__ == "numpy"
-        return {name: Tensor if isinstance(obj, Tensor) else obj.copy() if is_array else obj}
-    found: dict[str, Any] = {}
-    for key, item in items:
-        found |= outline(item, name + accessor(obj, key), depth + 1)
-    return found
+def numbers_in(obj: Any, name: str, around: tuple[int, ...] = ()) -> Iterator[tuple[str, str]]:
+    """The name and the text of each Python or NumPy number. Any file can hold those."""
+    obj = obj.item() if isinstance(obj, numpy.number | numpy.bool_) else obj
+    if type(obj) in (bool, float) or (type(obj) is int and obj.bit_length() < 1024):
+        yield name, repr(obj)
+    for key, item in (id(obj) not in around and children(obj)) or ():
+        if not isinstance(item, Tensor):
+            yield from numbers_in(item, name + accessor(obj, key), (*around, id(obj)))

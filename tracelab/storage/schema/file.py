@@ -223,6 +223,7 @@ class TraceFile(Row):
     inputs: list[Count] = []
     outputs: list[Count] = []
     output_names: list[str] = []
+    output_numbers: dict[str, str] = {}
     signature: SignatureRow | None = None
     losses: list[Count] = []
     checkpoints: list[Span] = []

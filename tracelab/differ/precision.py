@@ -1,27 +1,30 @@
-"""Between two precisions: which ops add more error than round-off explains."""
+"""What round-off explains, and which ops add more error than that between two precisions."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterable
 
+import torch
+
 from tracelab.differ.likeness import only_copies
 from tracelab.differ.outcome import Comparison
-from tracelab.facts.describe import dtype_text
 from tracelab.ops import data_inputs
 from tracelab.records import Run, ValueRecord
 
-# The distance from 1 to the next number.
-EPSILONS = {"bfloat16": 2.0**-7, "float16": 2.0**-10, "float32": 2.0**-23, "float64": 2.0**-52}
-EPSILONS |= {"complex64": EPSILONS["float32"], "complex128": EPSILONS["float64"]}
+_FLOATS = (torch.bfloat16, torch.half, torch.float, torch.double, torch.cfloat, torch.cdouble)
 _USUAL_GAIN = 2  # A sound op hands on its inputs' error, and may about double it.
 
 
 def coarsest(values: Iterable[ValueRecord]) -> float:
     """The epsilon of the coarsest dtype among these values. It is 0 for integers."""
-    return max(
-        (EPSILONS.get(dtype_text(each), 0.0) for each in {v.dtype for v in values}), default=0
-    )
+    dtypes = {value.dtype for value in values}.intersection(_FLOATS)
+    return max((torch.finfo(dtype).eps for dtype in dtypes), default=0)
+
+
+def round_off(epsilon: float) -> float:
+    """How far apart two ways to compute one op can be, relative to the result."""
+    return 4 * epsilon if epsilon > 1e-4 else max(80 * epsilon, 1e-11)
 
 
 def mixed_epsilon(a: Run, b: Run) -> float | None:
