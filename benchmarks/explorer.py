@@ -78,7 +78,7 @@ def main():
         server = Server(folder)
         try:
             page = browser.new_page(viewport={"width": 1366, "height": 768})
-            nb = Notebook(page, server, [SETUP, "", TRACE, VISTA])
+            nb = Notebook(page, server, server.write_notebook([SETUP, "", TRACE, VISTA])).load()
             page.evaluate(f"() => {{ {WAIT} }}")
             nb.run(0)
             for name, setup in MODELS.items():

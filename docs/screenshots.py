@@ -108,6 +108,6 @@ if __name__ == "__main__":
         server = Server(folder)
         try:
             page = browser.new_page(viewport={"width": 1250, "height": 1100})
-            take_all(Notebook(page, server, CELLS))
+            take_all(Notebook(page, server, server.write_notebook(CELLS)).load())
         finally:
             server.stop()

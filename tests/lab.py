@@ -17,6 +17,7 @@ from playwright.sync_api import expect, sync_playwright
 
 TIMEOUT_MS = int(os.environ.get("BROWSER_TIMEOUT_MS", 90_000))
 expect.set_options(timeout=TIMEOUT_MS)
+PAGE_CONFIG = "config/labconfig/page_config.json"
 SETTINGS = {
     "@jupyterlab/apputils-extension:notification": {"fetchNews": "false", "checkForUpdates": False},
     "@jupyterlab/docmanager-extension:plugin": {"autosave": False},
@@ -52,15 +53,12 @@ def free_port():
 class Server:
     """JupyterLab at /lab and Notebook 7 at /notebooks, with settings of its own."""
 
-    def __init__(self, folder, disable_extension=False, python=sys.executable, options=()):
+    def __init__(self, folder, options=(), environment=None):
         self.root = Path(folder) / "files"
         self.root.mkdir(exist_ok=True)
         self.home = Path(folder) / "home"
         self.token = secrets.token_hex(16)
         self.reset_settings()
-        if disable_extension:
-            config = {"disabledExtensions": {"tracelab": True}}
-            self._write("config/labconfig/page_config.json", config)
         folders = {
             "JUPYTER_CONFIG_DIR": "config",
             "JUPYTER_DATA_DIR": "data",
@@ -69,9 +67,11 @@ class Server:
             "JUPYTERLAB_WORKSPACES_DIR": "workspaces",
             "IPYTHONDIR": "ipython",
         }
+        homes = {name: str(self.home / path) for name, path in folders.items()}
         self.process = subprocess.Popen(
             [
-                *(python, "-m", "jupyterlab", "--no-browser", "--allow-root", "--ip=127.0.0.1"),
+                *(sys.executable, "-m", "jupyterlab", "--no-browser", "--allow-root"),
+                "--ip=127.0.0.1",
                 f"--port={free_port()}",
                 f"--IdentityProvider.token={self.token}",
                 f"--ServerApp.root_dir={self.root}",
@@ -81,7 +81,7 @@ class Server:
                 *options,
             ],
             cwd=self.root,
-            env=os.environ | {name: str(self.home / path) for name, path in folders.items()},
+            env=os.environ | homes | (environment or {}),
             stdout=(Path(folder) / "server.log").open("w"),
             stderr=subprocess.STDOUT,
         )
@@ -105,22 +105,40 @@ class Server:
         (self.home / path).parent.mkdir(parents=True, exist_ok=True)
         (self.home / path).write_text(json.dumps(content))
 
+    def settings(self):
+        """All that a page reads only as it loads, whether a test or the page has set it."""
+        files = self.home.glob("settings/**/*.jupyterlab-settings")
+        return {path: path.read_text() for path in [*files, self.home / PAGE_CONFIG]}
+
     def reset_settings(self):
         shutil.rmtree(self.home / "settings", ignore_errors=True)
+        self._write(PAGE_CONFIG, {})
         for plugin, values in SETTINGS.items():
             self.set_settings(plugin, values)
 
     def set_settings(self, plugin, values):
         self._write(f"settings/{plugin.replace(':', '/')}.jupyterlab-settings", values)
 
-    def api(self, path, method="GET"):
-        request = urllib.request.Request(f"{self.url}api/{path}?token={self.token}", method=method)
+    def disable_extension(self):
+        self._write(PAGE_CONFIG, {"disabledExtensions": {"tracelab": True}})
+
+    def api(self, path, method="GET", body=None):
+        url, data = f"{self.url}api/{path}?token={self.token}", body and json.dumps(body).encode()
+        request = urllib.request.Request(url, data, method=method)
         with urllib.request.urlopen(request) as response:
             return json.loads(response.read() or "null")
 
-    def stop_kernels(self):
-        for session in self.api("sessions"):
-            self.api(f"sessions/{session['id']}", "DELETE")
+    def stop_kernels(self, but=None):
+        for kernel in self.api("kernels"):
+            if kernel["id"] != but:
+                self.api(f"kernels/{kernel['id']}", "DELETE")
+
+    def write_notebook(self, cells):
+        """Returns its name."""
+        notebook = nbformat.v4.new_notebook(cells=[*map(nbformat.v4.new_code_cell, cells)])
+        notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
+        nbformat.write(notebook, self.root / (name := f"{secrets.token_hex(4)}.ipynb"))
+        return name
 
     def stop(self):
         self.process.terminate()
@@ -134,24 +152,30 @@ class Server:
 
 
 class Notebook:
-    def __init__(self, page, server, cells=None, name=None, app="lab", kernel=True):
-        self.page, self.server = page, server
-        self.name = name or f"{secrets.token_hex(4)}.ipynb"
-        self.path = server.root / self.name
-        if cells is not None:
-            notebook = nbformat.v4.new_notebook(cells=[*map(nbformat.v4.new_code_cell, cells)])
-            notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
-            nbformat.write(notebook, self.path)
+    """Drives the notebook of this name, once `load` or `open` has put it in front."""
+
+    def __init__(self, page, server, name):
+        self.page, self.server, self.name, self.path = page, server, name, server.root / name
         page.set_default_timeout(TIMEOUT_MS)
+
+    def load(self, app="lab"):
+        """Load the whole application anew, with only this notebook open."""
         route = f"lab/workspaces/{secrets.token_hex(4)}/tree" if app == "lab" else "notebooks"
-        page.goto(f"{server.url}{route}/{self.name}?token={server.token}")
-        page.wait_for_selector(".jp-Notebook .jp-Cell")
-        page.evaluate("window.jupyterapp.restored")
+        self.page.goto(f"{self.server.url}{route}/{self.name}?token={self.server.token}")
+        self.page.wait_for_selector(".jp-Notebook .jp-Cell")
+        self.page.evaluate("window.jupyterapp.restored")
         if app == "lab":
-            page.wait_for_selector("#jupyterlab-splash", state="detached")
-            page.evaluate("window.jupyterapp.shell.collapseLeft()")
-        if kernel:
-            self.wait_for_idle()
+            self.page.wait_for_selector("#jupyterlab-splash", state="detached")
+            self.page.evaluate("window.jupyterapp.shell.collapseLeft()")
+        self.wait_for_idle()
+        return self
+
+    def open(self):
+        """Open it in the JupyterLab that the page has loaded."""
+        self.command("docmanager:open", {"path": self.name})
+        self.page.wait_for_selector(".jp-Notebook .jp-Cell")
+        self.wait_for_idle()
+        return self
 
     def wait_for_idle(self):
         self.page.wait_for_function(
@@ -172,18 +196,18 @@ class Notebook:
     def activate(self, index):
         self.evaluate("panel.content.activeCellIndex = argument", index)
 
-    def run(self, *indices):
+    def run(self, *indices, raises=None):
+        """Run cells to their end. `raises` names the exception of each."""
         for index in indices:
             self.activate(index)
             self.command("notebook:run-cell")
+            errors = [each for each in self.outputs(index) if each["output_type"] == "error"]
+            assert [error["ename"] for error in errors] == [raises] * bool(raises), errors
 
     def start(self, index):
         """Run a cell, and do not wait for its end."""
         self.activate(index)
         self.evaluate("void app.commands.execute('notebook:run-cell')")
-
-    def run_all(self):
-        self.command("notebook:run-all-cells")
 
     def cell(self, index):
         return self.page.locator(f'.jp-Cell[data-windowed-list-index="{index}"]')

@@ -1,11 +1,15 @@
-"""The main job, in real JupyterLab: from graph to source to gradients."""
+"""The main job: from graph to source to gradients."""
 
+import runpy
 from pathlib import Path
 
 import pytest
+import torch
 from cells import DIFF, EXTRA_OP, LOAD, MODEL, TRACE, TRAINING, WATCH
 from lab import settle
 from playwright.sync_api import expect
+
+import tracelab
 
 AXE = Path(__file__).parents[2] / "labextension/node_modules/axe-core/axe.min.js"
 
@@ -20,13 +24,13 @@ def shown_norm(root, card=0):
 
 
 @pytest.mark.matrix
-def test_from_graph_to_source_to_gradients(open_notebook, page):
-    nb = open_notebook([MODEL, LOAD, TRACE, "(t.output * 5).sum().backward()"])
+def test_from_graph_to_source_to_gradients(open_notebook):
+    nb = open_notebook([MODEL, LOAD, TRACE, "(t.output * 5).sum().backward()"], own_kernel=True)
     nb.run(0, 1, 2)
     root = nb.explorer(2)
     marked, highlight = (
         root.locator('[data-panel="source"] mark'),
-        page.locator(".tracelab-highlight"),
+        nb.page.locator(".tracelab-highlight"),
     )
     expect(module(root, "head")).to_contain_text("head Linear 3×2")
 
@@ -60,7 +64,7 @@ def test_from_graph_to_source_to_gradients(open_notebook, page):
     expect(marked).to_have_text("hidden.view(-1, 8) * 2")
 
 
-def test_opening_panning_colouring_searching_and_exporting(open_notebook, page):
+def test_opening_panning_and_zooming_in_a_notebook_that_scrolls(open_notebook):
     nb = open_notebook([f"{LOAD}\n{MODEL}", TRACE, "\n" * 40])
     nb.run(0, 1)
     root = nb.explorer(1)
@@ -82,14 +86,14 @@ def test_opening_panning_colouring_searching_and_exporting(open_notebook, page):
         middle_top(module(root, "head")).expected,
         root.locator(".tl-pane").bounding_box(),
     )
-    page.mouse.move(pane["x"] + 20, pane["y"] + 200)
-    page.mouse.down()
-    page.mouse.move(pane["x"] + 70, pane["y"] + 230, steps=3)
-    page.mouse.up()
+    nb.page.mouse.move(pane["x"] + 20, pane["y"] + 200)
+    nb.page.mouse.down()
+    nb.page.mouse.move(pane["x"] + 70, pane["y"] + 230, steps=3)
+    nb.page.mouse.up()
     assert [before[0] + 50, before[1] + 30] == middle_top(module(root, "head"))
     top = root.bounding_box()["y"]
-    page.mouse.wheel(0, 120)
-    page.wait_for_function(
+    nb.page.mouse.wheel(0, 120)
+    nb.page.wait_for_function(
         f"document.querySelector('[data-tracelab]').getBoundingClientRect().y < {top}"
     )
     width = module(root, "head").bounding_box()["width"]
@@ -97,6 +101,14 @@ def test_opening_panning_colouring_searching_and_exporting(open_notebook, page):
     assert module(root, "head").bounding_box()["width"] == pytest.approx(1.25 * width, 0.03)
     root.get_by_role("button", name="Fit").click()
 
+    root.get_by_role("button", name="Full size").click()
+    expect(root.locator(".tl-explorer")).to_have_js_property("offsetWidth", 1366)
+
+
+def test_colouring_searching_and_exporting(export, page, tmp_path):
+    (script := tmp_path / "model.py").write_text(MODEL)
+    names = runpy.run_path(str(script))
+    root = export(tracelab.trace(names["model"], names["x"]))
     root.get_by_label("Colour by").select_option("gradient")
     expect(root.locator("[data-legend]")).to_contain_text("gradient norm")
     root.get_by_role("button", name="Verdict").click()
@@ -122,11 +134,9 @@ def test_opening_panning_colouring_searching_and_exporting(open_notebook, page):
     expect(root.locator("tbody tr td:first-child")).to_have_text(
         ["Net", "body", "body.0", "head", "body.1"]
     )
-    root.get_by_role("button", name="Full size").click()
-    expect(root.locator(".tl-explorer")).to_have_js_property("offsetWidth", 1366)
 
 
-def test_stepping_and_the_keyboard(open_notebook, page):
+def test_stepping_and_the_keyboard(open_notebook):
     nb = open_notebook([f"{LOAD}\n{MODEL}", TRACE])
     nb.run(0, 1)
     root = nb.explorer(1)
@@ -142,7 +152,7 @@ def test_stepping_and_the_keyboard(open_notebook, page):
         ("b", "forward 1 of 5: body.0"),
         ("End", "forward 5 of 5: output"),
     ]:
-        page.keyboard.press(key)
+        nb.page.keyboard.press(key)
         expect(position).to_have_text(text)
         settle(root)
     assert nb.evaluate("return panel.model.cells.length") == 2
@@ -155,7 +165,7 @@ def test_stepping_and_the_keyboard(open_notebook, page):
     for text in ("2 of 5: mul", "3 of 5: view", "4 of 5: body"):
         root.get_by_role("button", name="Step over").click()
         expect(position).to_have_text(f"backward {text}")
-    page.keyboard.press("Shift+S")
+    nb.page.keyboard.press("Shift+S")
     expect(position).to_have_text("backward 3 of 5: view")
     root.get_by_role("button", name="Play").click()
     expect(position).to_have_text("backward 5 of 5: linear")
@@ -166,15 +176,15 @@ def test_stepping_and_the_keyboard(open_notebook, page):
     module(root, "head").click()
     root.get_by_role("button", name="View output").click()
     root.get_by_role("button", name="Close").click()
-    page.keyboard.press("Shift+S")
+    nb.page.keyboard.press("Shift+S")
     expect(position).to_have_text("forward 4 of 5: mul")
     root.get_by_role("button", name="Fit").click()
     settle(root)
-    page.keyboard.press("ArrowUp")
+    nb.page.keyboard.press("ArrowUp")
     expect(position).to_have_text("forward 3 of 5: view")
 
 
-def test_a_training_loop_folds_into_one_step_with_its_own_gradients(open_notebook, page):
+def test_a_training_loop_folds_into_one_step_with_its_own_gradients(open_notebook):
     nb = open_notebook([f"{LOAD}\n{MODEL}", TRAINING, "t = tracelab.last()"])
     nb.run(0, 1, 2)
     root = nb.explorer(1)
@@ -197,8 +207,8 @@ def test_a_training_loop_folds_into_one_step_with_its_own_gradients(open_noteboo
         expect(root.locator('[data-panel="tensor"] b')).to_contain_text("gradient of")
         root.get_by_role("button", name="Copy expression").click()
         expect(root.locator('[data-panel="tensor"]')).to_contain_text("Copied")
-        page.keyboard.press("Escape")
-        return page.evaluate("navigator.clipboard.readText()")
+        nb.page.keyboard.press("Escape")
+        return nb.page.evaluate("navigator.clipboard.readText()")
 
     module(root, "head").dispatch_event("click")
     for step in range(3):
@@ -206,19 +216,17 @@ def test_a_training_loop_folds_into_one_step_with_its_own_gradients(open_noteboo
         weight = f"t['head', {step}].parameters['weight'].grad"
         assert shown_norm(root, 2) == pytest.approx(nb.ask(f"{weight}.stats.norm"), 1e-3)
         assert nb.ask(f"{copied_from('View gradient of weight')}.equal({weight}.tensor)")
-        page.keyboard.press("]")
-    page.keyboard.press("s")
+        nb.page.keyboard.press("]")
+    nb.page.keyboard.press("s")
     expect(root.locator("h3")).to_have_text("linear")
     share = "t['head', 2].ops[0].grad_input[0]"
     assert shown_norm(root, 1) == pytest.approx(nb.ask(f"{share}.stats.norm"), 1e-3)
     assert nb.ask(f"{copied_from('View gradient of scaled')}.equal({share}.tensor)")
 
 
-def test_a_tiny_graph_shows_its_numbers_and_rules(open_notebook):
-    setup = "import torch\na, b = (torch.tensor(n, requires_grad=True) for n in (2.0, -3.0))"
-    nb = open_notebook([f"{LOAD}\n{setup}", "%trace (a * b) ** 2"])
-    nb.run(0, 1)
-    root = nb.explorer(1)
+def test_a_tiny_graph_shows_its_numbers_and_rules(export):
+    a, b = (torch.tensor(n, requires_grad=True) for n in (2.0, -3.0))
+    root = export(tracelab.trace(lambda: (a * b) ** 2))
     expect(root.locator('[data-op="0"]')).to_contain_text("= -6 grad -12")
     root.locator('[data-op="0"]').click()
     expect(root.locator('[data-panel="rule"]')).to_contain_text("∂L/∂u = g * v = (-12) * (-3) = 36")
@@ -230,15 +238,15 @@ big[1, 2, 350, 290] = -0.1
 out = model(x).sum() + big.log().sum()"""
 
 
-def test_a_finding_opens_at_its_op_and_the_viewer_finds_the_nan(open_notebook, page):
+def test_a_finding_opens_at_its_op_and_the_viewer_finds_the_nan(open_notebook):
     nb = open_notebook([f"{LOAD}\n{MODEL}", BROKEN])
     nb.run(0, 1)
     root = nb.explorer(1)
     expect(root.locator('[data-panel="findings"]')).to_contain_text("log makes 1 NaN")
     expect(root.locator('[data-panel="source"] mark')).to_have_text("big.log()")
     expect(root.locator(".tl-node.tl-lit")).to_have_count(3)
-    page.locator(".tracelab-error").hover()
-    expect(page.locator(".tracelab-tooltip")).to_contain_text("log makes 1 NaN")
+    nb.page.locator(".tracelab-error").hover()
+    expect(nb.page.locator(".tracelab-tooltip")).to_contain_text("log makes 1 NaN")
 
     root.locator("[data-finding]").click()
     expect(root.locator(".tl-example del")).to_be_hidden()
@@ -255,7 +263,7 @@ def test_a_finding_opens_at_its_op_and_the_viewer_finds_the_nan(open_notebook, p
     expect(viewer.locator("figcaption").first).to_contain_text("±")
     viewer.get_by_role("button", name="Copy expression").click()
     expect(viewer.get_by_role("status")).to_contain_text("Copied")
-    copied = page.evaluate("navigator.clipboard.readText()")
+    copied = nb.page.evaluate("navigator.clipboard.readText()")
     assert nb.ask(f"{copied}.isnan().nonzero().tolist()") == [[1, 2, 350, 290]]
 
     module(root, "head").dispatch_event("click")
@@ -265,11 +273,11 @@ def test_a_finding_opens_at_its_op_and_the_viewer_finds_the_nan(open_notebook, p
     assert index == "[1, 1]" and nb.ask(f"bool(model.head.weight[1, 1] == {number})")
 
 
-def test_the_notebook_and_the_graph_point_at_each_other(open_notebook, page):
+def test_the_notebook_and_the_graph_point_at_each_other(open_notebook):
     nb = open_notebook([f"{LOAD}\n{MODEL}", TRACE])
     nb.run(0, 1)
     root = nb.explorer(1)
-    shapes = page.locator(".tracelab-shape")
+    shapes = nb.page.locator(".tracelab-shape")
     nb.cell(0).locator(".cm-line").get_by_text("view").click()
     expect(root.locator("h3")).to_have_text("view")
     expect(shapes).to_have_count(4)
@@ -290,9 +298,9 @@ def test_the_notebook_and_the_graph_point_at_each_other(open_notebook, page):
     nb.set_source(0, "edited")
     expect(shapes).to_have_count(1)
     nb.command("tracelab:open-side-panel")
-    module(page.locator("#tracelab-side-panel"), "head").click()
+    module(nb.page.locator("#tracelab-side-panel"), "head").click()
     expect(
-        page.locator("#tracelab-side-panel").get_by_role("button", name="View weight").first
+        nb.page.locator("#tracelab-side-panel").get_by_role("button", name="View weight").first
     ).to_be_visible()
 
 
@@ -303,7 +311,7 @@ for step in range(3000):
 h = model(h)"""
 
 
-def test_a_loop_folds_and_any_iteration_can_be_reached(open_notebook, page):
+def test_a_loop_folds_and_any_iteration_can_be_reached(open_notebook):
     nb = open_notebook([f"{LOAD}\n{MODEL}", LOOP])
     nb.run(0, 1)
     root = nb.explorer(1)
@@ -318,7 +326,7 @@ def test_a_loop_folds_and_any_iteration_can_be_reached(open_notebook, page):
     expect(root.locator('[data-op="5104"]')).to_be_visible()
 
 
-def test_a_diff_and_a_watch(open_notebook, page):
+def test_a_diff_and_a_watch(open_notebook):
     nb = open_notebook([f"{LOAD}\n{MODEL}", DIFF, WATCH, EXTRA_OP])
     nb.run(0, 1)
     root = nb.explorer(1)
@@ -358,14 +366,14 @@ def test_a_diff_and_a_watch(open_notebook, page):
     expect(root.locator(".tl-explorer mark")).to_have_text("model(x) / (step - 27)")
 
 
-def test_it_passes_axe_in_both_themes(open_notebook, page):
+def test_it_passes_axe_in_both_themes(open_notebook):
     nb = open_notebook([f"{LOAD}\n{MODEL}", LOOP.replace("3000", "20").replace("2500", "9"), WATCH])
     nb.run(0, 1, 2)
     root = nb.explorer(1)
-    page.add_script_tag(path=AXE)
+    nb.page.add_script_tag(path=AXE)
 
     def check():
-        found = page.evaluate("axe.run('[data-tracelab]')")["violations"]
+        found = nb.page.evaluate("axe.run('[data-tracelab]')")["violations"]
         assert not [(v["id"], n["html"], n["failureSummary"]) for v in found for n in v["nodes"]]
 
     for theme in ("Dark", "Light"):
@@ -374,7 +382,7 @@ def test_it_passes_axe_in_both_themes(open_notebook, page):
         root.get_by_label("Colour by").select_option("time")
         root.get_by_role("combobox", name="Search").fill("sqrt")
         check()
-        page.keyboard.press("Enter")
+        nb.page.keyboard.press("Enter")
         root.get_by_role("button", name="View output").first.click()
         expect(root.locator(".tl-cells")).to_be_visible()
         check()

@@ -1,6 +1,7 @@
 """The widget where the extension is absent and the explorer's code cannot come, or cannot run."""
 
 from cells import DIFF, LOAD, MODEL, WATCH
+from kernel import forked_kernels
 from lab import Notebook, Server, settle
 from playwright.sync_api import expect
 
@@ -23,25 +24,27 @@ def assert_shows_picture_and_finding(shown):
     assert picture.evaluate("async image => (await image.decode(), image.naturalHeight)") > 100
 
 
-def test_when_the_bundle_is_lost(page, tmp_path):
+def test_when_the_bundle_is_lost(open_notebook, server):
     close_bundle = """from tracelab.display import notebook
 notebook._shared_bundle().close()"""
-    with Server(tmp_path, disable_extension=True) as server:
-        nb = Notebook(page, server, [f"{LOAD}\n{MODEL}", BROKEN, close_bundle, "%trace model(x)"])
-        nb.run(0, 1)
-        nb.explorer(1)
-        nb.run(2)
-        nb.save()
-        nb = Notebook(page, server, name=nb.name)
-        assert_shows_picture_and_finding(fallback(nb, 1))
-        nb.run(3)  # The kernel sends the bundle anew.
-        settle(nb.cell(3).locator("[data-tracelab]"))
+    server.disable_extension()
+    nb = open_notebook([f"{LOAD}\n{MODEL}", BROKEN, close_bundle, "%trace model(x)"])
+    nb.run(0, 1)
+    nb.explorer(1)
+    nb.run(2)
+    nb.save()
+    nb.load()
+    assert_shows_picture_and_finding(fallback(nb, 1))
+    nb.run(3)  # The kernel sends the bundle anew.
+    settle(nb.cell(3).locator("[data-tracelab]"))
 
 
 def test_on_a_page_that_forbids_workers(page, tmp_path):
-    with Server(tmp_path, disable_extension=True, options=[NO_WORKERS]) as server:
+    with Server(tmp_path, [NO_WORKERS], forked_kernels(tmp_path)) as server:
+        server.disable_extension()
         printed = f"%trace torch.log(-torch.ones(len({HOSTILE!r})))"
-        nb = Notebook(page, server, [f"{LOAD}\n{MODEL}", BROKEN, DIFF, WATCH, printed])
+        name = server.write_notebook([f"{LOAD}\n{MODEL}", BROKEN, DIFF, WATCH, printed])
+        nb = Notebook(page, server, name).load()
         nb.run(0, 1, 2, 3, 4)
         assert_shows_picture_and_finding(fallback(nb, 1))
         expect(fallback(nb, 2)).to_contain_text("the parameter head.bias differs")

@@ -39,14 +39,9 @@ COLLISIONS = """root => {
 
 
 @pytest.fixture
-def show(page, tmp_path):
-    def open_page(t):
-        page.set_viewport_size(OUTPUT)
-        page.goto(t.to_html(tmp_path / "trace.html").as_uri())
-        settle(root := page.locator("[data-tracelab]"))
-        return root
-
-    return open_page
+def show(page, export):
+    page.set_viewport_size(OUTPUT)
+    return export
 
 
 @pytest.fixture(scope="module")

@@ -1,8 +1,7 @@
 """A Trace, a Diff and a Watch in real marimo, which puts each widget in a shadow root."""
 
-import pytest
 from cells import MODEL, WATCH
-from lab import TIMEOUT_MS, settle
+from lab import settle
 from marimo_server import serve_marimo
 from playwright.sync_api import expect
 
@@ -11,11 +10,6 @@ TRACE = "t = tracelab.trace(model, x)\nt"
 BUTTON = "button = mo.ui.run_button(label='Run backward')\nbutton"
 BACKWARD = "if button.value:\n    (t.output * 5).sum().backward()"
 DIFF = "tracelab.trace(model, x).diff(tracelab.trace(model, x + 1))"
-
-
-@pytest.fixture(autouse=True)
-def patient(page):
-    page.set_default_timeout(TIMEOUT_MS)
 
 
 def test_a_trace_is_live_in_the_editor(page, tmp_path):

@@ -1,5 +1,6 @@
 """The explorer without a kernel, without trust, without the extension, and in files."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -9,7 +10,8 @@ import nbformat
 import pytest
 import torch
 from cells import LOAD, MODEL, TRACE, WATCH
-from lab import Notebook, Server, settle
+from kernel import forked_kernels
+from lab import Notebook, settle
 from playwright.sync_api import expect
 from torch import nn
 
@@ -40,12 +42,12 @@ def assert_works(root, is_live, path="head", text="self.head(scaled)"):
 
 
 def test_a_saved_notebook_after_a_reload_a_restart_and_without_trust(open_notebook, server):
-    nb = open_notebook([f"{LOAD}\n{MODEL}", TRACE, WATCH])
+    nb = open_notebook([f"{LOAD}\n{MODEL}", TRACE, WATCH], own_kernel=True)
     nb.run(0, 1, 2)
     assert_works(nb.explorer(1), is_live=True)
     nb.save()
     assert nb.path.stat().st_size < 70_000
-    nb = open_notebook(name=nb.name)
+    nb.load()
     assert_works(nb.explorer(1), is_live=True)
     nb.evaluate("await panel.sessionContext.restartKernel()")
     assert_works(nb.explorer(1), is_live=False)
@@ -53,7 +55,7 @@ def test_a_saved_notebook_after_a_reload_a_restart_and_without_trust(open_notebo
     saved = nbformat.read(nb.path, 4)
     saved.cells[0].source += "\n# From a stranger, so that its signature does not match."
     nbformat.write(saved, server.root / "stranger.ipynb")
-    nb = open_notebook(name="stranger.ipynb")
+    nb = Notebook(nb.page, server, "stranger.ipynb").load()
     nb.evaluate("await panel.sessionContext.shutdown()")
     assert not nb.evaluate("return panel.model.cells.get(1).trusted")
     assert_works(nb.explorer(1), is_live=False)
@@ -69,29 +71,26 @@ def test_a_saved_notebook_after_a_reload_a_restart_and_without_trust(open_notebo
 @pytest.mark.parametrize("name", ["v1.ipynb", "v2.ipynb"])
 def test_the_notebook_fixture_of_each_format_version(open_notebook, server, name):
     shutil.copy(FIXTURES / name, server.root)
-    assert_works(open_notebook(name=name, kernel=False).explorer(1), is_live=False)
+    assert_works(open_notebook(name=name).explorer(1), is_live=False)
 
 
-def test_notebook_7(open_notebook, page):
+def test_notebook_7(open_notebook):
     nb = open_notebook([f"{LOAD}\n{MODEL}", TRACE], app="notebook")
     nb.run(0, 1)
     assert_works(nb.explorer(1), is_live=True)
-    expect(page.locator(".tracelab-highlight")).to_have_text("self.head(scaled)")
+    expect(nb.page.locator(".tracelab-highlight")).to_have_text("self.head(scaled)")
 
 
 @pytest.mark.matrix
-def test_without_the_extension_and_while_the_kernel_is_busy(page, tmp_path):
-    server = Server(tmp_path, disable_extension=True)
-    try:
-        nb = Notebook(page, server, [f"{LOAD}\n{MODEL}", f"{TRACE}\n_ = input()"])
-        nb.run(0)
-        nb.start(1)
-        settle(root := nb.cell(1).locator("[data-tracelab]"))
-        page.locator(".jp-Stdin-input").press("Enter")
-        assert_works(root, is_live=True)
-        expect(page.locator(".tracelab-highlight")).to_have_count(0)
-    finally:
-        server.stop()
+def test_without_the_extension_and_while_the_kernel_is_busy(open_notebook, server):
+    server.disable_extension()
+    nb = open_notebook([f"{LOAD}\n{MODEL}", f"{TRACE}\n_ = input()"], own_kernel=True)
+    nb.run(0)
+    nb.start(1)
+    settle(root := nb.cell(1).locator("[data-tracelab]"))
+    nb.page.locator(".jp-Stdin-input").press("Enter")
+    assert_works(root, is_live=True)
+    expect(nb.page.locator(".tracelab-highlight")).to_have_count(0)
 
 
 def hostile_trace():
@@ -116,24 +115,25 @@ def assert_text_stays_text(root):
     assert root.page.evaluate("window.hacked") is None
 
 
-def test_one_html_file_works_offline(page, tmp_path):
+def test_one_html_file_works_offline(page, export):
     t = hostile_trace()
     t._run.title = HOSTILE[2]
     page.context.set_offline(True)
-    page.goto(t.to_html(tmp_path / "trace.html").as_uri())
-    assert_text_stays_text(page.locator("[data-tracelab]"))
+    assert_text_stays_text(export(t))
 
 
-def test_a_double_click_opens_a_trace_file(open_notebook, server, page):
+def test_a_double_click_opens_a_trace_file(open_notebook, server):
     hostile_trace().save(server.root / "run.tracelab")
     for name in ("v1.tracelab", "v1-watch.tracelab", "v2.tracelab", "v2-watch.tracelab"):
         shutil.copy(FIXTURES / name, server.root)
     (server.root / "cut.tracelab").write_bytes((server.root / "run.tracelab").read_bytes()[:300])
-    open_notebook([""], kernel=False).command("filebrowser:activate")
+    nb = open_notebook([""])
+    nb.command("filebrowser:activate")
+    nb.command("filebrowser:refresh")
 
     def double_click(name):
-        page.locator(".jp-DirListing-itemText", has_text=name).dblclick()
-        return page.get_by_role("tabpanel", name=name, exact=True)
+        nb.page.locator(".jp-DirListing-itemText", has_text=name).dblclick()
+        return nb.page.get_by_role("tabpanel", name=name, exact=True)
 
     shown = double_click("run.tracelab")
     assert_text_stays_text(shown.locator("[data-tracelab]"))
@@ -149,7 +149,7 @@ def test_a_double_click_opens_a_trace_file(open_notebook, server, page):
     expect(shown.get_by_role("alert")).to_contain_text("cut.tracelab: it is cut short")
 
 
-def test_a_damaged_snapshot_gets_a_clear_message(open_notebook, server, page):
+def test_a_damaged_snapshot_gets_a_clear_message(open_notebook, server):
     good = codec.to_builtins(whole_document(RunIndex(hostile_trace()._run)))
     payloads = {
         "cut short": codec.pack(good)[:200],
@@ -166,9 +166,9 @@ def test_a_damaged_snapshot_gets_a_clear_message(open_notebook, server, page):
     notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(outputs=outputs)])
     notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3"}
     nbformat.write(notebook, server.root / "damaged.ipynb")
-    open_notebook(name="damaged.ipynb", kernel=False)
-    expect(page.locator(".tl-damaged")).to_contain_text(list(payloads))
-    assert_text_stays_text(page.locator("[data-tracelab]").last)
+    nb = open_notebook(name="damaged.ipynb")
+    expect(nb.page.locator(".tl-damaged")).to_contain_text(list(payloads))
+    assert_text_stays_text(nb.page.locator("[data-tracelab]").last)
 
 
 @pytest.mark.parametrize(
@@ -177,6 +177,7 @@ def test_a_damaged_snapshot_gets_a_clear_message(open_notebook, server, page):
 def test_nbconvert_shows_a_static_picture(page, tmp_path, execute):
     shutil.copy(FIXTURES / "v1.ipynb", tmp_path)
     command = [sys.executable, "-m", "nbconvert", "--to", "html", "--template", "basic", *execute]
-    subprocess.run([*command, "v1.ipynb"], cwd=tmp_path, check=True)
+    environment = os.environ | forked_kernels(tmp_path)
+    subprocess.run([*command, "v1.ipynb"], cwd=tmp_path, env=environment, check=True)
     page.goto((tmp_path / "v1.html").as_uri())
     assert page.locator("img").evaluate("image => image.naturalHeight") > 100

@@ -38,7 +38,7 @@ def comms_on_a_thread(server):
 
 
 @pytest.mark.parametrize("first", ["", "%run other.ipynb"], ids=["plain", "after a nested cell"])
-def test_a_request_waits_for_the_cell_and_blocks_no_widget(open_notebook, server, page, first):
+def test_a_request_waits_for_the_cell_and_blocks_no_widget(open_notebook, server, first):
     other = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell("pass")])
     nbformat.write(other, server.root / "other.ipynb")
     nb = open_notebook([f"{LOAD}\n{MODEL}", TRACE, BUTTONS, f"{first}\n{PAUSE}"])
@@ -51,18 +51,18 @@ def test_a_request_waits_for_the_cell_and_blocks_no_widget(open_notebook, server
     root.get_by_role("button", name="View weight").first.click()
     expect(root.get_by_role("button", name="Close")).to_be_focused()
     # One thread serves all widgets in order, so a reply that was not put off comes before "Pong".
-    page.get_by_role("button", name="Ping").click()
-    expect(page.get_by_role("button", name="Pong")).to_be_visible()
+    nb.page.get_by_role("button", name="Ping").click()
+    expect(nb.page.get_by_role("button", name="Pong")).to_be_visible()
     numbers = root.locator(".tl-cells span")
     assert numbers.count() == 0
 
-    page.get_by_role("button", name="Go on").click()
+    nb.page.get_by_role("button", name="Go on").click()
     numbers.nth(9).hover()
     index, number = root.locator("[data-readout]").inner_text().split(" = ")
     assert nb.ask(f"bool(model.head.weight{index} == {number})")
 
 
-def test_a_sampled_step_opens_while_the_training_goes_on(open_notebook, page):
+def test_a_sampled_step_opens_while_the_training_goes_on(open_notebook):
     nb = open_notebook([f"{LOAD}\n{MODEL}", BUTTONS, TRAIN])
     nb.run(0, 1)
     nb.start(2)
@@ -70,5 +70,5 @@ def test_a_sampled_step_opens_while_the_training_goes_on(open_notebook, page):
     root = nb.cell(2).locator("[data-tracelab]")
     root.locator('[data-chart="a heatmap"]').click(position={"x": 10, "y": 10})
     expect(root.locator(".tl-explorer .tl-heading code")).to_have_text("step 0")
-    page.get_by_role("button", name="Go on").click()
+    nb.page.get_by_role("button", name="Go on").click()
     expect(root).to_contain_text("3 samples")

@@ -24,21 +24,22 @@ def shapes_in(cell):
     return [each.get_attribute("data-shape") for each in cell.locator(".tracelab-shape").all()]
 
 
-def test_shapes_and_the_side_panel_follow_the_cell(open_notebook, page):
+def test_shapes_and_the_side_panel_follow_the_cell(open_notebook):
     nb = open_notebook([f"{LOAD}\n{MODEL}", WRONG])
-    nb.run(0, 1)
+    nb.run(0)
+    nb.run(1, raises="RuntimeError")
     nb.explorer(1)
     expect(nb.cell(1).locator(".tracelab-error")).to_have_count(1)
     assert shapes_in(nb.cell(1)) == ["3×8"]
     nb.command("tracelab:open-side-panel")
-    panel = page.locator("#tracelab-side-panel")
+    panel = nb.page.locator("#tracelab-side-panel")
     expect(panel.locator("[data-finding]")).to_have_count(1)
     expect(panel).to_contain_text(nb.name)
 
     nb.set_source(1, RIGHT)
     nb.run(1)
     expect(panel).to_contain_text("Nothing found")
-    expect(page.locator(".tracelab-error, .tracelab-highlight")).to_have_count(0)
+    expect(nb.page.locator(".tracelab-error, .tracelab-highlight")).to_have_count(0)
     nb.explorer(1)
     expect(nb.cell(1).locator(".tracelab-shape")).to_have_count(2)
     assert shapes_in(nb.cell(1)) == ["3×8", "3×2"]
@@ -50,13 +51,15 @@ def test_shapes_and_the_side_panel_follow_the_cell(open_notebook, page):
     expect(panel).to_have_count(0)
 
 
-def test_links_hold_through_moves_undos_and_a_reload(open_notebook, page):
+def test_links_hold_through_moves_undos_and_a_reload(open_notebook):
     broken = "%trace model(x.double())"
     cells = [LOAD, MODEL, TRACE, broken, "(t.output * 5).sum().backward()"]
     nb = open_notebook(cells)
-    page.set_viewport_size({"width": 1366, "height": 2400})
-    nb.run(0, 1, 3, 2)
-    model_cell = page.locator(".jp-Cell", has_text="class Net")
+    nb.page.set_viewport_size({"width": 1366, "height": 2400})
+    nb.run(0, 1)
+    nb.run(3, raises="RuntimeError")
+    nb.run(2)
+    model_cell = nb.page.locator(".jp-Cell", has_text="class Net")
 
     def assert_linked(word, name):
         root = nb.explorer(2)
@@ -71,13 +74,13 @@ def test_links_hold_through_moves_undos_and_a_reload(open_notebook, page):
     nb.command("notebook:delete-cell")
     nb.command("notebook:undo-cell-action")
     assert_linked("view", "view")
-    page.keyboard.type("z")
+    nb.page.keyboard.type("z")
     expect(model_cell.locator(".tracelab-shape")).to_have_count(0)
-    page.keyboard.press("Control+z")
+    nb.page.keyboard.press("Control+z")
     assert_linked("head", "head")
 
     nb.save()
-    nb = open_notebook(name=nb.name)
+    nb.load()
     expect(nb.explorer(2).locator(".tl-tag")).to_have_count(0)  # It is live again.
     assert_linked("view", "view")
     before = nbformat.read(nb.path, 4).cells[2].outputs[0].data[MIME]["payload"]
@@ -87,7 +90,7 @@ def test_links_hold_through_moves_undos_and_a_reload(open_notebook, page):
     assert nbformat.read(nb.path, 4).cells[2].outputs[0].data[MIME]["payload"] != before
 
 
-def test_a_file_shows_its_tensors_and_is_read_again_on_reload(open_notebook, server, page):
+def test_a_file_shows_its_tensors_and_is_read_again_on_reload(open_notebook, server):
     def save(number):
         x = torch.tensor([[number, 1], [torch.nan, 3]], dtype=torch.bfloat16)
         tracelab.trace(lambda x: x * 2, x).save(server.root / "again.tracelab")
@@ -101,9 +104,9 @@ def test_a_file_shows_its_tensors_and_is_read_again_on_reload(open_notebook, ser
         expect(root.locator("[data-readout]")).to_have_text("[1, 0] = NaN")
 
     save(-0.75)
-    nb = open_notebook([""], kernel=False)
+    nb = open_notebook([""])
     nb.command("docmanager:open", {"path": "again.tracelab"})
-    root = page.locator("[data-tracelab]")
+    root = nb.page.locator("[data-tracelab]")
     assert_shows("-1.5")
     save(20.0)
     nb.evaluate("await panel.context.revert()")
@@ -111,7 +114,7 @@ def test_a_file_shows_its_tensors_and_is_read_again_on_reload(open_notebook, ser
     assert_shows("40")
     saved = (server.root / "again.tracelab").read_bytes()
     nb.command("docmanager:save")
-    expect(page.locator(".jp-Dialog")).to_have_count(0)
+    expect(nb.page.locator(".jp-Dialog")).to_have_count(0)
     assert (server.root / "again.tracelab").read_bytes() == saved
 
 
@@ -128,8 +131,8 @@ while True:
     __import__("time").sleep(0.05)"""
 
 
-def test_a_big_trace_a_busy_kernel_and_an_interrupt(open_notebook, server, page):
-    nb = open_notebook([f"{LOAD}\n{MODEL}", DEEP, ENDLESS])
+def test_a_big_trace_a_busy_kernel_and_an_interrupt(open_notebook, server):
+    nb = open_notebook([f"{LOAD}\n{MODEL}", DEEP, ENDLESS], own_kernel=True)
     nb.run(0, 1)
     root = nb.explorer(1)
     nb.save()
@@ -137,7 +140,7 @@ def test_a_big_trace_a_busy_kernel_and_an_interrupt(open_notebook, server, page)
     search.fill("3x37")
     expect(root.locator("[data-tally]")).to_have_text("4 matches")
     search.fill("1499")
-    page.keyboard.press("Enter")  # The kernel has not been asked yet.
+    nb.page.keyboard.press("Enter")  # The kernel has not been asked yet.
     expect(root.locator("h3")).to_have_text("1499")
     root.get_by_role("button", name="Table").click()
     expect(root.locator('[data-panel="table"]')).to_contain_text("500 of 1,502 rows")
@@ -154,7 +157,7 @@ def test_a_big_trace_a_busy_kernel_and_an_interrupt(open_notebook, server, page)
     expect(nb.explorer(2).locator('[data-module="head"]')).to_be_attached()
 
     nb.evaluate("await panel.sessionContext.shutdown()")
-    root = open_notebook(name=nb.name, kernel=False).explorer(1)
+    root = nb.load().explorer(1)
     root.get_by_role("combobox", name="Search").fill("1499")
     expect(root.locator("[data-tally]")).to_contain_text("No match in the saved summary")
     root.get_by_role("button", name="Table").click()
@@ -171,7 +174,7 @@ class Mixer(nn.Module):
 """
 
 
-def test_experiments_a_continued_magic_and_a_source_file(open_notebook, server, page):
+def test_experiments_a_continued_magic_and_a_source_file(open_notebook, server):
     (server.root / "mixer.py").write_text(LIBRARY)
     setup = f"{LOAD}\nimport torch, mixer\nmodel = mixer.Mixer()"
     setup += "\nx, y = torch.randn(6, 4), torch.randint(4, (6,))"
@@ -192,32 +195,20 @@ def test_experiments_a_continued_magic_and_a_source_file(open_notebook, server, 
     expect(root.locator('[data-panel="source"]')).not_to_contain_text("edited")
     root.locator(".tl-op", has_text="softmax").click()
     root.get_by_role("button", name="Go to source").click()
-    page.wait_for_function("getSelection().toString() == 'self.first(x).softmax(0)'")
+    nb.page.wait_for_function("getSelection().toString() == 'self.first(x).softmax(0)'")
     assert nb.evaluate("return panel.context.path") == "mixer.py"
 
 
-LOOP = """%%trace
-for xb, yb in torch.utils.data.DataLoader(list(zip(torch.randn(32, 4), torch.randn(32))), 8):
-    loss = ((net(xb) - yb) ** 2).mean()
-    loss.backward()
-    opt.step()"""
-DESCENT = """%%trace
-w = torch.tensor(-2.0, requires_grad=True)
-for _ in range(12):
-    loss = (w + 1) ** 2 - 5
-    loss.backward()
-    with torch.no_grad():
-        w -= 0.1 * w.grad
-    w.grad.zero_()"""
-
-
-def test_a_training_loop_explains_its_marks_and_its_numbers(open_notebook):
-    setup = (
-        "import torch\nnet = torch.nn.Linear(4, 1)\nopt = torch.optim.SGD(net.parameters(), 0.05)"
-    )
-    nb = open_notebook([f"{LOAD}\n{setup}", LOOP, DESCENT])
-    nb.run(0, 1, 2)
-    root = nb.explorer(1)
+def test_a_training_loop_explains_its_marks(export):
+    net = torch.nn.Linear(4, 1)
+    opt = torch.optim.SGD(net.parameters(), 0.05)
+    with tracelab.record() as t:
+        rows = list(zip(torch.randn(32, 4), torch.randn(32)))
+        for xb, yb in torch.utils.data.DataLoader(rows, 8):
+            loss = ((net(xb) - yb) ** 2).mean()
+            loss.backward()
+            opt.step()
+    root = export(t)
     inspector = root.locator('[data-panel="inspector"]')
     expect(inspector).to_contain_text("not cleared")
     expect(inspector.locator(".tl-headline")).to_contain_text("a tensor of the batch")
@@ -232,7 +223,21 @@ def test_a_training_loop_explains_its_marks_and_its_numbers(open_notebook):
     assert len(names) == 3
     assert [n.bounding_box()["y"] for n in names] == [v.bounding_box()["y"] for v in values]
 
-    root = nb.explorer(2)
+
+DESCENT = """%%trace
+w = torch.tensor(-2.0, requires_grad=True)
+for _ in range(12):
+    loss = (w + 1) ** 2 - 5
+    loss.backward()
+    with torch.no_grad():
+        w -= 0.1 * w.grad
+    w.grad.zero_()"""
+
+
+def test_the_output_of_a_cell_that_trains_comes_last_with_its_number(open_notebook):
+    nb = open_notebook([f"{LOAD}\nimport torch", DESCENT])
+    nb.run(0, 1)
+    root = nb.explorer(1)
     boxes = {
         node.text_content(): node.bounding_box()["y"] for node in root.locator(".tl-node").all()
     }
