@@ -150,7 +150,7 @@ class Tape(OwnMode):
             given = places.taped(args, others, holds_data=True)
             named = dict(zip(kwargs, places.taped(kwargs.values(), others, True), strict=True))
         serial, position = places.next_serial(), position_of(_getframe(2))
-        modes = is_grad_enabled(), self._autocast() if any_autocast() else None
+        modes = is_grad_enabled(), self._autocast()
         entry = CodeEntry(serial, function, given, named, position, self._inside, *modes)
         entry.random, entry.is_code = random_state(self.devices, others), True
         entry.start, entry.call = serial, call
