@@ -17,7 +17,7 @@ from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 
-class Span(NamedTuple):
+class TextSpan(NamedTuple):
     """A place in the text that Python compiled. Columns count UTF-8 bytes."""
 
     line: int
@@ -25,12 +25,12 @@ class Span(NamedTuple):
     end_line: int
     end_col: int
 
-    def contains(self, other: Span | None) -> bool:
+    def contains(self, other: TextSpan | None) -> bool:
         if other is None or (other.line, other.col) < (self.line, self.col):
             return False
         return (other.end_line, other.end_col) <= (self.end_line, self.end_col)
 
-    def indented(self, columns: int) -> Span:
+    def indented(self, columns: int) -> TextSpan:
         return self._replace(col=self.col + columns, end_col=self.end_col + columns)
 
 
@@ -44,7 +44,7 @@ class Instruction(NamedTuple):
     name: str
     argument: Any
     offset: int
-    span: Span | None
+    span: TextSpan | None
     successors: tuple[int, ...]  # Indices. For a condition: where it holds, and where it does not.
 
 
@@ -145,7 +145,7 @@ class Bytecode:
         return tuple(self.instructions[index].argument for index in inside)
 
     @cached_property
-    def _loads(self) -> list[tuple[Span, int]]:
+    def _loads(self) -> list[tuple[TextSpan, int]]:
         """The span and the index of each load of a variable, in the order of the text."""
         numbered = enumerate(self.instructions)
         return sorted((each.span, at) for at, each in numbered if each.name == "LOAD" and each.span)
@@ -217,15 +217,17 @@ def _simplify_stores(instructions: list[Instruction]) -> None:
                 rewrite(index, "POP_TOP")
 
 
-def _span(instruction: dis.Instruction) -> Span | None:
+def _span(instruction: dis.Instruction) -> TextSpan | None:
     return _as_span(*instruction.positions) if instruction.positions else None
 
 
-def _as_span(line: Any, end_line: Any, col: Any, end_col: Any) -> Span | None:
-    return None if None in (line, end_line, col, end_col) else Span(line, col, end_line, end_col)
+def _as_span(line: Any, end_line: Any, col: Any, end_col: Any) -> TextSpan | None:
+    return (
+        None if None in (line, end_line, col, end_col) else TextSpan(line, col, end_line, end_col)
+    )
 
 
-def spans_of(code: CodeType) -> list[Span | None]:
+def spans_of(code: CodeType) -> list[TextSpan | None]:
     """The span of each two bytes of a code object. It is far quicker than decoding them."""
     return [_as_span(*position) for position in code.co_positions()]
 

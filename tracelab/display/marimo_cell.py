@@ -7,7 +7,7 @@ import weakref
 from typing import NamedTuple
 
 from tracelab.compat.marimo import is_closed
-from tracelab.display.turns import turns
+from tracelab.display.scheduler import scheduler
 from tracelab.display.views import View
 from tracelab.display.widget import MOST_LIVE, Bundle, Explorer
 
@@ -28,7 +28,7 @@ def widget_for(view: View) -> Explorer:
     bundle = Bundle()
     explorer = Explorer(view, view.content(), bundle)
     _redraw_after_change(view, weakref.ref(explorer))
-    with turns.lock:  # `marimo run` serves each visitor on a thread of the same process.
+    with scheduler.lock:  # `marimo run` serves each visitor on a thread of the same process.
         _outputs.append(_CellWidgets(explorer, bundle))
         _let_go_of_old_outputs()
     return explorer
@@ -68,6 +68,6 @@ def _redraw_after_change(view: View, explorer: weakref.ref[Explorer]) -> None:
 
 
 def release_all() -> None:
-    with turns.lock:
+    with scheduler.lock:
         for output in _outputs:
             output.explorer.release()

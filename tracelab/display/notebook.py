@@ -9,8 +9,8 @@ from typing import Any, ClassVar
 from IPython.display import display
 
 from tracelab.compat.ipython import ipython_shell
-from tracelab.display.turns import turns
-from tracelab.display.views import Content, View
+from tracelab.display.scheduler import scheduler
+from tracelab.display.views import OutputForms, View
 from tracelab.display.widget import MOST_LIVE, Bundle, Explorer
 from tracelab.storage.schema.common import VERSION
 from tracelab.tensors.seals import reading_once
@@ -27,7 +27,7 @@ def is_running() -> bool:
 
 def show(view: View) -> Callable[[bool], None]:
     """Display a view. Returns `redraw(save)`, where `save` also renews the notebook's snapshot."""
-    turns.follow(ipython_shell().events)
+    scheduler.follow(ipython_shell().events)
     # The trace keeps these functions, and must not keep the output alive through them.
     output = weakref.ref(_Output(view))
 
@@ -35,7 +35,7 @@ def show(view: View) -> Callable[[bool], None]:
         if shown := output():
             shown.refresh(save)
 
-    view.on_change(lambda: turns.after_cell(redraw))
+    view.on_change(lambda: scheduler.after_cell(redraw))
     return redraw
 
 
@@ -73,7 +73,7 @@ class _Output:
         if content and save:
             self.handle.update(self._forms(content), raw=True)
 
-    def _forms(self, content: Content) -> dict[str, Any]:
+    def _forms(self, content: OutputForms) -> dict[str, Any]:
         model = self.widget.model_id
         return {
             MIME: {"version": VERSION, "key": self.widget.key, "payload": content.payload},

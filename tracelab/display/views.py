@@ -39,7 +39,7 @@ _MOST_WATCH_NUMBERS = 20_000
 _PREVIEW_ABOVE = 2**25  # Bytes of results. The statistics of fewer delay no picture noticeably.
 
 
-class Content(NamedTuple):
+class OutputForms(NamedTuple):
     """One state of an output, in each of its forms."""
 
     payload: str  # The packed document that the explorer draws.
@@ -52,10 +52,10 @@ class View(ABC):
     """The kernel's side of one output. It is not thread-safe: its widget takes care of that."""
 
     @abstractmethod
-    def content(self) -> Content:
+    def content(self) -> OutputForms:
         """What to show now. It is asked again after a change."""
 
-    def preview(self) -> Content | None:
+    def preview(self) -> OutputForms | None:
         """The first picture alone, to show while `content` is made. None if that is quick."""
         return None
 
@@ -72,6 +72,8 @@ class View(ABC):
 
 
 class _OnPass(PassObserver):
+    """Calls back at the end of each backward pass."""
+
     def __init__(self, callback: Callable[[], None]) -> None:
         self._callback = callback
 
@@ -80,6 +82,8 @@ class _OnPass(PassObserver):
 
 
 class _TraceAnswers(Answers):
+    """Its summary also says which ways to run the code again the explorer may offer."""
+
     can_rerun = False
 
     def extend_document(self, builder: TableBuilder, document: TraceDocument) -> None:
@@ -105,20 +109,19 @@ class TraceView(View):
         except NoPictureError as error:
             self._why_no_picture = str(error)
 
-    def preview(self) -> Content | None:
+    def preview(self) -> OutputForms | None:
         index = self._answers.index
         is_large = index.costs.between(index.tree.root.ops).bytes > _PREVIEW_ABOVE
         return self.content(most_nodes=0) if is_large else None
 
     @reading_once()
-    def content(self, most_nodes: int = SUMMARY_NODES) -> Content:
+    def content(self, most_nodes: int = SUMMARY_NODES) -> OutputForms:
         run, payload = self._answers.run, self._answers.summary(most_nodes)
         report = trace_text.report(run, self._answers.index.tree)
         if not self._picture:
             report += f"\n\n{self._why_no_picture}"
-        return Content(
-            payload, report, self._picture, trace_text.brief(run) if self._picture else report
-        )
+        caption = trace_text.report(run, with_tree=False) if self._picture else report
+        return OutputForms(payload, report, self._picture, caption)
 
     def answer(self, question: Question) -> Reply:
         if question.step is not None:
@@ -145,8 +148,8 @@ class DiffView(View):
         self._answers = DiffAnswers(a, b, get_trace, outcome)
         self._report = diff_text.report(a, b, outcome)
 
-    def content(self) -> Content:
-        return Content(self._answers.summary(), self._report, "", self._report)
+    def content(self) -> OutputForms:
+        return OutputForms(self._answers.summary(), self._report, "", self._report)
 
     def answer(self, question: Question) -> Reply:
         return self._answers.answer(question.request)
@@ -161,7 +164,7 @@ class WatchView(View):
         self._opened: dict[Run, Answers] = {}  # At most one step.
         self._failure_payload: str | None = None
 
-    def content(self) -> Content:
+    def content(self) -> OutputForms:
         history = self._history
         stride = len(history.steps) * len(history.series) * 6 // _MOST_WATCH_NUMBERS + 1
         document = history_format.document_of(history, stride)
@@ -169,7 +172,7 @@ class WatchView(View):
             self._failure_payload = self._answers(history.failure).summary()
         document.failure_payload = self._failure_payload
         report = watch_text.report(history)
-        return Content(codec.pack(document), report, "", report)
+        return OutputForms(codec.pack(document), report, "", report)
 
     def answer(self, question: Question) -> Reply:
         if (run := self._history.run_at(question.step)) is None:

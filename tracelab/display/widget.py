@@ -12,8 +12,8 @@ import anywidget
 import ipywidgets
 import traitlets
 
-from tracelab.display.turns import turns
-from tracelab.display.views import Content, View
+from tracelab.display.scheduler import scheduler
+from tracelab.display.views import OutputForms, View
 from tracelab.storage import codec
 from tracelab.storage.schema.protocol import Answer, Question
 from tracelab.storage.schema.view import Fallback
@@ -61,16 +61,16 @@ class Explorer(anywidget.AnyWidget):
     bundle = traitlets.Unicode().tag(sync=True)
     fallback = traitlets.Unicode().tag(sync=True)  # The picture and its caption, packed.
 
-    def __init__(self, view: View, content: Content, bundle: Bundle | None) -> None:
+    def __init__(self, view: View, content: OutputForms, bundle: Bundle | None) -> None:
         self._esm = asset("loader.js")
         bundle_id = bundle.model_id if bundle else ""
         super().__init__(key=secrets.token_hex(8), bundle=bundle_id, **_state_of(content))
         self.view: View | None = view
         self.on_msg(self._receive)
 
-    def refresh(self) -> Content | None:
+    def refresh(self) -> OutputForms | None:
         """Send the view's present content to the browser, and return it. None after `release`."""
-        with turns.lock:
+        with scheduler.lock:
             if self.view is None:
                 return None
             content = self.view.content()
@@ -81,7 +81,7 @@ class Explorer(anywidget.AnyWidget):
 
     def release(self) -> None:
         """Let go of the trace. The output stays, as a snapshot."""
-        with turns.lock:
+        with scheduler.lock:
             self.view = None
 
     def retire(self) -> None:
@@ -99,9 +99,9 @@ class Explorer(anywidget.AnyWidget):
                 Answer(str(message.get("id")), error=f"The request is not known: {error}.")
             )
             return
-        with turns.lock:
+        with scheduler.lock:
             if self.view and self.view.must_wait_for_cell(question):
-                turns.between_cells(partial(self._reply, question))
+                scheduler.between_cells(partial(self._reply, question))
             else:
                 self._reply(question)
 
@@ -118,6 +118,6 @@ class Explorer(anywidget.AnyWidget):
         self.send(codec.to_builtins(answer), list(buffers))
 
 
-def _state_of(content: Content) -> dict[str, str]:
+def _state_of(content: OutputForms) -> dict[str, str]:
     fallback = codec.pack(Fallback(content.picture, content.caption))
     return {"payload": content.payload, "fallback": fallback}

@@ -10,7 +10,7 @@ from tracelab.facts.describe import shapes_text
 from tracelab.hierarchy.nodes import Node
 from tracelab.hierarchy.picture import contents_of, first_open, visible
 from tracelab.hierarchy.tree import Hierarchy
-from tracelab.records import EventKind, Run, one_line
+from tracelab.records import Run, one_line
 
 _FILLS = {"input": "#e3f1e6", "output": "#e3f1e6", "op": "#f4f4f5", "event": "#f1e9fb"}
 
@@ -70,12 +70,9 @@ def draw(
 def _title(tree: Hierarchy, node: Node) -> str:
     if node.kind == "repeat":
         return f"{node.label} ×{node.times}"
-    if node.kind == "event":
-        event = tree.run.events[node.events.start]
-        has_summary = event.summary and event.kind != EventKind.FETCH  # A batch has its shapes.
-        return f"{node.label}: {event.summary}" if has_summary else node.label
-    kind = tree.run.calls[node.ref or 0].module.type if node.kind == "call" else node.label
-    return node.label if kind == node.label else f"{node.label}: {kind}"
+    if node.kind == "call" and (kind := tree.run.calls[node.calls.start].module.type) != node.label:
+        return f"{node.label}: {kind}"
+    return tree.summary_of(node)
 
 
 def _text(label: str) -> str:

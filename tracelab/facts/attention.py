@@ -72,9 +72,11 @@ def _check_result(op: OpRecord, weights: Tensor) -> None:
 
 def weights_shape(op: OpRecord) -> list[Any] | None:
     """None for an op that has no attention weights to derive."""
+    if not has_tag(op, Tag.ATTENTION, Tag.FUSED):
+        return None
     query = operand(op, "query" if has_tag(op, Tag.ATTENTION) else "input")
     key = operand(op, "key") or query
-    if not has_tag(op, Tag.ATTENTION, Tag.FUSED) or not query or not key or not op.outputs:
+    if not query or not key or not op.outputs:
         return None
     heads = [argument(op, "num_heads")] if has_tag(op, Tag.FUSED) else []
     shape = [*op.outputs[0].shape[:-2], *heads, query.shape[-2], key.shape[-2]]

@@ -24,16 +24,20 @@ class NodeFlow:
         self._fetched = {v for e in run.events if e.kind == EventKind.FETCH for v in e.values}
         self.inputs = self._inputs_to_show()
         self._sources = {*self.inputs, *self._fetched}
+        self._reads: dict[Node, list[ValueRecord]] = {}
 
     def reads(self, node: Node) -> list[ValueRecord]:
         """The tensors that a node takes from outside itself."""
-        outside = [
-            value
-            for value in dict.fromkeys(self._used_by(node))
-            if (value in self._sources if value.producer is None else self._is_data(value, node))
-        ]
+        if (known := self._reads.get(node)) is not None:
+            return known
+        outside = []
+        for value in dict.fromkeys(self._used_by(node)):
+            if value in self._sources if value.producer is None else self._is_data(value, node):
+                outside.append(value)
         if len(outside) > _MOST_READS:
-            return outside[: _MOST_READS // 2] + outside[-_MOST_READS // 2 :]
+            del outside[_MOST_READS // 2 : -_MOST_READS // 2]
+        if node.kind != "op":
+            self._reads[node] = outside
         return outside
 
     def outputs(self, node: Node) -> list[ValueRecord]:
@@ -46,7 +50,7 @@ class NodeFlow:
             return run.events[node.events.start].values
         if not node.ops:
             return []
-        event = self._event_around(node.ops[-1])
+        event = self._event_around(node.ops[-1]) if node.events else None
         if event and event.index in node.events and event.kind not in _MAKE_DATA:
             return []
         return run.ops[node.ops[-1]].outputs
@@ -62,6 +66,10 @@ class NodeFlow:
 
     def _used_by(self, node: Node) -> list[ValueRecord]:
         run = self.run
+        if node.kind == "op":
+            op = run.ops[node.ops.start]
+            inlined = op.opaque == "script" and [v for v in op.inputs if v.role == "inlined"]
+            return inlined or op.inputs
         if node.kind == "root":
             return []
         if node.kind == "output":
@@ -72,20 +80,15 @@ class NodeFlow:
             event = run.events[node.events.start]
             if event.kind not in _MAKE_DATA:
                 return event.values if event.kind == EventKind.BACKWARD else []
-        values = [value for op in run.ops[node.ops.start : node.ops.stop] for value in op.inputs]
-        if node.kind == "op" and run.ops[node.ops.start].opaque == "script":
-            return [value for value in values if value.role == "inlined"] or values
-        return values
+        return [value for op in run.ops[node.ops.start : node.ops.stop] for value in op.inputs]
 
     def _is_data(self, value: ValueRecord, reader: Node) -> bool:
         if value.producer is None or value.producer >= reader.ops.start:
             return False
         event = self._event_around(value.producer) if self._busy_events else None
-        return not event or event.kind in _MAKE_DATA or self._is_inside(reader, event)
-
-    @staticmethod
-    def _is_inside(node: Node, event: EventRecord) -> bool:
-        return bool(node.ops) and node.ops.stop <= event.end
+        if event is None or event.kind in _MAKE_DATA:
+            return True
+        return bool(reader.ops) and reader.ops.stop <= event.end  # The reader is inside the event.
 
     def _event_around(self, op: int) -> EventRecord | None:
         place = bisect_right(self._event_starts, op) - 1

@@ -24,6 +24,7 @@ from tracelab.records import (
 )
 
 _MOST_CHILDREN = 40
+_FEWEST_FOLDED = 12  # Fewer items, with few ops in them, read better as they are.
 _MOST_TERMINALS = 8  # Input nodes, and output nodes.
 
 
@@ -74,11 +75,19 @@ class Hierarchy:
             return bool(node.ops)
         return node.kind == "root" or bool(node.items)
 
+    def summary_of(self, node: Node) -> str:
+        """The label, and for an event what it did. A batch is described by its shapes instead."""
+        event = self.run.events[node.events.start] if node.kind == "event" else None
+        if event and event.summary and not (event.kind == EventKind.FETCH and event.values):
+            return f"{node.label}: {event.summary}"
+        return node.label
+
     def children(self, node: Node) -> list[Node]:
         """For a repeat, see `iteration`."""
         if node.id not in self._children:
             self._children[node.id] = made = self._make_children(node)
-            self.nodes.update((child.id, child) for child in made)
+            for child in made:
+                self.nodes[child.id] = child
         return self._children[node.id]
 
     def iteration(self, repeat: Node, number: int) -> Node:
@@ -116,6 +125,9 @@ class Hierarchy:
             return []
         if node.kind == "group":
             return self._split(node.items)
+        if len(node.ops) < _FEWEST_FOLDED and node.kind != "root":
+            if len(node.calls) == (node.kind == "call") and not node.events:  # It has only ops.
+                return list(map(self._node, self.run.ops[node.ops.start : node.ops.stop]))
         items = self._fold(self._items_of(node))
         items = self._gather(items, grouping.losses_among(items))
         nodes = self._split(self._gather(items, grouping.details_among(items)))
@@ -171,7 +183,7 @@ class Hierarchy:
                 stop = start + period * times
                 label = self._types_in(items[start : start + period])
                 repeat = self._repeat(items[start:stop], range(0, stop - start + 1, period), label)
-                if stop - start >= 12 or len(repeat.ops) >= 36:
+                if stop - start >= _FEWEST_FOLDED or len(repeat.ops) >= 3 * _FEWEST_FOLDED:
                     folded += [*items[at:start], repeat]
                     at = stop
             if not folded:
@@ -223,11 +235,12 @@ class Hierarchy:
 
     def _span(self, key: str, kind: NodeKind, items: Sequence[Item]) -> Node:
         first, last = self._node(items[0]), self._node(items[-1])
-        nested = [self._node(item) for item in items if not isinstance(item, OpRecord)]
-        label = next((node for node in nested if node.calls), first).label
-        ops = range(first.ops.start, last.ops.stop)
-        calls, events = covering([n.calls for n in nested]), covering([n.events for n in nested])
-        return Node(key, kind, label, ops, calls, events, items=items)
+        node = Node(key, kind, first.label, range(first.ops.start, last.ops.stop), items=items)
+        if nested := [self._node(item) for item in items if not isinstance(item, OpRecord)]:
+            node.label = next((each for each in nested if each.calls), first).label
+            node.calls = covering([each.calls for each in nested])
+            node.events = covering([each.events for each in nested])
+        return node
 
     def _node(self, item: Item) -> Node:
         if isinstance(item, Node):

@@ -15,7 +15,7 @@ from types import CodeType
 from typing import Any, NamedTuple
 
 from tracelab.compat.marimo import variable_as_written
-from tracelab.compat.python import Bytecode, Instruction, Span
+from tracelab.compat.python import Bytecode, Instruction, TextSpan
 from tracelab.source.texts import Source, code_within, span_of
 
 _VARIABLES = frozenset({"LOAD", "STORE", "DELETE"})
@@ -39,7 +39,7 @@ class Alignment:
         self._partners: dict[int, int] = {}
         self._inner: dict[int, Alignment] = {}  # At any depth, by the `id` of the code that ran.
 
-    def span_at(self, offset: int) -> Span | None:
+    def span_at(self, offset: int) -> TextSpan | None:
         """Where the text has the instruction that ran at `offset`."""
         index = self.ran.skip_no_ops(self.ran.index_at(offset))
         partner = self._partners.get(index)
@@ -123,7 +123,7 @@ def _constant(value: Any) -> Any:
 class _Fact(NamedTuple):
     """One thing that bytecode does at one place in the text."""
 
-    span: Span
+    span: TextSpan
     name: str
     argument: Any
     rank: int  # Its place among the loads and stores that share the span.

@@ -11,7 +11,7 @@ from typing import Any
 
 from tracelab.compat.ipython import AUTORELOAD_CLASS, autoreloaded_file
 from tracelab.compat.marimo import removed_indent, variable_as_written
-from tracelab.compat.python import Bytecode, Span, spans_of
+from tracelab.compat.python import Bytecode, TextSpan, spans_of
 from tracelab.records import SourceRange
 from tracelab.source.matching import Alignment, align, ran_in_place
 from tracelab.source.owners import OuterFunction, owner_of
@@ -87,7 +87,7 @@ class Listing:
         return SourceMatch(source, alignment.written.code, alignment) if alignment else None
 
     @cached_property
-    def _spans(self) -> list[Span | None]:
+    def _spans(self) -> list[TextSpan | None]:
         return spans_of(self.code)
 
     def locate(self, offset: int) -> SourceRange | None:
@@ -134,7 +134,7 @@ def listing_of(code: CodeType, namespace: Mapping[str, Any] | None = None) -> Li
     """
     known = _known.get(id(code))
     if known is None:
-        known = _meet(code, namespace or {})
+        known = _first_seen(code, namespace or {})
         if namespace is not None:
             if len(_known) >= _MOST_LISTINGS:
                 _known.clear()
@@ -144,7 +144,7 @@ def listing_of(code: CodeType, namespace: Mapping[str, Any] | None = None) -> Li
     return known.listing
 
 
-def _meet(code: CodeType, namespace: Mapping[str, Any]) -> _Known:
+def _first_seen(code: CodeType, namespace: Mapping[str, Any]) -> _Known:
     if cell := cell_source(code.co_filename):
         return _Known(Listing(code, (cell,), None), ())
     home = autoreloaded_file(namespace) or code.co_filename

@@ -16,7 +16,7 @@ from types import CodeType
 from typing import Any
 
 from tracelab.compat import ipython, marimo
-from tracelab.compat.python import Span, cached_code
+from tracelab.compat.python import TextSpan, cached_code
 from tracelab.records import Document, SourceRange
 
 _MOST_VERSIONS = 8  # Of one file.
@@ -29,8 +29,8 @@ def split_lines(text: str) -> list[str]:
     return re.split(r"\r\n|\r|\n", text.removesuffix("\n"))
 
 
-def span_of(node: Any) -> Span:
-    return Span(node.lineno, node.col_offset, node.end_lineno, node.end_col_offset)
+def span_of(node: Any) -> TextSpan:
+    return TextSpan(node.lineno, node.col_offset, node.end_lineno, node.end_col_offset)
 
 
 def _end_of(node: ast.AST) -> tuple[int, int]:
@@ -142,7 +142,7 @@ class Source:
                     self._by_end.setdefault(_end_of(node), []).append(node)
         return self._by_end.get(end, [])
 
-    def node_at(self, span: Span) -> ast.AST | None:
+    def node_at(self, span: TextSpan) -> ast.AST | None:
         """The innermost expression or statement that an instruction with this span belongs to."""
         for node in reversed(self._ending_at((span.end_line, span.end_col))):
             # Python starts a method call on a later line at the name of the method.
@@ -155,7 +155,7 @@ class Source:
                 return node
         return None
 
-    def expression(self, span: Span, function: str) -> SourceRange | None:
+    def expression(self, span: TextSpan, function: str) -> SourceRange | None:
         """The whole expression at an instruction's span, or None if the text has none there."""
         if not 1 <= span.line <= span.end_line <= len(self.lines):
             return None
@@ -167,7 +167,7 @@ class Source:
             node = node.iter
         return None if node is None else self.range(span_of(node), function)
 
-    def range(self, span: Span, function: str) -> SourceRange:
+    def range(self, span: TextSpan, function: str) -> SourceRange:
         start = self._as_written(span.line, span.col)
         return self.document.range(*start, *self._as_written(span.end_line, span.end_col), function)
 

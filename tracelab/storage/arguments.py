@@ -30,7 +30,7 @@ _SEQUENCES: dict[str, Callable[[list[Any]], Any]] = {
 
 
 @dataclass(frozen=True, repr=False)
-class Text:
+class DescribedArgument:
     """An argument of which the file holds only a description."""
 
     _text: str
@@ -89,15 +89,19 @@ def from_row(row: Argument, value_at: Callable[[int], ValueRecord]) -> Any:
             return device_named(row.name)
         case NamedArgument(kind="torch"):  # It may be of a newer torch.
             found = vars(torch).get(row.name)
-            return found if isinstance(found, _TORCH_CONSTANTS) else Text(f"torch.{row.name}")
+            return (
+                found
+                if isinstance(found, _TORCH_CONSTANTS)
+                else DescribedArgument(f"torch.{row.name}")
+            )
         case NamedArgument():
-            return Text(row.name)
+            return DescribedArgument(row.name)
     return row
 
 
-def device_named(name: str) -> torch.device | Text:
+def device_named(name: str) -> torch.device | DescribedArgument:
     """A file may come from a machine with a backend that this one does not know."""
     try:
         return torch.device(name)
     except RuntimeError:
-        return Text(name)
+        return DescribedArgument(name)

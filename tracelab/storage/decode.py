@@ -45,7 +45,7 @@ from tracelab.storage.members import Members
 from tracelab.storage.nesting import check_nesting
 from tracelab.storage.schema import file as rows
 from tracelab.storage.schema.common import FileRow, FindingRow, SiteRow, Span, from_real
-from tracelab.storage.tensors import Stored
+from tracelab.storage.tensors import StoredContents
 
 T = TypeVar("T")
 _LAST_POSITION = 2**31  # Of a line or a column.
@@ -139,7 +139,7 @@ class Decoder:
         if found := row.stats:
             numbers = map(from_real, (found.min, found.max, found.mean, found.std, found.norm))
             stats = Stats(*numbers, found.nan, found.inf, found.zeros, row.histogram)  # type: ignore[call-arg,arg-type]
-        value.contents = Stored(self.members, value, stats, row.absence)
+        value.contents = StoredContents(self.members, value, stats, row.absence)
         return value
 
     def _gradient(self, index: int | None) -> Any:

@@ -105,7 +105,7 @@ def _with_dtype(part: Tensor, dtype: torch.dtype) -> Tensor:
     return part.flatten().view(dtype).view(part.shape[:-1])
 
 
-class Stored:
+class StoredContents:
     """The contents of a loaded value. Its tensor is read from the file each time.
 
     A read raises ValueError if the member is damaged, or if the file no longer has it.

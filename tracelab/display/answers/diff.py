@@ -38,7 +38,6 @@ class DiffAnswers(Answers):
         self.extras = {  # Each shows at the next op of the first run.
             self._place(c): c.b for c in reversed(outcome.forward) if c.a is None and c.b
         }
-        self._parting = outcome.parting
 
     def extend_document(self, builder: TableBuilder, document: TraceDocument) -> None:
         document.diff = verdict = self._verdict(builder)
@@ -57,7 +56,7 @@ class DiffAnswers(Answers):
         ]
 
     def extend_tables(self, builder: TableBuilder) -> None:
-        parting = self._parting
+        parting = self.outcome.parting
         for node in builder.tables.nodes.values():
             inside = (self.pairs.get(op) for op in range(node.ops.start, node.ops.end))
             errors = [c.gap.error for c in inside if c and c.gap.error is not None]
@@ -89,13 +88,10 @@ class DiffAnswers(Answers):
         verdict.more_structure = len(structure) - len(verdict.structure)
         if parting:
             agreement = diff_text.agreement_sentence(self.run, outcome)
-            verdict.agreement = (
-                DiffEntry(agreement, last and self._place(last)) if agreement else None
-            )
-            verdict.first, verdict.parting = (
-                self._place(parting),
-                diff_text.parting_sentence(outcome, parting),
-            )
+            if agreement:
+                verdict.agreement = DiffEntry(agreement, last and self._place(last))
+            verdict.first = self._place(parting)
+            verdict.parting = diff_text.parting_sentence(outcome, parting)
             verdict.verdict = f"{outputs} {verdict.parting}"
             sides = (self.run, parting.a), (self.other, parting.b)
             verdict.sides = [_side(builder, run, op) for run, op in sides]

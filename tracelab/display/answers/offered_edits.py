@@ -1,52 +1,35 @@
-"""The edits that the explorer offers, each as a function and as the Python that does the same."""
+"""The edits that the explorer offers, as functions and as Python for the user to copy."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from tracelab.storage.schema.protocol import EditRow
 
+_STD = "x.detach().std(correction=0)"
 _NOISE = "torch.randn(part.shape, generator=torch.Generator().manual_seed(0)).to(x)"
-
-
-class _Offer(NamedTuple):
-    """`x` is the whole tensor, and `part` is what the edit changes."""
-
-    verb: str
-    code: str
-    compute: Callable[[Tensor, Tensor, Any], Any]  # From `x`, `part`, and the amount or the patch.
-
-
-def _with_noise(x: Tensor, part: Tensor, amount: float) -> Tensor:
-    noise = torch.randn(part.shape, generator=torch.Generator().manual_seed(0)).to(x)
-    return part + amount * x.detach().std(correction=0) * noise
-
-
-_OFFERS = {
-    "zero": _Offer("Zero {}", "0", lambda x, part, _: 0),
-    "mean": _Offer("Set {} to its mean", "part.mean()", lambda x, part, _: part.mean()),
-    "scale": _Offer("Scale {} by {given}", "{given} * part", lambda x, part, by: by * part),
-    "noise": _Offer(
-        "Add noise of {given} std to {}",
-        f"part + {{given}} * x.detach().std(correction=0) * {_NOISE}",
-        _with_noise,
-    ),
-    "patch": _Offer("Patch {} from {given}", "{given}", lambda x, part, patch: patch.to(x.device)),
+# For each kind: its description, and the expression that is both evaluated and shown as code.
+# `x` is the whole tensor, `part` is what the edit changes, and `given` is the amount or the patch.
+_EDITS = {
+    "zero": ("Zero {}", "0"),
+    "mean": ("Set {} to its mean", "part.mean()"),
+    "scale": ("Scale {} by {given}", "given * part"),
+    "noise": ("Add noise of {given} std to {}", f"part + given * {_STD} * {_NOISE}"),
+    "patch": ("Patch {} from {given}", "given"),
 }
 
 
 def function_of(edit: EditRow, patch: Tensor | None) -> Callable[[Tensor], Tensor]:
-    box = tuple(
-        slice(start, start + count) for start, count in zip(edit.starts, edit.counts, strict=True)
-    )
+    box = _box_of(edit)
     given = edit.amount if patch is None else patch[box]
+    _, expression = _EDITS[edit.kind]
 
     def function(x: Tensor) -> Tensor:
-        x[box or ...] = _OFFERS[edit.kind].compute(x, x[box].clone(), given)
+        names = {"x": x, "part": x[box].clone(), "given": given, "torch": torch}
+        x[box or ...] = eval(expression, names)
         return x
 
     function.__name__ = edit.kind
@@ -55,21 +38,23 @@ def function_of(edit: EditRow, patch: Tensor | None) -> Callable[[Tensor], Tenso
 
 def description_of(edit: EditRow, name: str, source: str) -> str:
     target = name + (_index_text(edit) if edit.counts else "")
-    return _OFFERS[edit.kind].verb.format(target, given=source or f"{edit.amount:g}")
+    return _EDITS[edit.kind][0].format(target, given=source or f"{edit.amount:g}")
 
 
 def code_of(edit: EditRow, trace: str, target: str, patch: str | None) -> str:
     """The last three are Python expressions."""
     index = _index_text(edit)
     given = repr(edit.amount) if patch is None else f"{patch}.tensor{index}"
-    new = _OFFERS[edit.kind].code.format(given=given)
-    lines = [f"    part = x{index}.clone()"] if "part" in _OFFERS[edit.kind].code else []
+    _, expression = _EDITS[edit.kind]
+    new = expression.replace("given", given)
+    lines = [f"    part = x{index}.clone()"] if "part" in expression else []
     lines = ["def edit(x):", *lines, f"    x{index} = {new}", "    return x", ""]
     return "\n".join([*lines, f"edited = {trace}.rerun({{{target}: edit}})"])
 
 
+def _box_of(edit: EditRow) -> tuple[slice, ...]:
+    return tuple(slice(at, at + count) for at, count in zip(edit.starts, edit.counts, strict=True))
+
+
 def _index_text(edit: EditRow) -> str:
-    ranges = (
-        f"{start}:{start + count}" for start, count in zip(edit.starts, edit.counts, strict=True)
-    )
-    return f"[{', '.join(ranges) or '...'}]"
+    return f"[{', '.join(f'{part.start}:{part.stop}' for part in _box_of(edit)) or '...'}]"

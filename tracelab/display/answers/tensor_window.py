@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tracelab.compat.torch_internals import is_wrapper
 from tracelab.records import ValueRecord
 from tracelab.tensors.raw import RAW_DTYPES, as_integers
 
@@ -17,10 +18,8 @@ _CHUNK = 2**22
 def readable(value: ValueRecord) -> Tensor:
     tensor = value.tensor
     if tensor is None:
-        raise ValueError(
-            (value.contents and value.contents.absence()) or "Only its shape was kept."
-        )
-    if tensor.is_nested or type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        raise ValueError(value.contents.absence() if value.contents else "Only its shape was kept.")
+    if tensor.is_nested or is_wrapper(tensor):
         raise ValueError(
             "The viewer cannot show a nested or a wrapped tensor. Copy its expression."
         )

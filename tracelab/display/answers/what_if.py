@@ -7,6 +7,7 @@ from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
+import numpy
 import torch
 
 from tracelab.capture.session import Session
@@ -91,19 +92,20 @@ class WhatIf:
 
     def _sources(self, value: ValueRecord) -> list[protocol.PatchSource]:
         found = []
-        for run in [each for each in self.traces.live_runs() if each is not self.run][::-1][
-            :_MOST_SOURCES
-        ]:
+        others = [run for run in reversed(self.traces.live_runs()) if run is not self.run]
+        for run in others[:_MOST_SOURCES]:
             with suppress(ValueError):
                 if partners(self.run, run, [value])[0].tensor is not None:
                     found.append(protocol.PatchSource(id(run), self._title(run)))
         return found
 
     def _source(self, row: protocol.EditRow) -> Run | None:
-        found = next((run for run in self.traces.live_runs() if id(run) == row.source), None)
-        if row.kind == "patch" and found is None:
-            raise ValueError("The trace to patch from is gone.")
-        return found if row.kind == "patch" else None
+        if row.kind != "patch":
+            return None
+        for run in self.traces.live_runs():
+            if id(run) == row.source:
+                return run
+        raise ValueError("The trace to patch from is gone.")
 
     def _title(self, run: Run) -> str:
         name = variable_holding(self.traces.trace_of(run))
@@ -156,11 +158,8 @@ def _outputs_sentence(outcome: Outcome) -> str:
     differs, error, _ = outcome.outputs
     if error is None:
         return diff_text.outputs_sentence(outcome)
-    return (
-        f"The outputs change by a relative {error:.2g}."
-        if differs
-        else "The outputs do not change."
-    )
+    change = f"change by a relative {error:.2g}" if differs else "do not change"
+    return f"The outputs {change}."
 
 
 def _changes(name: str, old: ValueRecord, new: ValueRecord) -> list[OutputChange]:
@@ -179,13 +178,7 @@ def _changes(name: str, old: ValueRecord, new: ValueRecord) -> list[OutputChange
         winners = (int(each.flatten(0, -2)[-1].argmax()) for each in (before, after))
         changes.append(OutputChange(f"{name}[{row}].argmax()", *winners))
     for place in places:
-        index = (
-            tuple(int(at) for at in torch.unravel_index(torch.as_tensor(place), before.shape))
-            if before.dim()
-            else ()
-        )
-        label = f"{name}{list(index)}" if index else name
-        changes.append(
-            OutputChange(label, to_real(float(before[index])), to_real(float(after[index])))
-        )
+        index = tuple(map(int, numpy.unravel_index(int(place), before.shape)))
+        numbers = to_real(float(before[index])), to_real(float(after[index]))
+        changes.append(OutputChange(f"{name}{list(index) or ''}", *numbers))
     return changes

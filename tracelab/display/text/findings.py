@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import textwrap
+from collections.abc import Sequence
 
-from tracelab.checks.runner import checked_text, findings_of
-from tracelab.records import FindingRecord, Run, SourceRange, one_line
+from tracelab.records import FindingRecord, SourceRange, one_line
 
 _MOST_FINDINGS = 10
 
 
-def finding_paragraphs(run: Run) -> list[str]:
-    findings = findings_of(run)
-    paragraphs = [f"\n{finding_text(finding)}" for finding in findings[:_MOST_FINDINGS]]
+def finding_paragraphs(findings: Sequence[FindingRecord], variable: str) -> list[str]:
+    """The first few. `variable` is what the manual calls the object that has the rest."""
+    paragraphs = list(map(finding_text, findings[:_MOST_FINDINGS]))
     if len(findings) > _MOST_FINDINGS:
-        paragraphs.append(f"\n... and {len(findings) - _MOST_FINDINGS} more in t.findings")
-    if run.ops and all(finding.severity == "note" for finding in findings):
-        paragraphs.append(f"\nNothing wrong found. {checked_text(run)}")
+        paragraphs.append(f"... and {len(findings) - _MOST_FINDINGS} more in {variable}.findings")
     return paragraphs
 
 

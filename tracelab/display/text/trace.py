@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from tracelab.checks.runner import checked_text, findings_of
 from tracelab.display.text.findings import finding_paragraphs
 from tracelab.display.text.tree import tree_lines
 from tracelab.facts.describe import count_text
@@ -23,12 +24,11 @@ def headline(run: Run) -> str:
     return f"{one_line(run.title, 50)}: {', '.join(facts)}"
 
 
-def report(run: Run, tree: Hierarchy | None = None) -> str:
-    """The module tree, then the findings."""
-    lines = tree_lines(tree or Hierarchy(run))
-    return "\n".join([headline(run), *lines, *finding_paragraphs(run)])
-
-
-def brief(run: Run) -> str:
-    """The headline, then the findings."""
-    return "\n".join([headline(run), *finding_paragraphs(run)])
+def report(run: Run, tree: Hierarchy | None = None, with_tree: bool = True) -> str:
+    """The headline, the module tree, and then the findings."""
+    top = [headline(run), *(tree_lines(tree or Hierarchy(run)) if with_tree else ())]
+    findings = findings_of(run)
+    paragraphs = ["\n".join(top), *finding_paragraphs(findings, "t")]
+    if run.ops and all(finding.severity == "note" for finding in findings):
+        paragraphs.append(f"Nothing wrong found. {checked_text(run)}")
+    return "\n\n".join(paragraphs)

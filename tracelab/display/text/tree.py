@@ -9,7 +9,7 @@ from tracelab.facts.describe import shapes_text
 from tracelab.hierarchy.nodes import Node
 from tracelab.hierarchy.picture import contents_of
 from tracelab.hierarchy.tree import Hierarchy
-from tracelab.records import EventKind, ValueRecord, one_line
+from tracelab.records import ValueRecord, one_line
 
 _MOST_ROWS = 60
 _FEW_OPS = 40
@@ -61,7 +61,7 @@ def _worth_a_row(tree: Hierarchy, parent: Node) -> list[Node]:
 
 def _columns(tree: Hierarchy, node: Node, branch: str) -> tuple[str, str, str]:
     """The node's name, its output, and the norm of that output's gradient."""
-    run, label, outputs = tree.run, node.label, tree.flow.outputs(node)
+    run, label, outputs = tree.run, tree.summary_of(node), tree.flow.outputs(node)
     grad = None
     if node.kind == "repeat":
         noun = "steps" if label == "step" else "times"
@@ -70,11 +70,7 @@ def _columns(tree: Hierarchy, node: Node, branch: str) -> tuple[str, str, str]:
         call = run.calls[node.calls.start]
         label = f"{label} ({call.module.type})" if call.module.path else label
         grad = run.boundary_grad(call, "out", 0)
-    elif node.kind == "event":
-        event = run.events[node.events.start]
-        if event.summary and not (event.kind == EventKind.FETCH and outputs):
-            label = f"{label}: {event.summary}"
-    elif outputs:
+    elif outputs and node.kind != "event":
         grad = run.grad_output(run.ops[node.ops[-1]], outputs[0])
     return branch + one_line(label, 60), shapes_text(outputs), _norm_text(grad)
 

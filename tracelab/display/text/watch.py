@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tracelab.display.text.findings import finding_text
+from tracelab.display.text.findings import finding_paragraphs
 from tracelab.facts.describe import count_text
 from tracelab.facts.history import History
 from tracelab.records import FindingRecord
-
-_MOST_FINDINGS = 10
 
 
 def with_step(record: FindingRecord, step: int) -> FindingRecord:
@@ -31,11 +29,8 @@ def headline(history: History) -> str:
 
 
 def report(history: History) -> str:
-    findings = history.findings
-    paragraphs = [headline(history) + "."]
-    paragraphs += [finding_text(with_step(f.record, f.step)) for f in findings[:_MOST_FINDINGS]]
-    if len(findings) > _MOST_FINDINGS:
-        paragraphs.append(f"... and {len(findings) - _MOST_FINDINGS} more in w.findings")
+    findings = [with_step(each.record, each.step) for each in history.findings]
+    paragraphs = [headline(history) + ".", *finding_paragraphs(findings, "w")]
     facts = []
     if losses := [point.loss for point in history.curve.points if point.loss is not None]:
         facts.append(f"The loss went from {losses[0]:.4g} to {losses[-1]:.4g}.")

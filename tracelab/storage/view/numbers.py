@@ -16,7 +16,7 @@ from tracelab.storage.schema.view import NumberArray, RuleView, ValueView
 from tracelab.tensors.layouts import is_plain
 from tracelab.tensors.raw import RAW_DTYPES
 
-_TINY_GRAPH, _TINY_TENSOR, _WORKED_TENSOR = 60, 16, 64
+TINY_GRAPH, _TINY_TENSOR, _WORKED_TENSOR = 60, 16, 64
 _shared_fields = attrgetter(*ValueFields.__struct_fields__)
 
 
@@ -47,7 +47,7 @@ def value_view(run: Run, value: ValueRecord, row: ValueRow, with_numbers: bool) 
     if value.role == "number" and value.producer is not None:
         if isinstance(number := run.ops[value.producer].result, int | float):
             view.data = [rounded(number + 0)]  # Adding makes a number of a bool.
-    elif len(run.ops) <= _TINY_GRAPH and value.numel <= _TINY_TENSOR:
+    elif len(run.ops) <= TINY_GRAPH and value.numel <= _TINY_TENSOR:
         view.data = _elements(value.tensor)
     return view
 
@@ -60,7 +60,7 @@ def rule_view(run: Run, op: OpRecord, with_numbers: bool) -> RuleView | None:
     values = {k: v for k, v in rule.operands.items() if isinstance(v, ValueRecord)}
     names = {letter: variable_of(run, value) for letter, value in values.items()}
     view = RuleView(rule.forward, names, rule.backward)
-    if not with_numbers or len(run.ops) > _TINY_GRAPH:
+    if not with_numbers or len(run.ops) > TINY_GRAPH:
         return view
     is_small = all(value.numel <= _WORKED_TENSOR for value in [*values.values(), *op.outputs])
     if is_small and (worked := work_out(run, op, rule)):

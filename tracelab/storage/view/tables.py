@@ -21,7 +21,7 @@ from tracelab.storage.schema.common import Real, Span
 from tracelab.storage.sources import SourceTables
 from tracelab.storage.view.events import event_view
 from tracelab.storage.view.index import RunIndex
-from tracelab.storage.view.numbers import own_gradient, rounded, rule_view, value_view
+from tracelab.storage.view.numbers import TINY_GRAPH, own_gradient, rounded, rule_view, value_view
 from tracelab.tensors.seals import reading_once
 from tracelab.tensors.snapshots import prepare_stats
 
@@ -39,6 +39,7 @@ class TableBuilder:
         self.sources = sources = SourceTables(index.source_numbers)
         self.tables = rows.Tables(sources.files, sources.sites, sources.stacks)
         self._with_numbers = with_numbers
+        self._rules: dict[object, rows.RuleView | None] = {}
         self._values: set[ValueRecord] = set()
 
     @reading_once()
@@ -92,6 +93,7 @@ class TableBuilder:
         if known := self.tables.nodes.get(node.id):
             return known
         run, tree, cost = self.run, self.tree, self.index.costs.between(node.ops)
+        seconds = (cost.seconds * 1e8 + 0.5) // 1 / 1e8  # Few digits pack well, and this is quick.
         row = self.tables.nodes[node.id] = rows.NodeView(
             kind=node.kind,
             label=node.label,
@@ -103,9 +105,7 @@ class TableBuilder:
             reads=self.values(tree.flow.reads(node)),
             outputs=self.values(tree.flow.outputs(node)[:4]),
             idle=tree.flow.is_idle(node),
-            cost=rows.CostView(
-                rounded(cost.seconds), cost.bytes, cost.flops, self._parameters(node)
-            ),
+            cost=rows.CostView(seconds, cost.bytes, cost.flops, self._parameters(node)),
         )
         if node.kind == "op":
             self._op(op := run.ops[node.ops.start])
@@ -134,18 +134,19 @@ class TableBuilder:
         return [v for v in reads if v.producer is not None and v.producer in iteration.ops]
 
     def _parameters(self, node: Node) -> int:
-        ops = self.run.ops[node.ops.start : node.ops.stop]
-        used = {v.name: v for op in ops for v in op.inputs if v.role == "parameter"}
-        return sum(value.numel for value in used.values())
+        used = {}
+        for op in self.run.ops[node.ops.start : node.ops.stop]:
+            for value in op.inputs:
+                if value.role == "parameter":
+                    used[value.name] = value.numel
+        return sum(used.values())
 
     def _op(self, op: OpRecord) -> None:
         run = self.run
         arguments = [argument_text(run, argument) for argument in op.args[:12]]
-        arguments += [
-            f"{name}={argument_text(run, argument)}"
-            for name, argument in (op.kwargs or {}).items()
-            if argument is not None and name[:1] != "_"
-        ]
+        for name, argument in op.kwargs.items() if op.kwargs else ():
+            if argument is not None and name[:1] != "_":
+                arguments.append(f"{name}={argument_text(run, argument)}")
         row = self.tables.ops[op.index] = rows.OpView(
             name=op.name,
             inputs=self.values(op.inputs),
@@ -166,20 +167,31 @@ class TableBuilder:
 
     def _add_backward(self, op: OpRecord, row: rows.OpView) -> None:
         run, order = self.run, self.index.backward
-        row.grad_outputs = self.values([run.grad_output(op, value) for value in op.outputs])
+        inputs, outputs = op.inputs[:_MOST_LISTED], op.outputs[:_MOST_LISTED]
+        row.grad_outputs = self.values([run.grad_output(op, value) for value in outputs])
         if own := run.gradients.pass_of_op(op.index):
-            row.grad_inputs = self.values([run.grad_input(op, value) for value in op.inputs])
-            row.whole_grads = self.values([run.grad(value, own) for value in op.inputs])
+            row.grad_inputs = self.values([run.grad_input(op, value) for value in inputs])
+            row.whole_grads = self.values([run.grad(value, own) for value in inputs])
         if nodes := order.nodes.get(op.index):
             row.turn = turn = order.turns[op.index]
             self.tables.turns[turn] = op.index
-            row.rule = rule_view(run, op, self._with_numbers)
+            row.rule = self._rule(op, row.arguments)
             row.autograd = [
                 rows.AutogradNodeView(
                     node.name, self.values(node.incoming), self.values(node.outgoing)
                 )
                 for node in nodes[:_MOST_LISTED]
             ]
+
+    def _rule(self, op: OpRecord, arguments: str) -> rows.RuleView | None:
+        """Without numbers, a rule is the same each time that a loop comes round."""
+        if self._with_numbers and len(self.run.ops) <= TINY_GRAPH:
+            return rule_view(self.run, op, with_numbers=True)
+        operands = [(value.shape, value.dtype, value.requires_grad) for value in op.inputs]
+        key = op.qualified, op.opaque, arguments, len(op.outputs), *operands
+        if key not in self._rules:
+            self._rules[key] = rule_view(self.run, op, with_numbers=False)
+        return self._rules[key]
 
     def _call(self, call: CallRecord) -> None:
         run = self.run

@@ -11,7 +11,7 @@ from IPython.core.events import EventManager
 from IPython.core.interactiveshell import InteractiveShell
 
 
-class Turns:
+class CellScheduler:
     """Lets the kernel's main thread and the threads that serve widgets take turns.
 
     JupyterLab 4.4 and newer, with ipykernel 7, can deliver a widget's messages on a thread of their
@@ -71,4 +71,4 @@ def _is_inside_a_cell() -> bool:
     return any(frame.f_code is InteractiveShell.run_code.__code__ for frame, _ in callers)
 
 
-turns = Turns()
+scheduler = CellScheduler()
