@@ -79,6 +79,8 @@ def op_text(run: Run, op: OpRecord) -> str:
 
 def variable_of(run: Run, value: ValueRecord) -> str | None:
     """The name that the user's code gave a value, if it gave one."""
+    if value.earlier is None:
+        return _own_name(run, value)
     for _ in range(8):  # A write keeps the name. Looking all the way back would be quadratic.
         if (name := _own_name(run, value)) or value.earlier is None:
             return name

@@ -19,6 +19,7 @@ class NodeFlow:
 
     def __init__(self, run: Run) -> None:
         self.run = run
+        self.ops = list(run.ops)  # Each is read many times, and a list is quicker than the log.
         self._busy_events = [event for event in run.events if event.end > event.start]
         self._event_starts = [event.start for event in self._busy_events]
         self._fetched = {v for e in run.events if e.kind == EventKind.FETCH for v in e.values}
@@ -53,21 +54,21 @@ class NodeFlow:
         event = self._event_around(node.ops[-1]) if node.events else None
         if event and event.index in node.events and event.kind not in _MAKE_DATA:
             return []
-        return run.ops[node.ops[-1]].outputs
+        return self.ops[node.ops[-1]].outputs
 
     def is_idle(self, node: Node) -> bool:
         """Whether it is bookkeeping that feeds nothing, such as a check of a mask."""
         if node.kind not in ("op", "group") or node.calls or node.events:
             return False
         # Most nodes end in an op that autograd follows, and then the run need not be walked.
-        if any(value.requires_grad for value in self.run.ops[node.ops[-1]].outputs):
+        if any(value.requires_grad for value in self.ops[node.ops[-1]].outputs):
             return False
         return self._idle_ops.issuperset(node.ops)
 
     def _used_by(self, node: Node) -> list[ValueRecord]:
         run = self.run
         if node.kind == "op":
-            op = run.ops[node.ops.start]
+            op = self.ops[node.ops.start]
             inlined = op.opaque == "script" and [v for v in op.inputs if v.role == "inlined"]
             return inlined or op.inputs
         if node.kind == "root":
@@ -80,7 +81,7 @@ class NodeFlow:
             event = run.events[node.events.start]
             if event.kind not in _MAKE_DATA:
                 return event.values if event.kind == EventKind.BACKWARD else []
-        return [value for op in run.ops[node.ops.start : node.ops.stop] for value in op.inputs]
+        return [value for op in self.ops[node.ops.start : node.ops.stop] for value in op.inputs]
 
     def _is_data(self, value: ValueRecord, reader: Node) -> bool:
         if value.producer is None or value.producer >= reader.ops.start:
@@ -102,7 +103,7 @@ class NodeFlow:
             return run.inputs
         by_events: set[ValueRecord] = set()
         by_others = {value for call in run.calls for value in call.inputs}
-        for op in run.ops:
+        for op in self.ops:
             (by_events if self._event_around(op.index) else by_others).update(op.inputs)
         hidden = self._fetched | (by_events - by_others)
         return [value for value in run.inputs if value not in hidden]
@@ -115,7 +116,7 @@ class NodeFlow:
         needed = {*run.outputs, *(value for call in run.calls for value in call.outputs)}
         needed.update(value for call in run.calls for value in call.inputs)
         idle = set()
-        for op in reversed(run.ops):
+        for op in reversed(self.ops):
             is_needed = any(value.requires_grad or value in needed for value in op.outputs)
             is_plain = op.call is not None and not op.writes and not op.opaque
             if is_needed or not is_plain or self._event_around(op.index):

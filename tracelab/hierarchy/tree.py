@@ -39,6 +39,7 @@ class Hierarchy:
     def __init__(self, run: Run) -> None:
         self.run = run
         self.flow = NodeFlow(run)
+        self.ops = self.flow.ops
         spans = range(len(run.ops)), range(len(run.calls)), range(len(run.events))
         self.root = Node("root", "root", run.title, *spans)
         self.nodes = {"root": self.root}
@@ -127,7 +128,7 @@ class Hierarchy:
             return self._split(node.items)
         if len(node.ops) < _FEWEST_FOLDED and node.kind != "root":
             if len(node.calls) == (node.kind == "call") and not node.events:  # It has only ops.
-                return list(map(self._node, self.run.ops[node.ops.start : node.ops.stop]))
+                return list(map(self._node, self.ops[node.ops.start : node.ops.stop]))
         items = self._fold(self._items_of(node))
         items = self._gather(items, grouping.losses_among(items))
         nodes = self._split(self._gather(items, grouping.details_among(items)))
@@ -137,7 +138,7 @@ class Hierarchy:
         if node.kind == "iteration":
             return node.items
         if node.kind == "event":
-            return self.run.ops[node.ops.start : node.ops.stop]
+            return self.ops[node.ops.start : node.ops.stop]
         call = self.run.calls[node.calls.start] if node.kind == "call" else None
         items = self._order.inside(call)
         if not (cuts := grouping.steps_among(self._steps.get(call and call.index, ()), items)):
@@ -229,7 +230,7 @@ class Hierarchy:
         first, last = self._node(items[0]), self._node(items[-1])
         group = self._span(f"g{first.id}~{last.id}", "group", items)
         if not label and not group.calls and not group.events:
-            label = grouping.label_of(self.run.ops[group.ops.start : group.ops.stop])
+            label = grouping.label_of(self.ops[group.ops.start : group.ops.stop])
         group.label = label or f"{first.label.split(' … ')[0]} … {last.label.split(' … ')[-1]}"
         return group
 

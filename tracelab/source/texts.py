@@ -118,7 +118,8 @@ class Source:
         while waiting:
             node = waiting.pop()
             if isinstance(node, ast.FunctionDef):
-                found[node.name, (node.decorator_list or [node])[0].lineno] = node
+                first = node.decorator_list[0] if node.decorator_list else node
+                found[node.name, first.lineno] = node
             waiting += [n for n in ast.iter_child_nodes(node) if not isinstance(n, ast.expr)]
         return found
 

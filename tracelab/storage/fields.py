@@ -16,7 +16,7 @@ def copy_fields(convert: Converters, kind: type[T], source: object, /, **given: 
     for name in _shared_fields(kind, type(source)):  # type: ignore[arg-type]
         if name not in given:
             item = getattr(source, name)
-            given[name] = convert[name](item) if name in convert and item is not None else item
+            given[name] = item if item is None or name not in convert else convert[name](item)
     return kind(**given)
 
 

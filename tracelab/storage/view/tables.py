@@ -26,6 +26,7 @@ from tracelab.tensors.seals import reading_once
 from tracelab.tensors.snapshots import prepare_stats
 
 _MOST_LISTED = 64  # Of the inputs or outputs of one op or call.
+_MOST_DRAWN = 4  # Of the outputs of one node.
 
 
 class TableBuilder:
@@ -95,23 +96,25 @@ class TableBuilder:
         run, tree, cost = self.run, self.tree, self.index.costs.between(node.ops)
         seconds = (cost.seconds * 1e8 + 0.5) // 1 / 1e8  # Few digits pack well, and this is quick.
         row = self.tables.nodes[node.id] = rows.NodeView(
-            kind=node.kind,
-            label=node.label,
-            ops=Span(node.ops.start, node.ops.stop),
-            calls=Span(node.calls.start, node.calls.stop) if node.calls else None,
-            events=Span(node.events.start, node.events.stop) if node.events else None,
-            ref=node.ref,
-            opens=tree.is_container(node),
+            node.kind,
+            node.label,
+            Span(node.ops.start, node.ops.stop),
+            Span(node.calls.start, node.calls.stop) if node.calls else None,
+            Span(node.events.start, node.events.stop) if node.events else None,
+            node.ref,
             reads=self.values(tree.flow.reads(node)),
-            outputs=self.values(tree.flow.outputs(node)[:4]),
             idle=tree.flow.is_idle(node),
             cost=rows.CostView(seconds, cost.bytes, cost.flops, self._parameters(node)),
         )
         if node.kind == "op":
-            self._op(op := run.ops[node.ops.start])
-            computes_nothing = any(value.same_as or value.role == "number" for value in op.outputs)
-            row.minor = computes_nothing or has_tag(op, Tag.KEEPS_NUMBERS)
-        elif node.kind == "call":
+            row.outputs = self._op(op := tree.ops[node.ops.start]).outputs[:_MOST_DRAWN]
+            row.minor = has_tag(op, Tag.KEEPS_NUMBERS)
+            for value in op.outputs:
+                row.minor = row.minor or value.same_as is not None or value.role == "number"
+            return row
+        row.opens = tree.is_container(node)
+        row.outputs = self.values(tree.flow.outputs(node)[:_MOST_DRAWN])
+        if node.kind == "call":
             self._call(run.calls[node.calls.start])
         elif node.kind == "event":
             self._event(run.events[node.events.start])
@@ -135,25 +138,25 @@ class TableBuilder:
 
     def _parameters(self, node: Node) -> int:
         used = {}
-        for op in self.run.ops[node.ops.start : node.ops.stop]:
+        for op in self.tree.ops[node.ops.start : node.ops.stop]:
             for value in op.inputs:
                 if value.role == "parameter":
                     used[value.name] = value.numel
         return sum(used.values())
 
-    def _op(self, op: OpRecord) -> None:
+    def _op(self, op: OpRecord) -> rows.OpView:
         run = self.run
         arguments = [argument_text(run, argument) for argument in op.args[:12]]
         for name, argument in op.kwargs.items() if op.kwargs else ():
             if argument is not None and name[:1] != "_":
                 arguments.append(f"{name}={argument_text(run, argument)}")
         row = self.tables.ops[op.index] = rows.OpView(
-            name=op.name,
-            inputs=self.values(op.inputs),
-            outputs=self.values(op.outputs),
-            arguments=", ".join(arguments),
-            call=op.call,
-            stack=self.sources.stack(op.stack),
+            op.name,
+            self.values(op.inputs),
+            self.values(op.outputs),
+            ", ".join(arguments),
+            op.call,
+            self.sources.stack(op.stack),
             more_inputs=max(len(op.inputs) - _MOST_LISTED, 0),
             more_outputs=max(len(op.outputs) - _MOST_LISTED, 0),
             grad_enabled=op.grad_enabled,
@@ -164,6 +167,7 @@ class TableBuilder:
         )
         if run.gradients.passes:
             self._add_backward(op, row)
+        return row
 
     def _add_backward(self, op: OpRecord, row: rows.OpView) -> None:
         run, order = self.run, self.index.backward
