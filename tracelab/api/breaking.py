@@ -14,7 +14,7 @@ from tracelab.capture.modules import matches
 from tracelab.capture.observers import OpObserver
 from tracelab.capture.recorder import running_recorder
 from tracelab.capture.stacks import user_frames
-from tracelab.checks.non_finite import births_in, has_infinite_argument
+from tracelab.checks.non_finite import has_infinite_argument, non_finite_sources
 from tracelab.compat.ipython import ipython_shell
 from tracelab.display.text.encoding import for_stdout
 from tracelab.facts.describe import op_text
@@ -46,7 +46,7 @@ class Breaker(OpObserver):
         run = self.owner.run
         if self.condition != "nan" or self._has_met_nan or not run.gradients.passes:
             return
-        if (births := births_in(run, run.gradients.passes[-1])) and (
+        if (births := non_finite_sources(run, run.gradients.passes[-1])) and (
             user := next(user_frames(frame), None)
         ):
             self._has_met_nan = True

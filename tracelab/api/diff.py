@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from tracelab.api.handles import Op, Owner
-from tracelab.differ.outcome import Comparison, Outcome, Places
+from tracelab.differ.outcome import Comparison, Counterparts, Outcome
 from tracelab.differ.outputs import compare_numbers
 from tracelab.differ.structure import compare_structure
 from tracelab.differ.values import compare_values
@@ -65,7 +65,7 @@ class Diff:
         self._a, self._b = a, b
         self._trace = a.trace()  # The explorer can copy an expression that starts at it.
         self._outcome = outcome = _compare(a.run, b.run, rtol, atol, match, select)
-        self._places = Places(a.run, b.run, outcome)
+        self._places = Counterparts(a.run, b.run, outcome)
         self.changes: list[Change] = list(map(self._change, outcome.changes))
         """Where the runs part, and then every other pair that differs, forward before backward."""
 

@@ -21,11 +21,12 @@ def single_element_axis(flow: Dataflow) -> Findings:
         given = operand(op)
         if given is None or not given.shape or (axis := _lone_axis(op, given)) is None:
             continue
-        maker = flow.producer(given, through=(Tag.KEEPS_NUMBERS, Tag.ELEMENTWISE, Tag.DROPOUT))
+        producer = flow.producer(given, through=(Tag.KEEPS_NUMBERS, Tag.ELEMENTWISE, Tag.DROPOUT))
         # One key to attend to, or one expert, depends on the batch. One output of a layer does not.
-        is_by_design = is_op(maker, "linear", "topk") or has_tag(maker, Tag.CONVOLUTION)
+        is_by_design = is_op(producer, "linear", "topk") or has_tag(producer, Tag.CONVOLUTION)
         has_one_output = (
-            maker and maker.outputs[0].shape[1 if has_tag(maker, Tag.CONVOLUTION) else -1] == 1
+            producer
+            and producer.outputs[0].shape[1 if has_tag(producer, Tag.CONVOLUTION) else -1] == 1
             if is_by_design
             else False
         )
@@ -87,22 +88,18 @@ def softmax_axis(flow: Dataflow) -> Findings:
             or not all(v in flow.from_data and v.producer is not None for v in scores.inputs)
         ):
             continue
-        users = flow.consumers(weights)
-        while len(users) == 1 and has_tag(users[0], Tag.DROPOUT):
-            users = flow.consumers(weights := users[0].outputs[0])
-        if (
-            len(users) == 1
-            and is_op(users[0], "matmul", "bmm", "mm")
-            and users[0].inputs[0] is weights
-        ):
+        consumers = flow.consumers(weights, through=Tag.DROPOUT)
+        if len(consumers) != 1 or not is_op(consumers[0], "matmul", "bmm", "mm"):
+            continue
+        if flow.producer(weights := consumers[0].inputs[0], through=Tag.DROPOUT) is softmax:
             yield report(
                 flow.run,
                 "softmax-axis",
                 softmax,
                 f"softmax runs over axis {dim % len(weights.shape)} of the attention scores, not "
                 "over the keys.",
-                f"{users[0].name} then sums along the last axis of {sized(flow.run, weights)}, "
+                f"{consumers[0].name} then sums along the last axis of {sized(flow.run, weights)}, "
                 "where the weights do not sum to 1.",
                 "Pass dim=-1.",
-                see=[("the weighted sum", users[0])],
+                see=[("the weighted sum", consumers[0])],
             )

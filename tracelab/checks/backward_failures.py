@@ -73,16 +73,16 @@ def _old_graph(flow: Dataflow, failure: Failure) -> FindingRecord | None:
     old = [
         value for value in fed if is_old(value) and value.producer is not None and run.grad(value)
     ]
-    users = [
+    consumers = [
         (op, v)
         for v in old
         for op in flow.consumers(v)
         if op.index >= earlier.start and fed & {*op.outputs}
     ]
-    if not users:
+    if not consumers:
         return None
-    user, value = min(users, key=lambda pair: pair[0].index)
-    is_loop = any(op.stack == user.stack for op in run.ops[: earlier.start])
+    consumer, value = min(consumers, key=lambda pair: pair[0].index)
+    is_loop = any(op.stack == consumer.stack for op in run.ops[: earlier.start])
     if is_loop:
         headline = (
             f"{capital(sized(run, value))} is carried over from an earlier step with its graph."
@@ -100,7 +100,7 @@ def _old_graph(flow: Dataflow, failure: Failure) -> FindingRecord | None:
         return None
     evidence = f"So the next backward pass runs into the old graph, and fails with {said(failure)}"
     see = [("where it was made", flow.producer(value)), ("the failing pass", passes[-1])]
-    return report(run, "exception", user, headline, evidence, fix, see=see, severity="error")
+    return report(run, "exception", consumer, headline, evidence, fix, see=see, severity="error")
 
 
 def _overwritten(flow: Dataflow, saver: OpRecord, failure: Failure) -> FindingRecord | None:

@@ -12,6 +12,7 @@ from tracelab.facts.dataflow import Dataflow
 from tracelab.facts.describe import is_float, shape_text
 from tracelab.facts.sequences import dense
 from tracelab.ops import Tag, argument, has_tag, is_op
+from tracelab.ops.catalogue import index_parts
 from tracelab.records import OpRecord, ValueRecord, leaves
 
 
@@ -67,42 +68,37 @@ def _misaligned(low: ValueRecord, high: ValueRecord) -> torch.Size | None:
 
 def _is_averaged(flow: Dataflow, op: OpRecord) -> bool:
     """As in an accuracy. A table of equal labels, for a contrastive loss, is used as a mask."""
-    readers = flow.consumers(op.outputs[0], through=Tag.KEEPS_NUMBERS)
-    return bool(readers) and all(
-        is_op(r, "sum", "mean") and r.outputs[0].numel == 1 for r in readers
+    consumers = flow.consumers(op.outputs[0], through=Tag.KEEPS_NUMBERS)
+    return bool(consumers) and all(
+        is_op(r, "sum", "mean") and r.outputs[0].numel == 1 for r in consumers
     )
 
 
 def _adds_axis(op: OpRecord | None) -> bool:
-    return is_op(op, "unsqueeze") or bool(
-        op and is_op(op, "getitem") and any(part is None for part in _index_of(op))
-    )
-
-
-def _index_of(op: OpRecord) -> tuple[object, ...]:
-    return op.args[1] if isinstance(op.args[1], tuple) else (op.args[1],)
+    is_index = op is not None and is_op(op, "getitem") and any(p is None for p in index_parts(op))
+    return is_index or is_op(op, "unsqueeze")
 
 
 def _is_outer_product(flow: Dataflow, op: OpRecord, row: ValueRecord, column: ValueRecord) -> bool:
     """`a[:, None] - b` asks for all pairs. So does scaling a square matrix's rows and columns."""
-    maker = flow.producer(column)
+    producer = flow.producer(column)
     while (
-        maker
-        and not _adds_axis(maker)
-        and len(maker.inputs) == 1
-        and has_tag(maker, Tag.KEEPS_NUMBERS, Tag.ELEMENTWISE)
+        producer
+        and not _adds_axis(producer)
+        and len(producer.inputs) == 1
+        and has_tag(producer, Tag.KEEPS_NUMBERS, Tag.ELEMENTWISE)
     ):
-        if maker.inputs[0].storage == row.storage:
+        if producer.inputs[0].storage == row.storage:
             return True  # One vector against itself.
         if (
-            has_tag(maker, Tag.RESHAPES)
-            and len(maker.inputs[0].shape) < len(column.shape)
+            has_tag(producer, Tag.RESHAPES)
+            and len(producer.inputs[0].shape) < len(column.shape)
             and column.shape[-1] != 1
         ):
             return True  # An axis put in the middle, as for all pairs of rows.
-        maker = flow.producer(maker.inputs[0])
+        producer = flow.producer(producer.inputs[0])
     if (
-        _adds_axis(maker)
+        _adds_axis(producer)
         or row.role in ("parameter", "buffer")
         or column.role in ("parameter", "buffer")
     ):
@@ -111,13 +107,13 @@ def _is_outer_product(flow: Dataflow, op: OpRecord, row: ValueRecord, column: Va
         return True  # A grid of positions or frequencies that the module made.
     # As in `a2 + b2 - 2 * a @ b.T`: the result meets a matrix that was square already.
     result = op.outputs[0]
-    others = [v for user in flow.consumers(result) for v in user.inputs if v is not result]
-    makers = [
+    others = [v for each in flow.consumers(result) for v in each.inputs if v is not result]
+    producers = [
         flow.producer(v, through=(Tag.KEEPS_NUMBERS, Tag.ARITHMETIC))
         for v in others
         if v.shape == result.shape
     ]
-    return any(has_tag(maker, Tag.MATRIX_PRODUCT) for maker in makers)
+    return any(has_tag(producer, Tag.MATRIX_PRODUCT) for producer in producers)
 
 
 @check("broadcast")

@@ -14,6 +14,7 @@ import torch
 
 from tracelab.facts.describe import dtype_text, is_float, shape_text, value_text
 from tracelab.ops import Tag, argument, has_tag, is_op, operand
+from tracelab.ops.catalogue import index_parts
 from tracelab.ops.shapes import Axis, disagreement
 from tracelab.records import OpRecord, Run, ValueRecord, leaves
 
@@ -22,6 +23,8 @@ _ABOUT_RANGE = re.compile(r"out of (range|bounds)|must be smaller|non-negative",
 
 
 class Clash(NamedTuple):
+    """What does not fit among the operands of an op that raised."""
+
     text: str
     fix: str
     operands: list[ValueRecord]
@@ -104,7 +107,7 @@ def _indexed_axes(op: OpRecord) -> list[tuple[ValueRecord | None, Axis]]:
     if has_tag(op, Tag.CLASSIFICATION):
         return [(operand(op, "target"), Axis(table, min(1, len(table.shape) - 1)))]
     if is_op(op, "getitem", "setitem"):
-        parts = op.args[1] if isinstance(op.args[1], tuple) else (op.args[1],)
+        parts = index_parts(op)
         is_mask = any(getattr(part, "dtype", None) is torch.bool for part in parts)
         if is_mask or any(part is None or part is ... for part in parts):
             return []

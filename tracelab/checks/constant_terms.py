@@ -10,11 +10,7 @@ from tracelab.checks.report import Findings, first_and_last, report
 from tracelab.facts.dataflow import Dataflow
 from tracelab.facts.describe import is_float
 from tracelab.ops import Tag, argument, data_inputs, has_tag, is_op
-from tracelab.records import (
-    EventKind,
-    OpRecord,
-    ValueRecord,
-)
+from tracelab.records import EventKind, OpRecord, ValueRecord
 
 
 @check("constant-term", rank=650)

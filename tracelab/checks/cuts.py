@@ -12,15 +12,7 @@ from tracelab.facts.dataflow import Dataflow
 from tracelab.facts.describe import is_float
 from tracelab.facts.usage import usage_of
 from tracelab.ops import Kind, Tag, data_inputs, has_tag, is_op, spec_of
-from tracelab.records import (
-    FindingRecord,
-    OpRecord,
-    Run,
-    Severity,
-    ValueRecord,
-    leaves,
-    source_of,
-)
+from tracelab.records import FindingRecord, OpRecord, Run, Severity, ValueRecord, leaves, source_of
 
 
 @check("gradient-cut", rank=640, explains_there=["constant-term"])
@@ -29,7 +21,7 @@ def gradient_cut(flow: Dataflow) -> Findings:
     if not flow.parameter_uses or run.truncated or not (cuts := flow.shared(find_cuts)):
         return
     ends = run.losses or [v for v in run.outputs if is_float(v) and not _is_read_out(flow, v)]
-    with_gradient = partial(_with_gradient, {op for block in run.checkpoints for op in block})
+    with_gradient = partial(_with_gradient, flow.checkpointed)
     learning = flow.upstream(ends, with_gradient) | {v for v in flow.parameter_uses if run.grad(v)}
     trained = {run.first_version(value) for value in learning if value.role == "parameter"}
     updated = (p for event in run.events if event.update for p in event.update.parameters)
@@ -75,13 +67,16 @@ def _with_gradient(checkpointed: set[int], op: OpRecord, value: ValueRecord) -> 
 
 def find_cuts(flow: Dataflow) -> dict[OpRecord, object]:
     """The ops that a gradient cannot cross, each with its group: a no_grad block, or a line."""
-    checkpointed = {op for block in flow.run.checkpoints for op in block}
     cuts: dict[OpRecord, object] = {}
     block = 0
     for op in flow.ops:
         block += op.grad_enabled
         keeps_graph = op.grad_enabled and op.outputs and all(v.requires_grad for v in op.outputs)
-        if (keeps_graph and not has_tag(op, Tag.DETACHES)) or op.error or op.index in checkpointed:
+        if (
+            (keeps_graph and not has_tag(op, Tag.DETACHES))
+            or op.error
+            or op.index in flow.checkpointed
+        ):
             continue
         if is_op(op, "requires_grad_") and op.inputs[0].role == "parameter":
             continue  # It freezes a weight.
@@ -100,11 +95,13 @@ def _is_read_out(flow: Dataflow, end: ValueRecord) -> bool:
     if op.call is not None:
         return False
     outer = flow.upstream([end], lambda each, _: data_inputs(each) if each.call is None else ())
-    makers = [maker for v in outer if not v.requires_grad and (maker := flow.producer(v))]
-    if any(not maker.grad_enabled or has_tag(maker, Tag.COMPARISON) for maker in makers):
+    producers = [producer for v in outer if not v.requires_grad and (producer := flow.producer(v))]
+    if any(
+        not producer.grad_enabled or has_tag(producer, Tag.COMPARISON) for producer in producers
+    ):
         return True
     return all(
-        has_tag(m, Tag.KEEPS_NUMBERS, Tag.DETACHES, Tag.READS_OUT, Tag.SELECTS) for m in makers
+        has_tag(m, Tag.KEEPS_NUMBERS, Tag.DETACHES, Tag.READS_OUT, Tag.SELECTS) for m in producers
     )
 
 
@@ -125,15 +122,10 @@ def is_straight_through(flow: Dataflow, cut: OpRecord) -> bool:
     """`x + (quantised - x).detach()`, or a cut on the way into it."""
     later = (op for op in flow.named("detach") if op.index > cut.index and op.call == cut.call)
     for op in [cut] if is_op(cut, "detach") else later:
-        maker = flow.producer(op.inputs[0])
-        added = {
-            v for user in flow.consumers(op.outputs[0]) if is_op(user, "add") for v in user.inputs
-        }
-        if (
-            maker
-            and is_op(maker, "sub")
-            and any(v in added and v.requires_grad for v in maker.inputs)
-        ):
+        producer = flow.producer(op.inputs[0])
+        sums = (each for each in flow.consumers(op.outputs[0]) if is_op(each, "add"))
+        added = {value for each in sums for value in each.inputs if value.requires_grad}
+        if producer and is_op(producer, "sub") and not added.isdisjoint(producer.inputs):
             return True
     return False
 

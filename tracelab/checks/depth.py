@@ -9,7 +9,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from tracelab.checks.registry import check
-from tracelab.checks.report import Findings, report
+from tracelab.checks.report import Findings, first_and_last, report
 from tracelab.facts.dataflow import Dataflow
 from tracelab.facts.describe import path_text
 from tracelab.records import FindingRecord, OpRecord, PassRecord, Run, ValueRecord
@@ -22,24 +22,20 @@ _STEADINESS = 0.9  # The correlation of depth with the logarithm of the norm.
 _LARGEST_JUMP = 0.6  # The share of the whole change that one layer may cause.
 
 
-class _Layer(NamedTuple):
+class _WeightUse(NamedTuple):
     """An op that uses a weight, at the end of the longest chain of such ops."""
 
     op: OpRecord
     grad: ValueRecord  # Of its output.
     depth: int
-    before: _Layer | None
+    before: _WeightUse | None
 
 
 def first_and_last_passes(run: Run) -> list[PassRecord]:
     """How the training began and how it ended. The steps between would say the same again."""
-    first: dict[object, PassRecord] = {}
-    last: dict[object, PassRecord] = {}
-    for each in run.gradients.passes:
-        line = None if each.event is None else run.events[each.event].stack
-        last[line] = each
-        first.setdefault(line, each)
-    return list(dict.fromkeys([*first.values(), *last.values()]))
+    return first_and_last(
+        run.gradients.passes, lambda p: p.event is None or run.events[p.event].stack
+    )
 
 
 @check("exploding", rank=670)
@@ -62,7 +58,7 @@ def vanishing_or_exploding(flow: Dataflow) -> Findings:
                 yield replace(finding, severity="note") if finding.kind == "vanishing" else finding
 
 
-def _trend(run: Run, chain: list[_Layer]) -> FindingRecord | None:
+def _trend(run: Run, chain: list[_WeightUse]) -> FindingRecord | None:
     found = zip(chain, quick_norms([layer.grad for layer in chain]), strict=True)
     norms = {layer.op: norm for layer, norm in found if norm and math.isfinite(norm)}
     ops, logs = list(norms), [math.log(norm) for norm in norms.values()]
@@ -97,16 +93,16 @@ def _trend(run: Run, chain: list[_Layer]) -> FindingRecord | None:
     return replace(finding, related_ops=tuple(op.index for op in ops[first + 1 : last + 1]))
 
 
-def _deepest_chain(run: Run, backward: PassRecord, uses: set[OpRecord]) -> list[_Layer]:
+def _deepest_chain(run: Run, backward: PassRecord, uses: set[OpRecord]) -> list[_WeightUse]:
     """The longest path through these ops, from the input to the output."""
     if len(uses) < _FEWEST_LAYERS:
         return []
-    deepest: dict[int | None, _Layer] = {}  # By op: the deepest layer that leads to it.
+    deepest: dict[int | None, _WeightUse] = {}  # By op: the deepest layer that leads to it.
     for op in run.ops[min(op.index for op in uses) : max(op.index for op in uses) + 1]:
         feeding = (deepest[value.producer] for value in op.inputs if value.producer in deepest)
         layer = max(feeding, key=lambda each: each.depth, default=None)
         if op in uses and op.outputs and (grad := run.grad(op.outputs[0], backward)):
-            layer = _Layer(op, grad, layer.depth + 1 if layer else 1, layer)
+            layer = _WeightUse(op, grad, layer.depth + 1 if layer else 1, layer)
         if layer:
             deepest[op.index] = layer
     chain = []

@@ -15,6 +15,8 @@ _NOTHING = Stats(None, None, None, None, 0.0, 0, 0, 0)
 
 
 class Cause(NamedTuple):
+    """Why an op made NaN or inf. It is empty if the operands do not show why."""
+
     text: str = ""
     fix: str = ""
 
@@ -53,15 +55,16 @@ def forward_cause(flow: Dataflow, op: OpRecord) -> Cause:
     if is_op(op, "log", "log2", "log10") and stats.zeros and given:
         if (
             is_op(
-                maker := flow.producer(given, through=(Tag.KEEPS_NUMBERS, Tag.SELECTS)),
+                producer := flow.producer(given, through=(Tag.KEEPS_NUMBERS, Tag.SELECTS)),
                 "softmax",
                 "sigmoid",
             )
-            and maker
+            and producer
         ):
-            stable = "log_softmax" if is_op(maker, "softmax") else "F.logsigmoid"
+            stable = "log_softmax" if is_op(producer, "softmax") else "F.logsigmoid"
             return Cause(
-                f"The {maker.name} before it has rounded to 0.", f"Use {stable} in place of both."
+                f"The {producer.name} before it has rounded to 0.",
+                f"Use {stable} in place of both.",
             )
         fix = f"Keep the input above 0, with clamp(min={_epsilon(given, '1e-12')})."
         return Cause("The logarithm of 0 is -inf.", fix)
@@ -107,12 +110,12 @@ def backward_cause(op: OpRecord) -> Cause:
 
 
 def _division(flow: Dataflow, divisor: ValueRecord) -> Cause:
-    maker = flow.producer(divisor, through=Tag.KEEPS_NUMBERS)
-    counted = _stats(maker.inputs[0]) if maker and is_op(maker, "sum") else None
+    producer = flow.producer(divisor, through=Tag.KEEPS_NUMBERS)
+    counted = _stats(producer.inputs[0]) if producer and is_op(producer, "sum") else None
     if (
-        maker
+        producer
         and counted
-        and not maker.inputs[0].requires_grad
+        and not producer.inputs[0].requires_grad
         and {counted.min, counted.max} <= {0, 1}
     ):
         fix = "Check why the mask is empty, and divide by count.clamp(min=1) if that may happen."

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import replace
+from functools import partial
 
 from tracelab.checks.clashes import clash_of
 from tracelab.checks.registry import check
@@ -132,30 +133,27 @@ def _lost_batch_axis(
     if not any(word in failure.message.lower() for word in ("dim", "size", "shape", "d input")):
         return None
     for value in values:
-        op = flow.producer(value)
-        while op and op.inputs and len(op.inputs[0].shape) == len(value.shape):
-            if has_tag(op, Tag.RESHAPES):
-                break
-            op = flow.producer(op.inputs[0])
-        if (
-            op
-            and is_op(op, "squeeze")
-            and argument(op, "dim") is None
-            and op.inputs[0].shape[:1] == (1,)
-        ):
-            if op.inputs[0].shape.count(1) > 1:  # Else the batch axis is what it was meant for.
-                shapes = shape_text(op.inputs[0].shape), shape_text(op.outputs[0].shape)
-                evidence = "It turns {} into {}, and later code fails with ".format(*shapes)
-                return report(
-                    flow.run,
-                    "exception",
-                    op,
-                    "squeeze() also drops the batch axis, since this batch has one sample.",
-                    evidence + said(failure),
-                    "Name the axes to drop, as in .squeeze(-1), or use .flatten(1).",
-                    severity="error",
-                )
+        op = flow.producer(value, through=partial(_hands_on_rank, len(value.shape)))
+        if not op or not is_op(op, "squeeze") or argument(op, "dim") is not None:
+            continue
+        before, after = op.inputs[0].shape, op.outputs[0].shape
+        # If the batch axis is the only one of size 1, the call was meant to drop it.
+        if before[:1] == (1,) and before.count(1) > 1:
+            return report(
+                flow.run,
+                "exception",
+                op,
+                "squeeze() also drops the batch axis, since this batch has one sample.",
+                f"It turns {shape_text(before)} into {shape_text(after)}, and later code fails "
+                f"with {said(failure)}",
+                "Name the axes to drop, as in .squeeze(-1), or use .flatten(1).",
+                severity="error",
+            )
     return None
+
+
+def _hands_on_rank(rank: int, op: OpRecord) -> bool:
+    return len(op.inputs[0].shape) == rank and not has_tag(op, Tag.RESHAPES)
 
 
 def _out_of_memory(flow: Dataflow, failure: Failure, op: OpRecord) -> FindingRecord:

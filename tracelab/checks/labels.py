@@ -73,7 +73,7 @@ def label_shift(flow: Dataflow) -> Findings:
 
 def _is_causal(flow: Dataflow, op: OpRecord, path: list[OpRecord], length: int) -> bool:
     if has_tag(op, Tag.RECURRENT):
-        feeds_on = any(user in path for user in flow.consumers(op.outputs[0]))
+        feeds_on = any(consumer in path for consumer in flow.consumers(op.outputs[0]))
         return feeds_on and argument(op, "bidirectional") is False
     if has_tag(op, Tag.ATTENTION) and argument(op, "is_causal"):
         return True

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-from typing import NamedTuple
 
 from torch import Tensor
 
@@ -19,7 +18,7 @@ _PASSING = (Tag.KEEPS_NUMBERS, Tag.SELECTS, Tag.DROPOUT, Tag.JOINS)
 _MOST_ELEMENTS = 2**16
 
 
-class Form(enum.Enum):
+class ScoreKind(enum.Enum):
     """What the numbers along an axis of classes are."""
 
     PROBABILITIES = "probabilities"
@@ -27,20 +26,18 @@ class Form(enum.Enum):
     OTHER = "raw scores"
 
 
-class _Rows(NamedTuple):
-    """Some rows of a tensor, with the classes last."""
-
-    numbers: Tensor
-
-    @property
-    def form(self) -> Form:
-        rows = self.numbers
-        if rows.min() >= 0 and (rows.sum(-1) - 1).abs().max() < TOLERANCE:
-            return Form.PROBABILITIES
-        return Form.LOG_PROBABILITIES if rows.logsumexp(-1).abs().max() < TOLERANCE else Form.OTHER
+def _kind_of(rows: Tensor) -> ScoreKind:
+    if rows.min() >= 0 and (rows.sum(-1) - 1).abs().max() < TOLERANCE:
+        return ScoreKind.PROBABILITIES
+    return (
+        ScoreKind.LOG_PROBABILITIES
+        if rows.logsumexp(-1).abs().max() < TOLERANCE
+        else ScoreKind.OTHER
+    )
 
 
-def _rows(value: ValueRecord, axis: int) -> _Rows | None:
+def _rows(value: ValueRecord, axis: int) -> Tensor | None:
+    """Some rows of a value, with the classes last."""
     tensor = dense(value)
     if tensor is None or not tensor.numel() or not tensor.dim():
         return None
@@ -50,7 +47,7 @@ def _rows(value: ValueRecord, axis: int) -> _Rows | None:
     rows = tensor.reshape(-1, tensor.shape[-1])[
         : max(2, _MOST_ELEMENTS // tensor.shape[-1])
     ].float()
-    return None if rows.isnan().any() else _Rows(rows)
+    return None if rows.isnan().any() else rows
 
 
 @check("double-softmax", rank=310)
@@ -71,21 +68,21 @@ def loss_inputs(flow: Dataflow) -> Findings:
 
 
 def _wants_logits(flow: Dataflow, loss: OpRecord, scores: ValueRecord) -> FindingRecord | None:
-    run, maker = flow.run, flow.producer(scores, through=_PASSING)
-    if maker and has_tag(maker, Tag.PROBABILITIES):
+    run, producer = flow.run, flow.producer(scores, through=_PASSING)
+    if producer and has_tag(producer, Tag.PROBABILITIES):
         return report(
             run,
             "double-softmax",
-            maker,
-            f"{maker.name} turns the scores into probabilities, but {loss.name} expects logits.",
+            producer,
+            f"{producer.name} turns the scores into probabilities, but {loss.name} expects logits.",
             "The loss squashes them a second time, so it can never get near 0.",
-            f"Pass the raw scores to the loss, and apply {maker.name} only to predictions.",
+            f"Pass the raw scores to the loss, and apply {producer.name} only to predictions.",
             see=[("the loss", loss)],
         )
-    if maker and is_op(maker, "relu") and scores.requires_grad:
-        return _clipped_scores(flow, loss, maker)
+    if producer and is_op(producer, "relu") and scores.requires_grad:
+        return _clipped_scores(flow, loss, producer)
     rows = _rows(scores, 1) if is_op(loss, "cross_entropy") and scores.requires_grad else None
-    if rows and rows.numbers.numel() >= 6 and rows.form is Form.PROBABILITIES:
+    if rows is not None and rows.numel() >= 6 and _kind_of(rows) is ScoreKind.PROBABILITIES:
         headline = f"{loss.name} expects logits, but gets probabilities, and squashes them again."
         evidence = f"Each row of {sized(run, scores)} sums to 1."
         return report(
@@ -150,16 +147,16 @@ def _wants_log_probabilities(
     flow: Dataflow, loss: OpRecord, given: ValueRecord
 ) -> FindingRecord | None:
     run, axis = flow.run, 1 if is_op(loss, "nll_loss") else -1
-    maker, rows = flow.producer(given, through=_PASSING), _rows(given, axis)
+    producer, rows = flow.producer(given, through=_PASSING), _rows(given, axis)
     if any(is_op(op, "logsumexp") for op in flow.consumers(given, through=Tag.KEEPS_NUMBERS)):
         return None  # The code normalises the scores itself.
-    if rows is None or rows.form is Form.LOG_PROBABILITIES:
+    if rows is None or (kind := _kind_of(rows)) is ScoreKind.LOG_PROBABILITIES:
         return None
     if (
-        maker
-        and is_op(maker, "log_softmax")
+        producer
+        and is_op(producer, "log_softmax")
         and not is_op(loss, "kl_div")
-        and maker.outputs[0].numel == given.numel
+        and producer.outputs[0].numel == given.numel
     ):
         headline = (
             f"log_softmax runs over another axis than the one where {loss.name} looks for the "
@@ -172,30 +169,30 @@ def _wants_log_probabilities(
         return report(
             run,
             "loss-input",
-            maker,
+            producer,
             headline,
             evidence,
             "Give it the dim of the classes.",
             see=[("the loss", loss)],
         )
     # A focal loss scales log-probabilities, which keeps them below 0.
-    if rows.numbers.max() <= TOLERANCE and rows.form is not Form.PROBABILITIES:
+    if rows.max() <= TOLERANCE and kind is not ScoreKind.PROBABILITIES:
         return None
-    form = Form.PROBABILITIES if has_tag(maker, Tag.PROBABILITIES) else rows.form
+    kind = ScoreKind.PROBABILITIES if has_tag(producer, Tag.PROBABILITIES) else kind
     fix = (
         "Use log_softmax in place of softmax."
-        if form is Form.PROBABILITIES
+        if kind is ScoreKind.PROBABILITIES
         else "Apply log_softmax first."
     )
-    if is_op(loss, "nll_loss") and form is Form.OTHER:
+    if is_op(loss, "nll_loss") and kind is ScoreKind.OTHER:
         fix = "Use cross_entropy, which takes raw scores, or apply log_softmax first."
     evidence = (
         f"{capital(sized(run, given))} runs from {range_text(given)}, and a log-probability is "
         "never above 0."
     )
-    headline = f"{loss.name} expects log-probabilities, but gets {form.value}."
+    headline = f"{loss.name} expects log-probabilities, but gets {kind.value}."
     return report(
-        run, "loss-input", loss, headline, evidence, fix, see=[("where they were made", maker)]
+        run, "loss-input", loss, headline, evidence, fix, see=[("where they were made", producer)]
     )
 
 

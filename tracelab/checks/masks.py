@@ -24,7 +24,7 @@ def _zeros_and_ones(flow: Dataflow, value: ValueRecord | None) -> Tensor | None:
     mask = dense(value)
     if mask is None or not bool(((mask == 0) | (mask == 1)).all()) or mask.all() or not mask.any():
         return None
-    makers = [
+    producers = [
         flow.producer(each)
         for each in flow.upstream([value], lambda op, _: op.inputs if op.call is not None else ())
     ]
@@ -32,14 +32,14 @@ def _zeros_and_ones(flow: Dataflow, value: ValueRecord | None) -> Tensor | None:
         op
         and op.call is not None
         and (has_tag(op, Tag.RANDOM) or any(v.role == "parameter" for v in op.inputs))
-        for op in makers
+        for op in producers
     )
     return None if is_chosen else mask
 
 
 def _weighs_values(flow: Dataflow, weights: ValueRecord) -> bool:
     """Whether these are used as attention weights are, and are not normalised once more."""
-    readers = flow.consumers(weights, through=(Tag.KEEPS_NUMBERS, Tag.DROPOUT))
+    consumers = flow.consumers(weights, through=(Tag.KEEPS_NUMBERS, Tag.DROPOUT))
 
     def is_weighted_sum(op: OpRecord) -> bool:
         is_product = is_op(op, "mul") and op.outputs[0].numel > weights.numel
@@ -50,8 +50,13 @@ def _weighs_values(flow: Dataflow, weights: ValueRecord) -> bool:
             )
         )
 
-    is_normalised = any(is_op(op, "div", "normalize", "sum") for op in readers)
-    return not is_normalised and any(map(is_weighted_sum, readers))
+    is_normalised = any(is_op(op, "div", "normalize", "sum") for op in consumers)
+    return not is_normalised and any(map(is_weighted_sum, consumers))
+
+
+def _only_scales(op: OpRecord) -> bool:
+    """Whether it hands on its input's numbers, perhaps times a temperature."""
+    return has_tag(op, Tag.KEEPS_NUMBERS) or (is_op(op, "mul", "div") and len(op.inputs) == 1)
 
 
 @check("mask", rank=250, explains=["future-leak", "padding"])
@@ -108,9 +113,7 @@ def mask_hides_nothing(flow: Dataflow) -> Findings:
                 fix="Pass it as a bool tensor, or with -inf at the hidden places.",
             )
     for softmax in first_and_last(flow.named("softmax")):
-        last = flow.producer(softmax.inputs[0], through=Tag.KEEPS_NUMBERS)
-        while last and is_op(last, "mul", "div") and len(last.inputs) == 1:  # A temperature.
-            last = flow.producer(last.inputs[0], through=Tag.KEEPS_NUMBERS)
+        last = flow.producer(softmax.inputs[0], through=_only_scales)
         if (
             not last
             or not is_op(last, "mul", "masked_fill", "add", "baddbmm")

@@ -94,12 +94,11 @@ def inference_in_train(flow: Dataflow) -> Findings:
         return
     # A target net, a teacher or a generator under no_grad serves the training.
     serving = flow.upstream([*run.losses, *(value for value in run.outputs if value.requires_grad)])
-    checkpointed = {op for block in run.checkpoints for op in block}
     for call in first_and_last(candidates):
         active = [
             op
             for op in layers_of[call]
-            if argument(op, "training") and op.index not in checkpointed
+            if argument(op, "training") and op.index not in flow.checkpointed
         ]
         is_used = any(
             flow.consumers(v) or v in run.outputs or v.storage in run.held for v in call.outputs

@@ -38,7 +38,7 @@ _TAKES_MASKS = (
 )
 
 
-class Birth(NamedTuple):
+class NonFiniteSource(NamedTuple):
     """An autograd node that sent NaN or inf towards a leaf, and was not handed that by another."""
 
     node: NodeRecord
@@ -67,7 +67,7 @@ def has_infinite_argument(op: OpRecord) -> bool:
     return any(map(math.isinf, leaves([op.args, op.kwargs], float)))
 
 
-def births_in(run: Run, backward: PassRecord) -> list[Birth]:
+def non_finite_sources(run: Run, backward: PassRecord) -> list[NonFiniteSource]:
     """Where the NaN and inf in the leaves' gradients began."""
 
     def spoiled(indices: list[int]) -> NodeRecord | None:
@@ -75,7 +75,7 @@ def births_in(run: Run, backward: PassRecord) -> list[Birth]:
         return next((node for node in nodes if non_finite(filter(None, node.outgoing))), None)
 
     leaf_of = {backward.grads[leaf]: leaf for leaf in backward.fed_by}
-    visited, births = set(), []
+    visited, sources = set(), []
     for grad in non_finite(leaf_of):
         node = spoiled(backward.fed_by[leaf_of[grad]])
         while node and node not in visited:
@@ -83,8 +83,8 @@ def births_in(run: Run, backward: PassRecord) -> list[Birth]:
             if non_finite(filter(None, node.incoming)) and (earlier := spoiled(node.after)):
                 node = earlier
             else:
-                births.append(Birth(node, run.values[leaf_of[grad]]))
-    return births
+                sources.append(NonFiniteSource(node, run.values[leaf_of[grad]]))
+    return sources
 
 
 def _in_forward(flow: Dataflow, ends: list[ValueRecord]) -> list[FindingRecord]:
@@ -164,18 +164,18 @@ def _blame(flow: Dataflow, value: ValueRecord, reached: str) -> FindingRecord:
             if is_data
             else "It was spoiled earlier. tracelab.watch finds the step."
         )
-    user = blamed or next(iter(flow.consumers(value)), None)
-    return report(run, "non-finite", user, headline, fix=fix, severity="error")
+    consumer = blamed or next(iter(flow.consumers(value)), None)
+    return report(run, "non-finite", consumer, headline, fix=fix, severity="error")
 
 
 def _in_backward(flow: Dataflow, backward: PassRecord) -> list[FindingRecord]:
     run, found = flow.run, []
-    for birth in births_in(run, backward):
-        op, kind = run.ops[birth.node.op], "non-finite-gradient"
-        reach = f"They reach the gradient of {birth.leaf.name or value_text(run, birth.leaf)}."
+    for source in non_finite_sources(run, backward):
+        op, kind = run.ops[source.node.op], "non-finite-gradient"
+        reach = f"They reach the gradient of {source.leaf.name or value_text(run, source.leaf)}."
         cause = backward_cause(op)
-        if birth.is_from_outside:
-            arrived = non_finite(filter(None, birth.node.incoming))[0]
+        if source.is_from_outside:
+            arrived = non_finite(filter(None, source.node.incoming))[0]
             headline = f"The gradient already holds {_counts(arrived)} when it reaches this trace."
             evidence = f"They come from code after {op.name} that was not traced. {reach}"
             fix = "Trace the loss and backward() too, with %%trace, to see where they begin."
@@ -192,7 +192,7 @@ def _in_backward(flow: Dataflow, backward: PassRecord) -> list[FindingRecord]:
                 )
             ]
         else:
-            made = non_finite(filter(None, birth.node.outgoing))[0]
+            made = non_finite(filter(None, source.node.outgoing))[0]
             headline = (
                 f"The forward pass is finite, but the backward of {op.name} makes {_counts(made)}."
             )

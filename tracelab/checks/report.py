@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
 
 from tracelab.facts.describe import shape_text, value_text
 from tracelab.records import (
@@ -15,13 +15,12 @@ from tracelab.records import (
     Place,
     Run,
     Severity,
-    Stack,
     ValueRecord,
     source_of,
 )
 
 Findings = Iterator[FindingRecord]
-A = TypeVar("A", bound=Action)
+T = TypeVar("T")
 
 
 def report(
@@ -77,17 +76,20 @@ def capital(text: str) -> str:
     return text[0].upper() + text[1:] if text.startswith(("the ", "a ", "module ")) else text
 
 
-def first_and_last(actions: Iterable[A]) -> list[A]:
+def _line_of(action: Action) -> object:
+    return action.stack, action.module.type if isinstance(action, CallRecord) else action.name
+
+
+def first_and_last(items: Iterable[T], line_of: Callable[[Any], object] = _line_of) -> list[T]:
     """Two runs of each line, so that a check reads little in a long loop.
 
     The last one counts because the first one's tensors may have given way to the memory budget.
     """
-    first: dict[tuple[Stack, str], A] = {}
-    last: dict[tuple[Stack, str], A] = {}
-    for action in actions:
-        key = action.stack, action.module.type if isinstance(action, CallRecord) else action.name
-        first.setdefault(key, action)
-        last[key] = action
+    first: dict[object, T] = {}
+    last: dict[object, T] = {}
+    for item in items:
+        first.setdefault(line := line_of(item), item)
+        last[line] = item
     return list(dict.fromkeys([*first.values(), *last.values()]))
 
 

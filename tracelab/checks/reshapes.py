@@ -86,17 +86,16 @@ def _moved_size(flow: Dataflow, op: OpRecord) -> int | None:
 
 def _merges_heads_in_place(flow: Dataflow, op: OpRecord) -> bool:
     """Attention gives (batch, heads, time, size), whichever of those sizes are equal."""
-    given, maker = op.inputs[0].shape, flow.producer(op.inputs[0])
-    while maker and is_op(maker, "contiguous"):
-        maker = flow.producer(maker.inputs[0])
+    given = op.inputs[0].shape
+    producer = flow.producer(op.inputs[0], through=lambda each: is_op(each, "contiguous"))
     is_weighted = (
-        maker
-        and is_op(maker, "matmul")
+        producer
+        and is_op(producer, "matmul")
         and is_op(
-            flow.producer(maker.inputs[0], through=(Tag.KEEPS_NUMBERS, Tag.DROPOUT)), "softmax"
+            flow.producer(producer.inputs[0], through=(Tag.KEEPS_NUMBERS, Tag.DROPOUT)), "softmax"
         )
     )
-    if len(given) != 4 or 1 in given[1:3] or not (is_weighted or has_tag(maker, Tag.ATTENTION)):
+    if len(given) != 4 or 1 in given[1:3] or not (is_weighted or has_tag(producer, Tag.ATTENTION)):
         return False
     batch, heads, time, size = (each or 0 for each in given)
     return tuple(op.outputs[0].shape) == (batch, time, heads * size)
@@ -136,16 +135,17 @@ def _is_skew(flow: Dataflow, op: OpRecord) -> bool:
 
 def _is_undone(flow: Dataflow, op: OpRecord) -> bool:
     """With only elementwise ops between a reshape and its inverse, no element is out of place."""
-    maker = flow.producer(op.inputs[0])
-    while maker and len(maker.inputs) == 1 and has_tag(maker, Tag.ELEMENTWISE):
-        maker = flow.producer(maker.inputs[0])
-    if maker and has_tag(maker, Tag.RESHAPES) and maker.inputs[0].shape == op.outputs[0].shape:
+
+    def is_unary(each: OpRecord) -> bool:
+        return len(each.inputs) == 1 and has_tag(each, Tag.ELEMENTWISE)
+
+    given, made = op.inputs[0], op.outputs[0]
+    before = flow.producer(given, through=is_unary)
+    if before and has_tag(before, Tag.RESHAPES) and before.inputs[0].shape == made.shape:
         return True
-    users = flow.consumers(op.outputs[0])
-    while len(users) == 1 and len(users[0].inputs) == 1 and has_tag(users[0], Tag.ELEMENTWISE):
-        users = flow.consumers(users[0].outputs[0])
+    after = flow.consumers(made, through=is_unary)
     return (
-        len(users) == 1
-        and has_tag(users[0], Tag.RESHAPES)
-        and users[0].outputs[0].shape == op.inputs[0].shape
+        len(after) == 1
+        and has_tag(after[0], Tag.RESHAPES)
+        and after[0].outputs[0].shape == given.shape
     )

@@ -14,7 +14,7 @@ from tracelab.records import CallRecord, OpRecord, Run, ValueRecord
 Pair = tuple[OpRecord | None, OpRecord | None]
 
 
-class _Keys(NamedTuple):
+class _PairingKeys(NamedTuple):
     """What an op must share with its partner. Each number stands for the same in both runs."""
 
     place: int  # Its module call.
@@ -35,7 +35,7 @@ def align(a: Run, b: Run) -> list[Pair]:
         free_a[:] = [i for i in free_a if i not in partner]
         free_b[:] = [j for j in free_b if j not in taken]
 
-    def match(key: Callable[[_Keys], Hashable]) -> None:
+    def match(key: Callable[[_PairingKeys], Hashable]) -> None:
         waiting: dict[Hashable, deque[int]] = defaultdict(deque)
         for j in free_b:
             waiting[key(seconds[j])].append(j)
@@ -101,7 +101,7 @@ def is_one_op(a: OpRecord | None, b: OpRecord | None) -> bool:
 
 
 def function_of(op: OpRecord) -> str:
-    """In place or not, it is the same function."""
+    """The function as the code spells it, which is the same in place and out of place."""
     return op.name.rstrip("_")
 
 
@@ -173,7 +173,7 @@ def _common_start(first: Sequence[object], second: Sequence[object]) -> int:
     return sum(takewhile(bool, map(operator.eq, first, second)))
 
 
-def _keys(run: Run, labels: dict[Hashable, int], renumbered: dict[str, str]) -> list[_Keys]:
+def _keys(run: Run, labels: dict[Hashable, int], renumbered: dict[str, str]) -> list[_PairingKeys]:
     def label(*key: Hashable) -> int:
         return labels.setdefault(key, len(labels))
 
@@ -200,7 +200,7 @@ def _keys(run: Run, labels: dict[Hashable, int], renumbered: dict[str, str]) -> 
             boundary.get((op.call, value.original), made.get(value.original, name))
             for name, value in zip(names, op.inputs, strict=True)
         )
-        found.append(_Keys(place, function, work, flow := label(work, *sources)))
+        found.append(_PairingKeys(place, function, work, flow := label(work, *sources)))
         for position, value in enumerate(op.outputs):
             made.setdefault(value.original, label(flow, "result", position))
     return found

@@ -8,7 +8,7 @@ from tracelab.differ.gaps import Gap, size_text
 from tracelab.differ.numbers import Distance, in_any_order, in_order
 from tracelab.differ.outcome import Comparison
 from tracelab.differ.pairing import Tolerance
-from tracelab.differ.side import Side
+from tracelab.differ.side import ComparedRun
 from tracelab.facts.describe import value_text
 from tracelab.ops import Tag, has_tag
 from tracelab.records import OpRecord, ValueRecord
@@ -20,10 +20,10 @@ _GROWTH = 10
 _REACH = 48
 
 
-class Gradients:
-    """As in the forward pass, a difference counts only if no later gradient agrees again."""
+class GradientComparer:
+    """Compares two backward passes. A difference counts only if no later gradient agrees again."""
 
-    def __init__(self, a: Side, b: Side, tolerance: Tolerance) -> None:
+    def __init__(self, a: ComparedRun, b: ComparedRun, tolerance: Tolerance) -> None:
         self.a, self.b = a, b
         self._least = max(_LEAST, 4 * tolerance.least)
         self._is_coarse = tolerance.is_coarse
@@ -44,7 +44,7 @@ class Gradients:
         agreeing: list[ValueRecord] = []
         drift = 0.0
         # A result that one run leaves unused, such as an LSTM's last state, has no gradient there.
-        used = [s.upstream([*s.run.outputs, *s.run.losses]) for s in (a, self.b)]
+        used = [s.flow.upstream([*s.run.outputs, *s.run.losses]) for s in (a, self.b)]
         for x in reversed(a.candidates):
             match, numbers = a.matches.get(x), a.numbers(x)
             if not (
@@ -124,7 +124,7 @@ class Gradients:
         return apart if is_in_order or apart.typical <= self._least else in_any_order(first, second)
 
 
-def _weights_by_numbers(side: Side) -> dict[tuple[int, str], ValueRecord]:
+def _weights_by_numbers(side: ComparedRun) -> dict[tuple[int, str], ValueRecord]:
     """Those that their size and norm tell from all others. Untied copies are no such weights."""
     weights = [v for v in side.flow.parameter_uses if v.requires_grad and v.producer is None]
     groups = defaultdict(list)
@@ -133,23 +133,20 @@ def _weights_by_numbers(side: Side) -> dict[tuple[int, str], ValueRecord]:
     return {key: group[0] for key, group in groups.items() if len(group) == 1 and key[1] != "0"}
 
 
-def _gradient_norm(side: Side, weight: ValueRecord) -> float:
+def _gradient_norm(side: ComparedRun, weight: ValueRecord) -> float:
     grad = side.run.grad(weight)
     return (quick_norms([grad])[0] or 0.0) if grad else 0.0
 
 
-def _sender(side: Side, value: ValueRecord) -> OpRecord | None:
+def _sender(side: ComparedRun, value: ValueRecord) -> OpRecord | None:
     """The likeliest source of another gradient: an op that cuts it, or has a rule of its own."""
-    readers = side.flow.consumers(value, through=Tag.KEEPS_NUMBERS)
-    nearby, waiting = list(readers), list(readers)
+    consumers = side.flow.consumers(value, through=Tag.KEEPS_NUMBERS)
+    nearby, waiting = list(consumers), list(consumers)
     while waiting and len(nearby) < _REACH:
         for result in waiting.pop(0).outputs:
-            further = (
-                []
-                if side.agrees(result)
-                else side.flow.consumers(result, through=Tag.KEEPS_NUMBERS)
-            )
-            nearby += further
-            waiting += further
+            if not side.agrees(result):
+                further = side.flow.consumers(result, through=Tag.KEEPS_NUMBERS)
+                nearby += further
+                waiting += further
     odd = (op for op in nearby if has_tag(op, Tag.DETACHES) or op.opaque or not op.grad_enabled)
-    return next(odd, None) or (readers[-1] if readers else side.flow.producer(value))
+    return next(odd, None) or (consumers[-1] if consumers else side.flow.producer(value))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from tracelab.differ.numbers import in_order
-from tracelab.differ.side import Side
+from tracelab.differ.side import ComparedRun
 from tracelab.ops import Tag, data_inputs, has_tag, spec_of
 from tracelab.ops.catalogue import arguments_of, draws_numbers
 from tracelab.records import OpRecord, ValueRecord, leaves
@@ -32,7 +32,7 @@ def is_same_kind(p: OpRecord, q: OpRecord) -> bool:
     return is_same_function(p, q) or any(has_tag(p, tag) and has_tag(q, tag) for tag in _KINDS)
 
 
-def likeness(side: Side, p: OpRecord, q: OpRecord) -> float:
+def likeness(side: ComparedRun, p: OpRecord, q: OpRecord) -> float:
     """More is likelier. `p` belongs to `side`."""
     match = side.matches.get(p.outputs[0]) if p.outputs else None
     is_near = bool(match and match.other in q.outputs)
@@ -40,7 +40,7 @@ def likeness(side: Side, p: OpRecord, q: OpRecord) -> float:
     return 2 * is_same_kind(p, q) + is_near + has_same_size / 2
 
 
-def is_same_work(a: Side, p: OpRecord, b: Side, q: OpRecord) -> bool:
+def is_same_work(a: ComparedRun, p: OpRecord, b: ComparedRun, q: OpRecord) -> bool:
     """Whether they are one function, with the same operands and arguments."""
     if not is_same_function(p, q) or p.opaque or draws_numbers(p) or len(p.inputs) != len(q.inputs):
         return False

@@ -26,7 +26,7 @@ _MOST_SEARCHED = 2**22
 
 
 class Distance(NamedTuple):
-    """Both are relative to the larger tensor."""
+    """How far apart two tensors are, by two measures that are relative to the larger tensor."""
 
     # The mean absolute difference. Decisions rest on this: a few huge activations, as trained
     # models have, would hide a fault from a norm.
@@ -48,7 +48,7 @@ class Numbers:
         flat = array.reshape(-1)
         low, high = (float(flat.min()), float(flat.max())) if self.count else (0.0, 0.0)
         self._needs_cleaning = not (low > _MASKED and high < math.inf)
-        self.non_finite = 0  # Not counting -inf.
+        self.non_finite = 0  # The count of NaN and +inf. A mask's -inf is left out.
         if self._needs_cleaning:
             self.non_finite = int(numpy.count_nonzero(~(flat < math.inf)))
             flat = _cleaned(flat)
@@ -80,6 +80,9 @@ class Numbers:
 
     def array(self) -> Array:
         return self.flat().reshape(self.shape)
+
+
+Measure = Callable[[Numbers, Numbers], Distance]
 
 
 def numbers_of(read: Callable[[], Tensor | None]) -> Numbers | None:

@@ -8,8 +8,8 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from tracelab.differ.likeness import is_same_function, is_same_kind
-from tracelab.differ.numbers import in_any_order, in_order, with_axes_moved
-from tracelab.differ.side import Side
+from tracelab.differ.numbers import Measure, in_any_order, in_order, with_axes_moved
+from tracelab.differ.side import ComparedRun
 from tracelab.ops import Tag, data_inputs, has_tag, is_op
 from tracelab.records import OpRecord, ValueRecord
 
@@ -18,19 +18,21 @@ _MOST_BEHIND = 16
 
 
 class Reordered(NamedTuple):
+    """A value of each run, with the same numbers in two orders."""
+
     a: ValueRecord
     b: ValueRecord
 
 
-class Orders:
-    """`limit` is the error up to which numbers count as the same."""
+class OrderComparer:
+    """Compares the order of elements. Numbers count as the same up to an error of `limit`."""
 
-    def __init__(self, a: Side, b: Side, limit: float) -> None:
+    def __init__(self, a: ComparedRun, b: ComparedRun, limit: float) -> None:
         self.a, self.b, self.limit = a, b, limit
 
-    def have_same_numbers(self, x: ValueRecord, y: ValueRecord) -> bool:
+    def have_same_numbers(self, x: ValueRecord, y: ValueRecord, by: Measure = in_any_order) -> bool:
         first, second = self.a.numbers(x), self.b.numbers(y)
-        return bool(first and second and in_any_order(first, second).typical <= self.limit)
+        return bool(first and second and by(first, second).typical <= self.limit)
 
     def reordered_operands(self, p: OpRecord, q: OpRecord) -> list[Reordered]:
         # Two spellings of one function take the same layout. Any other op may take its own.
@@ -52,7 +54,11 @@ class Orders:
             p, q = a.flow.producer(x), b.flow.producer(y)
             moves = _last_move(a, pair.a), _last_move(b, pair.b)
             is_same = self._is_same_order(x, y, is_strict=False)
-            if any(moves) and is_same and not (may_be_meant and not self._is_same_row(x, y)):
+            if (
+                any(moves)
+                and is_same
+                and not (may_be_meant and not self.have_same_numbers(x, y, in_order))
+            ):
                 p, q = moves[0] or p, moves[1] or q
                 return (p, q) if p and q else None
             if not p or not q:
@@ -64,10 +70,6 @@ class Orders:
             pair = earlier[0]
         return None
 
-    def _is_same_row(self, x: ValueRecord, y: ValueRecord) -> bool:
-        first, second = self.a.numbers(x), self.b.numbers(y)
-        return bool(first and second and in_order(first, second).typical <= self.limit)
-
     def _is_same_order(self, x: ValueRecord, y: ValueRecord, is_strict: bool) -> bool:
         first, second = self.a.numbers(x), self.b.numbers(y)
         if not first or not second:
@@ -76,19 +78,19 @@ class Orders:
         return compare(first, second).typical <= self.limit
 
 
-def _agreeing_behind(side: Side, op: OpRecord) -> list[ValueRecord]:
+def _agreeing_behind(side: ComparedRun, op: OpRecord) -> list[ValueRecord]:
     """The activations that an op takes. For one that has no match, those that it was made of."""
     found, waiting = [], list(data_inputs(op))
     for _ in range(_MOST_BEHIND):
         if waiting and (value := waiting.pop(0)) in side.activations and value not in found:
             if side.agrees(value):
                 found.append(value)
-            elif maker := side.flow.producer(side.origin(value)):
-                waiting += data_inputs(maker)
+            elif producer := side.flow.producer(side.origin(value)):
+                waiting += data_inputs(producer)
     return found
 
 
-def _last_move(side: Side, value: ValueRecord) -> OpRecord | None:
+def _last_move(side: ComparedRun, value: ValueRecord) -> OpRecord | None:
     """The last op between a value and its origin that changes the order or the shape."""
     while value is not side.origin(value) and (op := side.flow.producer(value)):
         is_reshaped = has_tag(op, Tag.RESHAPES) and op.inputs[0].shape != value.shape

@@ -17,7 +17,7 @@ class Comparison(NamedTuple):
     b: OpRecord | None
     reason: str | None  # None where the two agree.
     message: str
-    gap: Gap
+    gap: Gap = UNMEASURED
 
 
 @dataclass
@@ -31,7 +31,7 @@ class Outcome:
     backward: list[Comparison]  # In the order of the backward pass.
     returned: Comparison  # Of the two outputs that differ most, with the ops that made them.
     cause: Comparison | None = None  # The change to blame, where that need not be the earliest.
-    last_agreement: Comparison | None = None  # Before the parting.
+    last_agreement: Comparison | None = None  # The last pair before the parting that agrees.
     # Between two precisions: the ops that add more error than round-off explains, worst first.
     ranking: list[Comparison] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)  # What the answer does not cover.
@@ -58,7 +58,7 @@ class Outcome:
         return next(iter(self.changes), None)
 
 
-class Places:
+class Counterparts:
     """For a comparison that lacks the op of one run: the op that this run has in its place."""
 
     def __init__(self, a: Run, b: Run, outcome: Outcome) -> None:
@@ -87,7 +87,7 @@ class Places:
 def other_function(a: OpRecord | None, b: OpRecord | None) -> Comparison:
     """Of an op that was replaced, inserted or removed."""
     first, second = (op.name if op else "nothing" for op in (a, b))
-    return Comparison(a, b, "op", f"the first runs {first}, and the second {second}", UNMEASURED)
+    return Comparison(a, b, "op", f"the first runs {first}, and the second {second}")
 
 
 def results_of(run: Run) -> list[ValueRecord]:

@@ -20,7 +20,7 @@ from tracelab.differ.numbers import (
     with_axes_moved,
 )
 from tracelab.differ.precision import coarsest, round_off
-from tracelab.differ.side import Match, Side
+from tracelab.differ.side import ComparedRun, Match
 from tracelab.ops import Tag, has_tag, is_op
 from tracelab.records import OpRecord, ValueRecord
 
@@ -38,14 +38,14 @@ class Tolerance(NamedTuple):
     absolute: float
 
     @staticmethod
-    def of(a: Side, b: Side, rtol: float | None, atol: float | None) -> Tolerance:
+    def of(a: ComparedRun, b: ComparedRun, rtol: float | None, atol: float | None) -> Tolerance:
         epsilon = coarsest([*a.activations, *b.activations]) or 2.0**-52
         least = round_off(epsilon) if rtol is None else rtol
         return Tolerance(epsilon, least, 3 if epsilon > 1e-4 else 10, atol or 0)
 
     @property
     def is_coarse(self) -> bool:
-        """Sorted, any two bell curves are then alike, so a match must be element by element."""
+        """Whether any two normal samples would match when sorted, so that order must count."""
         return self.least > 1e-3
 
     @property
@@ -53,17 +53,19 @@ class Tolerance(NamedTuple):
         return max(self.least, 0.25 if self.epsilon > 1e-4 else 0.02)
 
 
-class _Entry(NamedTuple):
+class _Candidate(NamedTuple):
+    """A value that one of the other run may match."""
+
     value: ValueRecord
     numbers: Numbers
 
 
-class _Shelf:
+class _SizeGroup:
     """One run's values with the same number of elements, in run order."""
 
     def __init__(self) -> None:
-        self.entries: list[_Entry] = []
-        self.cursor = 0  # After the newest match.
+        self.entries: list[_Candidate] = []
+        self.cursor = 0  # The place after the last match, where the next one is likely.
 
     def most_alike(self, numbers: Numbers, taken: dict[ValueRecord, Match]) -> list[int]:
         """The places of those whose samples are nearest. Among equals, the next free one wins."""
@@ -99,13 +101,13 @@ class _Shelf:
 class Pairing:
     """Fills `own.matches` from the values of `other`, and the reverse where that adds a match."""
 
-    def __init__(self, own: Side, other: Side, tolerance: Tolerance) -> None:
+    def __init__(self, own: ComparedRun, other: ComparedRun, tolerance: Tolerance) -> None:
         self.own, self.other, self.tolerance = own, other, tolerance
-        self._shelves: dict[int, _Shelf] = defaultdict(_Shelf)
+        self._groups: dict[int, _SizeGroup] = defaultdict(_SizeGroup)
         self._drifts: dict[ValueRecord, float] = {}  # The round-off that each value carries.
         for value in other.candidates:
             if numbers := other.numbers(value):
-                self._shelves[numbers.count].entries.append(_Entry(value, numbers))
+                self._groups[numbers.count].entries.append(_Candidate(value, numbers))
 
     def run(self) -> None:
         own, other = self.own, self.other
@@ -120,21 +122,21 @@ class Pairing:
             self._drifts[origin] = drift
 
     def _find(self, value: ValueRecord, numbers: Numbers, op: OpRecord | None) -> Match | None:
-        if (shelf := self._shelves.get(numbers.count)) is None:
+        if (group := self._groups.get(numbers.count)) is None:
             return None
         best: Match | None = None
-        for at in shelf.most_alike(numbers, self.other.matches):
-            entry = shelf.entries[at]
+        for at in group.most_alike(numbers, self.other.matches):
+            entry = group.entries[at]
             match = self._judge(value, numbers, entry, in_order(numbers, entry.numbers), True)
             if match.agrees:
-                shelf.cursor = at + 1
+                group.cursor = at + 1
                 return match
             if match.distance.typical < (best.distance.typical if best else _LIKENESS):
                 best = match
         is_coarse = self.tolerance.is_coarse
         limit = max(self.tolerance.least, 100 * self._incoming(op) * (not is_coarse))
-        for at in shelf.nearest_in_size(numbers, limit)[:_NEAREST]:
-            entry = shelf.entries[at]
+        for at in group.nearest_in_size(numbers, limit)[:_NEAREST]:
+            entry = group.entries[at]
             # Where the order is the same, sorting would only hide the difference.
             if numpy.abs(entry.numbers.sample - numbers.sample).mean() < 0.05 * numbers.size:
                 continue
@@ -147,7 +149,7 @@ class Pairing:
         self,
         value: ValueRecord,
         numbers: Numbers,
-        entry: _Entry,
+        entry: _Candidate,
         apart: Distance,
         is_in_order: bool,
     ) -> Match:
@@ -179,7 +181,7 @@ class Pairing:
         return max((self._drifts.get(each, 0.0) for each in given), default=0.0)
 
 
-def _gain(side: Side, op: OpRecord, result: Numbers) -> float:
+def _gain(side: ComparedRun, op: OpRecord, result: Numbers) -> float:
     """By about how much an op magnifies the round-off of its inputs."""
     given = (side.numbers(each) for each in side.operands(op) if each in side.activations)
     sizes = [each.size for each in given if each] or [0.0]

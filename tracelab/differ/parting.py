@@ -11,13 +11,11 @@ from collections.abc import Iterable
 from functools import partial
 from typing import NamedTuple
 
-from torch import Tensor
-
 from tracelab.differ.inside import hides_steps, steps_inside
 from tracelab.differ.likeness import is_same_function, is_same_kind, likeness, only_copies
 from tracelab.differ.numbers import Numbers, in_order, is_part_of, numbers_of, up_to_a_factor
 from tracelab.differ.pairing import Tolerance
-from tracelab.differ.side import Side
+from tracelab.differ.side import ComparedRun
 from tracelab.ops import Tag, has_tag, is_op
 from tracelab.records import OpRecord, ValueRecord
 
@@ -26,23 +24,19 @@ _WINDOW = 48
 _MOST_FRONTIER = 32
 
 
-class Parting(NamedTuple):
-    a: OpRecord
-    b: OpRecord
-    source: ValueRecord | None  # In the first run: the newest value behind them that agrees.
-
-
-class _Start(NamedTuple):
+class _FrontierOp(NamedTuple):
     """An unsound op with only sound inputs, and the agreeing values of both runs behind it."""
 
     op: OpRecord
     sources: set[ValueRecord]
 
 
-class Suspects:
-    """The unsound activations of one run that lead to some targets."""
+class UnsoundValues:
+    """The activations of one run that lead to some targets, and are not yet known to be sound."""
 
-    def __init__(self, side: Side, targets: Iterable[ValueRecord], tolerance: Tolerance) -> None:
+    def __init__(
+        self, side: ComparedRun, targets: Iterable[ValueRecord], tolerance: Tolerance
+    ) -> None:
         self.side = side
         self.sound: set[ValueRecord] = set()
         self.parts: dict[ValueRecord, ValueRecord] = {}  # One of the two holds the other.
@@ -50,9 +44,9 @@ class Suspects:
         for value in side.matches:
             if _is_evidence(side, value, tolerance):
                 self.clear(value)
-        reach = side.upstream(targets) & side.activations
+        reach = side.flow.upstream(targets) & side.activations
         self._values = [v for v in side.candidates if v in reach and v.producer is not None]
-        # A match of zeros, say, clears nothing before it. But it is no place at which to part.
+        # A match that is no evidence, as of zeros, clears no earlier value, but is sound itself.
         for value in self.values():
             operands = side.operands(side.run.ops[value.producer or 0])
             is_sound = (v in self.sound or v not in reach or v.producer is None for v in operands)
@@ -73,14 +67,14 @@ class Suspects:
             value for value in origins if value not in self.sound and value.producer is not None
         ]
 
-    def frontier(self) -> list[_Start]:
+    def frontier(self) -> list[_FrontierOp]:
         side, unsound = self.side, self.values()
         blocked = set(unsound)
         ops = dict.fromkeys(side.run.ops[value.producer or 0] for value in unsound)
         starts = [op for op in ops if blocked.isdisjoint(side.operands(op))][:_MOST_FRONTIER]
-        return [_Start(op, self.sources(op)) for op in map(self._behind_a_split, starts)]
+        return [_FrontierOp(op, self.sources(op)) for op in map(self._behind_a_split, starts)]
 
-    def pass_copies(self, starts: list[_Start], others: list[_Start]) -> bool:
+    def pass_copies(self, starts: list[_FrontierOp], others: list[_FrontierOp]) -> bool:
         """Clear the ops that only this run needs to arrange its numbers. True if there were any."""
         copies = [
             value
@@ -106,21 +100,21 @@ class Suspects:
             seen.add(value)
             if partner := self.partner(value):
                 found |= {value, partner}
-            elif maker := side.flow.producer(value):
-                waiting += side.operands(maker)
+            elif producer := side.flow.producer(value):
+                waiting += side.operands(producer)
         return found
 
     def _behind_a_split(self, op: OpRecord) -> OpRecord:
         """A fused projection counts as sound if one of its parts does. Another part may not be."""
         while has_tag(op, Tag.SELECTS) and op.inputs[0] in self.side.activations:
             whole = self.side.origin(op.inputs[0])
-            if self.side.agrees(whole) or (maker := self.side.flow.producer(whole)) is None:
+            if self.side.agrees(whole) or (producer := self.side.flow.producer(whole)) is None:
                 break
-            op = maker
+            op = producer
         return op
 
 
-def drowned_terms(side: Side, other: Side, total: ValueRecord) -> list[ValueRecord]:
+def drowned_terms(side: ComparedRun, other: ComparedRun, total: ValueRecord) -> list[ValueRecord]:
     """The terms of a sum that differ, although the sum seems to agree because it is much larger."""
     op, match, result = side.flow.producer(total), side.matches.get(total), side.numbers(total)
     other_op = match and match.agrees and other.flow.producer(match.other)
@@ -138,7 +132,9 @@ def drowned_terms(side: Side, other: Side, total: ValueRecord) -> list[ValueReco
     return found
 
 
-def find_parting(a: Suspects, b: Suspects, tolerance: Tolerance) -> Parting | None:
+def find_parting(
+    a: UnsoundValues, b: UnsoundValues, tolerance: Tolerance
+) -> tuple[OpRecord, OpRecord] | None:
     """None if no value is unsound, as where two outputs differ only in their order."""
     for own, other in () if tolerance.is_coarse else ((a, b), (b, a)):
         _match_parts(own, other, 5 * tolerance.least)
@@ -151,35 +147,28 @@ def find_parting(a: Suspects, b: Suspects, tolerance: Tolerance) -> Parting | No
             break
     pairs = [(p, q) for p in firsts for q in seconds]
     shared = [(p, q) for p, q in pairs if p.sources & q.sources]
-    options = [
-        Parting(p.op, other_op, _newest(a.side, p.sources))
-        for p in firsts
-        if (other_op := _reader(b, p))
-    ] + [
-        Parting(other_op, q.op, _newest(a.side, q.sources))
-        for q in seconds
-        if (other_op := _reader(a, q))
-    ]
+    # Each start of one run, against what the other run does with the same agreeing values.
+    options = [((p.op, op), p) for p in firsts if (op := _consumer(b, p))]
+    options += [((op, q.op), q) for q in seconds if (op := _consumer(a, q))]
     if best := shared or [(p, q) for p, q in pairs if is_same_kind(p.op, q.op)]:
         first, second = max(best, key=partial(_fit, a.side))
+        if is_same_kind(first.op, second.op):
+            return first.op, second.op
         # An op can seem sound because it changes nothing, as one does that adds a bias of 0.
-        twins = (each for each in options if is_same_function(each.a, each.b))
-        found = Parting(first.op, second.op, _newest(a.side, first.sources | second.sources))
-        return (
-            found
-            if is_same_kind(first.op, second.op)
-            else next(filter(partial(_has_idle_op, a, b), twins), found)
-        )
+        twins = (ops for ops, _ in options if is_same_function(*ops) and _has_idle_op(a, b, *ops))
+        return next(twins, (first.op, second.op))
     if options:
-        return min(options, key=lambda each: each.source.index if each.source else -1)
+        sources = [_newest(a.side, start.sources) for _, start in options]
+        places = [source.index if source else -1 for source in sources]
+        return options[places.index(min(places))][0]
     if pairs:
         first, second = max(pairs, key=partial(_fit, a.side))
-        return Parting(first.op, second.op, None)
+        return first.op, second.op
     return None
 
 
-def _has_idle_op(a: Suspects, b: Suspects, parting: Parting) -> bool:
-    for side, op in ((a.side, parting.a), (b.side, parting.b)):
+def _has_idle_op(a: UnsoundValues, b: UnsoundValues, p: OpRecord, q: OpRecord) -> bool:
+    for side, op in ((a.side, p), (b.side, q)):
         results = (side.numbers(value) for value in op.outputs)
         operands = [side.numbers(value) for value in side.operands(op)]
         if any(x and y and in_order(x, y).typical == 0 for x in results for y in operands):
@@ -187,7 +176,7 @@ def _has_idle_op(a: Suspects, b: Suspects, parting: Parting) -> bool:
     return False
 
 
-def _is_evidence(side: Side, value: ValueRecord, tolerance: Tolerance) -> bool:
+def _is_evidence(side: ComparedRun, value: ValueRecord, tolerance: Tolerance) -> bool:
     numbers, op = side.numbers(value) or side.whole(value), side.flow.producer(value)
     if not (side.agrees(value) and numbers and numbers.is_telling):
         return False
@@ -200,27 +189,27 @@ def _is_evidence(side: Side, value: ValueRecord, tolerance: Tolerance) -> bool:
     return numbers.count > 2 or op is None or any(map(side.agrees, side.operands(op)))
 
 
-def _fit(a: Side, pair: tuple[_Start, _Start]) -> tuple[float, ...]:
+def _fit(a: ComparedRun, pair: tuple[_FrontierOp, _FrontierOp]) -> tuple[float, ...]:
     p, q = pair
     return likeness(a, p.op, q.op), -q.op.index, -p.op.index
 
 
-def _newest(side: Side, values: set[ValueRecord]) -> ValueRecord | None:
+def _newest(side: ComparedRun, values: set[ValueRecord]) -> ValueRecord | None:
     own = (v for v in values if v.index < len(side.run.values) and side.run.values[v.index] is v)
     return max(own, key=lambda value: value.index, default=None)
 
 
-def _reader(own: Suspects, start: _Start) -> OpRecord | None:
+def _consumer(own: UnsoundValues, start: _FrontierOp) -> OpRecord | None:
     """What this run does with the values from which the other goes on in a way of its own."""
     side, source = own.side, _newest(own.side, start.sources)
     if source is None:
         return None
-    readers = side.flow.consumers(source, through=(Tag.KEEPS_NUMBERS, Tag.SELECTS, Tag.DROPOUT))
-    best = max(readers, key=lambda op: likeness(side, op, start.op), default=None)
+    consumers = side.flow.consumers(source, through=(Tag.KEEPS_NUMBERS, Tag.SELECTS, Tag.DROPOUT))
+    best = max(consumers, key=lambda op: likeness(side, op, start.op), default=None)
     return best or side.flow.producer(source)
 
 
-def _match_parts(own: Suspects, other: Suspects, tolerance: float) -> None:
+def _match_parts(own: UnsoundValues, other: UnsoundValues, tolerance: float) -> None:
     """One run may take the heads, the tokens or the samples one by one, and the other at once."""
     side, depths, picked = own.side, dict[ValueRecord, int](), set[ValueRecord]()
     wholes = [v for v in other.side.candidates if v in other.side.activations]
@@ -233,7 +222,8 @@ def _match_parts(own: Suspects, other: Suspects, tolerance: float) -> None:
         depths[value] = depth + 1
         if depth >= _REACH or not (part := side.whole(value)) or not part.is_telling:
             continue
-        # Attention that wrongly sees only the first key gives what the first position got.
+        # Attention that wrongly sees only the first key copies a part of its values. That part
+        # occurs in the other run too, so it must not count as a match.
         if side.select and _only_picks(side, op, part, picked, tolerance):
             picked.add(value)
             continue
@@ -254,7 +244,7 @@ def _match_parts(own: Suspects, other: Suspects, tolerance: float) -> None:
 
 
 def _only_picks(
-    side: Side, op: OpRecord, result: Numbers, picked: set[ValueRecord], tolerance: float
+    side: ComparedRun, op: OpRecord, result: Numbers, picked: set[ValueRecord], tolerance: float
 ) -> bool:
     """Whether an op that should compute has only picked from an operand, or copies such a pick."""
     if only_copies(op):
@@ -263,9 +253,9 @@ def _only_picks(
     return any(x.count > result.count and is_part_of(result, x, tolerance) for x in operands)
 
 
-def _match_steps_inside(own: Suspects, other: Suspects, tolerance: float) -> None:
+def _match_steps_inside(own: UnsoundValues, other: UnsoundValues, tolerance: float) -> None:
     for start in own.frontier():
-        steps = [numbers_of(partial(_itself, step)) for step in steps_inside(start.op)]
+        steps = [numbers_of(step.detach) for step in steps_inside(start.op)]
         for value in other.values()[:_WINDOW] if steps else ():
             numbers = other.side.whole(value)
             # A product without its bias is right only if the bias follows.
@@ -275,12 +265,15 @@ def _match_steps_inside(own: Suspects, other: Suspects, tolerance: float) -> Non
                 other.clear(value)
 
 
-def _match_before_scaling(own: Suspects, other: Suspects, tolerance: float) -> None:
+def _match_before_scaling(own: UnsoundValues, other: UnsoundValues, tolerance: float) -> None:
     """One run may scale a factor of a product, and the other its result."""
     side = own.side
     for value in (value for start in own.frontier() for value in start.op.outputs):
-        readers, numbers = side.flow.consumers(value, through=Tag.KEEPS_NUMBERS), side.whole(value)
-        is_scaled = any(is_op(op, "mul", "div") and len(op.inputs) == 1 for op in readers)
+        consumers, numbers = (
+            side.flow.consumers(value, through=Tag.KEEPS_NUMBERS),
+            side.whole(value),
+        )
+        is_scaled = any(is_op(op, "mul", "div") and len(op.inputs) == 1 for op in consumers)
         if not (numbers and is_scaled and has_tag(side.flow.producer(value), Tag.MATRIX_PRODUCT)):
             continue
         others = filter(None, map(other.side.whole, other.values()[:_REACH]))
@@ -294,7 +287,3 @@ def _holds(step: Numbers, numbers: Numbers, tolerance: float) -> bool:
     if numbers.count == step.count < 4:
         return True
     return is_part_of(numbers, step, tolerance) or is_part_of(step, numbers, tolerance)
-
-
-def _itself(tensor: Tensor) -> Tensor:
-    return tensor

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import cached_property, partial
 from typing import NamedTuple
 
@@ -26,9 +26,10 @@ class Match(NamedTuple):
     is_in_order: bool = True
 
 
-class Side:
-    """A view, a transpose or a copy has the numbers of its source, which is its *origin*.
+class ComparedRun:
+    """A run with the numbers of its values, and their matches in the other run.
 
+    A view, a transpose or a copy has the numbers of its source, which is its *origin*.
     `matches` is keyed by origins. `select` picks the part of each activation that is compared.
     """
 
@@ -36,7 +37,7 @@ class Side:
         self.run = run
         self.flow = Dataflow(run)
         self.select = select
-        self.select_error: Exception | None = None  # The newest.
+        self.select_error: Exception | None = None  # The last exception that `select` raised.
         self.matches: dict[ValueRecord, Match] = {}
         self._origins: dict[ValueRecord, ValueRecord] = {}
         self._numbers: dict[tuple[ValueRecord, bool], Numbers | None] = {}
@@ -72,9 +73,6 @@ class Side:
             op for op in self.flow.consumers(value, through=Tag.KEEPS_NUMBERS) if is_op(op, "add")
         )
         return any(each not in self.activations for op in sums for each in op.inputs)
-
-    def upstream(self, values: Iterable[ValueRecord]) -> set[ValueRecord]:
-        return self.flow.upstream(values)
 
     @cached_property
     def candidates(self) -> list[ValueRecord]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from itertools import starmap, takewhile, zip_longest
+from itertools import starmap, takewhile
 
 from tracelab.differ.alignment import Pair, align, is_one_op, settings_text
 from tracelab.differ.gaps import (
@@ -42,7 +42,7 @@ _LITTLE_IN_COMMON = (
 
 
 def compare_structure(a: Run, b: Run, rtol: float | None, atol: float | None) -> Outcome:
-    comparer = _Comparer(a, b, align(a, b), rtol, atol)
+    comparer = _StructureComparer(a, b, align(a, b), rtol, atol)
     outcome = comparer.compare_forward()
     forward = outcome.forward
     paired = [each for each in forward if is_one_op(each.a, each.b)]
@@ -73,7 +73,7 @@ def only_difference(a: Run, b: Run) -> Comparison | None:
         is_one_sided = not (any(p for p, _ in edits) and any(q for _, q in edits))
         if not is_one_sided or places[-1] - places[0] >= len(places):
             return None
-    comparer = _Comparer(a, b, pairs, None, None)
+    comparer = _StructureComparer(a, b, pairs, None, None)
     changed = [
         (p, q) for p, q in pairs if p and q and is_one_op(p, q) and comparer.is_changed(p, q)
     ]
@@ -83,14 +83,7 @@ def only_difference(a: Run, b: Run) -> Comparison | None:
     return cause if cause and (cause.a, cause.b) in changed + edits else None
 
 
-def first_difference(a: Run, b: Run, end: int | None) -> Comparison | None:
-    """Between two runs that should be the same op for op, up to the index `end`."""
-    pairs: list[Pair] = list(zip_longest(a.ops[:end], b.ops[:end]))
-    comparer = _Comparer(a, b, pairs, None, None)
-    return next((c for c in starmap(comparer.compare_ops, pairs) if c.reason), None)
-
-
-class _Comparer:
+class _StructureComparer:
     """Compares the ops and the outputs of two runs whose ops have been paired."""
 
     def __init__(
@@ -279,7 +272,7 @@ class _Comparer:
         return x in self._paired and y in self._paired and self._partners[x] is not y
 
     def _is_same(self, x: ValueRecord, y: ValueRecord) -> bool:
-        """Statistics cannot show that."""
+        """Whether the tensors are known to agree. Equal statistics are not enough."""
         gap = self._gap(x, y)
         return gap.basis == "tensors" and not gap.differs
 

@@ -8,9 +8,10 @@ import numpy
 
 from tracelab.compat.torch_internals import unobserved
 from tracelab.differ import numbers
-from tracelab.differ.alignment import align
+from tracelab.differ.alignment import align, is_one_op
+from tracelab.differ.explainer import Explainer
 from tracelab.differ.gaps import UNMEASURED, Gap, measure, size_text
-from tracelab.differ.gradients import Gradients
+from tracelab.differ.gradients import GradientComparer
 from tracelab.differ.likeness import is_same_kind
 from tracelab.differ.numbers import as_returned, in_order, is_part_of, with_axes_moved
 from tracelab.differ.order import Reordered
@@ -24,14 +25,13 @@ from tracelab.differ.outputs import (
     pair_across_containers,
 )
 from tracelab.differ.pairing import Pairing, Tolerance
-from tracelab.differ.parting import Suspects, drowned_terms, find_parting
+from tracelab.differ.parting import UnsoundValues, drowned_terms, find_parting
 from tracelab.differ.precision import mixed_epsilon, rank
-from tracelab.differ.reasons import Reason, Reasons
-from tracelab.differ.side import Match, Select, Side
+from tracelab.differ.side import ComparedRun, Match, Select
 from tracelab.differ.structure import only_difference
 from tracelab.facts.describe import count_text, is_float, listing, shape_text
 from tracelab.ops import Tag, has_tag
-from tracelab.records import OpRecord, Run, ValueRecord
+from tracelab.records import Run, ValueRecord
 
 _NO_SAME_START = (
     "The gradients were not compared, since the backward passes start from different ones. "
@@ -50,19 +50,25 @@ def compare_values(
     """Raises ValueError if a run has no output whose numbers are there."""
     try:
         with numpy.errstate(all="ignore"):
-            return _Comparer(Side(a, selects[0]), Side(b, selects[1]), rtol, atol).compare()
+            return _ValueComparer(
+                ComparedRun(a, selects[0]), ComparedRun(b, selects[1]), rtol, atol
+            ).compare()
     finally:
         numbers.forget_sorted()
 
 
-class _Comparer:
-    def __init__(self, a: Side, b: Side, rtol: float | None, atol: float | None) -> None:
+class _ValueComparer:
+    """Pairs the values of two runs by their numbers, and finds where the runs part."""
+
+    def __init__(
+        self, a: ComparedRun, b: ComparedRun, rtol: float | None, atol: float | None
+    ) -> None:
         self.a, self.b = a, b
         _require_output(a, "first")
         _require_output(b, "second")
         self.rtol, self.atol = rtol, atol
         self.tolerance = Tolerance.of(a, b, rtol, atol)
-        self._is_same_code = False  # It is known only between two precisions.
+        self._is_same_code = False  # It is worked out only between two precisions.
 
     def compare(self) -> Outcome:
         a, b = self.a, self.b
@@ -78,7 +84,7 @@ class _Comparer:
         outcome.ranking = rank(a.run, b.run, pairs)
         self._add_parting(outcome, [pair for pair, gap in gaps.items() if gap.differs])
         if not outcome.parting and a.run.gradients.kind and b.run.gradients.kind and not a.select:
-            gradients = Gradients(a, b, self.tolerance)
+            gradients = GradientComparer(a, b, self.tolerance)
             if gradients.start_alike([(each.a, each.b) for each in outputs]):
                 outcome.backward = gradients.compare()
             else:
@@ -92,7 +98,7 @@ class _Comparer:
     def _pair_by_structure(self) -> None:
         """Lost precision can leave a result with no likeness. The same code still pairs it."""
         a, b = self.a, self.b
-        pairs = [(p, q) for p, q in align(a.run, b.run) if p and q and p.name == q.name]
+        pairs = [(p, q) for p, q in align(a.run, b.run) if p and q and is_one_op(p, q)]
         self._is_same_code = len(pairs) > 0.8 * len(a.run.ops)
         for p, q in pairs if self._is_same_code else ():
             for x, y in zip(p.outputs, q.outputs, strict=False):
@@ -117,7 +123,7 @@ class _Comparer:
             return measure(x, y, 0, 0)
         match = a.matches.get(a.origin(x))
         limit = self.tolerance.least * (first.is_float or second.is_float)
-        if match and match.agrees:  # Sorted, it may have seemed a little closer than it is.
+        if match and match.agrees:  # Sorting may have understated the distance.
             limit = max(limit, 4 * match.distance.typical)
         agree, error = as_returned(first, second, limit)
         return Gap(not agree, error, "tensors")
@@ -156,18 +162,18 @@ class _Comparer:
         # An output that has the other's numbers in another order is no suspect.
         firsts = [*(each.a for each in unequal if not a.agrees(each.a)), *hidden]
         seconds = [each.b for each in unequal if not b.agrees(each.b)]
-        first = Suspects(a, firsts, self.tolerance)
-        second = Suspects(b, [*seconds, *(a.matches[v].other for v in hidden)], self.tolerance)
+        first = UnsoundValues(a, firsts, self.tolerance)
+        second = UnsoundValues(b, [*seconds, *(a.matches[v].other for v in hidden)], self.tolerance)
         unsound = set(first.values())
         found = outcome.cause = self._parting(first, second, unequal, outcome)
         agreeing = (c for c in reversed(outcome.forward) if not c.gap.differs)
-        behind = a.upstream(found.a.inputs) if found.a else set()
+        behind = a.flow.upstream(found.a.inputs) if found.a else set()
         if found.b and not found.a:
-            behind = {b.matches[v].other for v in b.upstream(found.b.inputs) if v in b.matches}
+            behind = {b.matches[v].other for v in b.flow.upstream(found.b.inputs) if v in b.matches}
         outcome.last_agreement = next(
             (c for c in agreeing if c.a and behind & {*c.a.outputs}), None
         )
-        # Where one run goes head by head, only parts agree.
+        # Where one run loops over the heads, no whole value agrees, so a matched part counts.
         made = (a.flow.producer(value) for value in first.parts if value in behind)
         last = max(filter(None, made), key=lambda op: op.index, default=None)
         if last and outcome.last_agreement is None:
@@ -191,48 +197,45 @@ class _Comparer:
                 b.flow.producer(y), Tag.NORMALISES
             ):
                 parting = find_parting(
-                    Suspects(a, [x], tolerance), Suspects(b, [y], tolerance), tolerance
+                    UnsoundValues(a, [x], tolerance), UnsoundValues(b, [y], tolerance), tolerance
                 )
-                is_epsilon = parting and Reasons(a, b, tolerance.least).epsilon(
-                    parting.a, parting.b
-                )
+                is_epsilon = parting and Explainer(a, b, tolerance.least).epsilon(*parting)
                 return [x] if is_epsilon else []
         return []
 
     def _parting(
-        self, first: Suspects, second: Suspects, unequal: list[OutputPair], outcome: Outcome
+        self,
+        first: UnsoundValues,
+        second: UnsoundValues,
+        unequal: list[OutputPair],
+        outcome: Outcome,
     ) -> Comparison:
         a, b, unsound = self.a, self.b, set(first.values())
         drifts = (m.distance.typical for m in a.matches.values() if m.agrees)
-        reasons = Reasons(a, b, max(self.tolerance.least, 4 * max(drifts, default=0)))
+        explainer = Explainer(a, b, max(self.tolerance.least, 4 * max(drifts, default=0)))
         if unequal and not a.select and (only := only_difference(a.run, b.run)):
-            return self._explained(only, reasons)
+            return self._explained(only, explainer)
         if unequal and self._is_one_a_part(unequal[0]):
             return outcome.returned
-        reason: Reason | None = None
+        found = None
         if parting := find_parting(first, second, self.tolerance):
-            reason = reasons.explain(parting.a, parting.b)
-        elif unequal and reasons.orders.have_same_numbers(unequal[0].a, unequal[0].b):
-            reason = reasons.explain_order(Reordered(unequal[0].a, unequal[0].b))
-        if not reason and unequal and self._is_another_value(unequal[0]):
+            found = explainer.explain(*parting)
+        elif unequal and explainer.orders.have_same_numbers(unequal[0].a, unequal[0].b):
+            found = explainer.explain_order(Reordered(unequal[0].a, unequal[0].b))
+        if not found and unequal and self._is_another_value(unequal[0]):
             return other_value(a.run, b.run, unequal[0], outcome.outputs)
-        worst = (each for each in outcome.ranking if each.a and unsound & {*each.a.outputs})
-        if (not reason or reason.kind in ("value", "op")) and (found := next(worst, None)):
-            if not reason or self._is_same_code:
-                return found
-        if reason is None:
-            return outcome.returned
-        gap = self._gap(reason.a, reason.b)
-        return Comparison(reason.a, reason.b, reason.kind, reason.message, gap)
+        worst = next((c for c in outcome.ranking if c.a and unsound & {*c.a.outputs}), None)
+        if worst and (not found or (found.reason in ("value", "op") and self._is_same_code)):
+            return worst
+        return self._measured(found) if found else outcome.returned
 
-    def _explained(self, found: Comparison, reasons: Reasons) -> Comparison:
+    def _explained(self, found: Comparison, explainer: Explainer) -> Comparison:
         """The same two ops, with a closer account of the cause if their numbers give one."""
         p, q = found.a, found.b
         if p and q and is_same_kind(p, q):
-            reason = reasons.explain(p, q)
-            if (reason.a, reason.b) == (p, q) and reason.kind != "value":
-                return Comparison(p, q, reason.kind, reason.message, self._gap(p, q))
-        return found._replace(gap=self._gap(p, q)) if p and q else found
+            closer = explainer.explain(p, q)
+            found = closer if (closer.a, closer.b) == (p, q) and closer.reason != "value" else found
+        return self._measured(found) if p and q else found
 
     def _is_another_value(self, outputs: OutputPair) -> bool:
         """Whether each run also has what the other returns."""
@@ -248,15 +251,17 @@ class _Comparer:
         part, whole = sorted((first, second), key=lambda each: each.count)
         return part.count < whole.count and is_part_of(part, whole, 5 * self.tolerance.least)
 
-    def _gap(self, p: OpRecord, q: OpRecord) -> Gap:
-        """Unmeasured where the two results are not the same step of the work."""
+    def _measured(self, found: Comparison) -> Comparison:
+        """With the error between the two results, unless they are not the same step of the work."""
         first, second = (
-            s.numbers(op.outputs[0]) if op.outputs else None for s, op in ((self.a, p), (self.b, q))
+            side.numbers(op.outputs[0]) if op and op.outputs else None
+            for side, op in ((self.a, found.a), (self.b, found.b))
         )
-        if not (first and second and first.count == second.count):
-            return Gap(True, None, "tensors")
-        apart = (in_order if first.shape == second.shape else with_axes_moved)(first, second)
-        return Gap(True, apart.error, "tensors")
+        error = None
+        if first and second and first.count == second.count:
+            compare = in_order if first.shape == second.shape else with_axes_moved
+            error = compare(first, second).error
+        return found._replace(gap=Gap(True, error, "tensors"))
 
     def _notes_on_outputs(self, gaps: dict[OutputPair, Gap]) -> list[str]:
         extras = zip(
@@ -287,7 +292,7 @@ class _Comparer:
                 )
 
 
-def _require_output(side: Side, which: str) -> None:
+def _require_output(side: ComparedRun, which: str) -> None:
     results = results_of(side.run)
     if any(map(side.numbers, results)):
         return

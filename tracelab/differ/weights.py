@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from tracelab.differ.numbers import Array, Numbers, distance
-from tracelab.differ.side import Side
+from tracelab.differ.side import ComparedRun
 from tracelab.ops import is_op, operand
 from tracelab.records import OpRecord, ValueRecord
 
@@ -24,7 +24,7 @@ class Matrix(NamedTuple):
         return self.numbers.array().T if self.is_transposed else self.numbers.array()
 
 
-def matrix_of(side: Side, op: OpRecord) -> Matrix | None:
+def matrix_of(side: ComparedRun, op: OpRecord) -> Matrix | None:
     is_linear = is_op(op, "linear")
     if not is_linear and not is_op(op, "matmul", "mm", "addmm"):
         return None

@@ -10,6 +10,8 @@ from tracelab.records import OpRecord, Run
 
 
 class Cost(NamedTuple):
+    """What some ops took in the forward pass."""
+
     seconds: float
     bytes: int
     flops: int

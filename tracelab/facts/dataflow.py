@@ -67,6 +67,11 @@ class Dataflow:
                 found.update(op.outputs)
         return found
 
+    @cached_property
+    def checkpointed(self) -> set[int]:
+        """The indices of the ops that run without a graph, and get one in the backward pass."""
+        return {op for block in self.run.checkpoints for op in block}
+
     def tagged(self, *tags: Tag) -> list[OpRecord]:
         """The ops that have any of these tags, in run order."""
         return self._having(tags)

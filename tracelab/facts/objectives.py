@@ -11,6 +11,8 @@ from tracelab.records import OpRecord, ValueRecord
 
 
 class Objective(NamedTuple):
+    """An op that compares a prediction with a target."""
+
     op: OpRecord
     prediction: ValueRecord
     target: ValueRecord | None
@@ -51,8 +53,8 @@ def _picked(flow: Dataflow, op: OpRecord) -> Objective | None:
     if not isinstance(axis, int):
         return None
     if is_op(op, "mul"):
-        makers = (flow.producer(value, through=Tag.KEEPS_NUMBERS) for value in op.inputs)
-        if (one_hot := next((each for each in makers if is_op(each, "one_hot")), None)) is None:
+        producers = (flow.producer(value, through=Tag.KEEPS_NUMBERS) for value in op.inputs)
+        if (one_hot := next((each for each in producers if is_op(each, "one_hot")), None)) is None:
             return None
         labels = one_hot.inputs[0]
     if is_float(labels) or labels.numel * (scores.shape[axis] or 0) != scores.numel:
@@ -61,12 +63,12 @@ def _picked(flow: Dataflow, op: OpRecord) -> Objective | None:
 
 
 def _is_log_probability(flow: Dataflow, value: ValueRecord) -> bool:
-    maker = (
+    producer = (
         flow.producer(value, through=(Tag.KEEPS_NUMBERS, Tag.SELECTS))
         if value.requires_grad
         else None
     )
-    return has_tag(maker, Tag.LOG_PROBABILITIES) or is_op(maker, "log")
+    return has_tag(producer, Tag.LOG_PROBABILITIES) or is_op(producer, "log")
 
 
 def _difference(flow: Dataflow, op: OpRecord) -> Objective | None:
@@ -77,9 +79,9 @@ def _difference(flow: Dataflow, op: OpRecord) -> Objective | None:
     if target.shape != prediction.shape or prediction.role != "result":
         return None
     sizes = [each for each in flow.consumers(op.outputs[0]) if is_op(each, "pow", "square", "abs")]
-    readers = [each for size in sizes if size.outputs for each in flow.consumers(size.outputs[0])]
+    consumers = [each for size in sizes if size.outputs for each in flow.consumers(size.outputs[0])]
     if len(sizes) == len(flow.consumers(op.outputs[0])) and any(
-        is_op(r, "mean", "sum") for r in readers
+        is_op(r, "mean", "sum") for r in consumers
     ):
         return Objective(op, prediction, target, is_regression=True)
     return None

@@ -12,6 +12,7 @@ from torch import Tensor
 from tracelab.facts.dataflow import Dataflow
 from tracelab.facts.objectives import Objective
 from tracelab.ops import Tag, argument, has_tag, is_op, operand
+from tracelab.ops.catalogue import index_parts
 from tracelab.ops.signatures import FUNCTIONAL
 from tracelab.records import OpRecord, ValueRecord
 from tracelab.tensors.layouts import is_plain
@@ -86,7 +87,7 @@ def first_position(flow: Dataflow, scores: ValueRecord, length: int) -> int | No
     """How many positions a slice has dropped from the front of the scores. None if unclear."""
     start, op = 0, flow.producer(scores, through=(Tag.KEEPS_NUMBERS, Tag.LOG_PROBABILITIES))
     while op and is_op(op, "getitem"):
-        index = op.args[1] if isinstance(op.args[1], tuple) else (op.args[1],)
+        index = index_parts(op)
         if not all(part is ... or isinstance(part, slice) for part in index):
             return None
         starts = [part.start for part in index if part is not ... and part.start]

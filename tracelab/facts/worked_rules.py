@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tracelab.ops.derivatives import Rule
+from tracelab.ops.derivatives import DerivativeRule
 from tracelab.records import OpRecord, Run, ValueRecord
 
 _FUNCTIONS = {
@@ -19,12 +19,14 @@ _FUNCTIONS = {
 }
 
 
-class Worked(NamedTuple):
+class WorkedRule(NamedTuple):
+    """A rule's formulas, evaluated on the tensors of one op."""
+
     numbers: dict[str, Any]  # The operands, g and y.
     gradients: dict[str, Tensor]
 
 
-def work_out(run: Run, op: OpRecord, rule: Rule) -> Worked | None:
+def work_out(run: Run, op: OpRecord, rule: DerivativeRule) -> WorkedRule | None:
     """None if a tensor that the rule needs was not kept."""
     sources = {**rule.operands, "g": run.grad_output(op, op.outputs[0]), "y": op.outputs[0]}
     used = set(re.findall(r"\b\w\b", " ".join(rule.backward.values()))) | {"g"}
@@ -43,10 +45,12 @@ def work_out(run: Run, op: OpRecord, rule: Rule) -> Worked | None:
         }
     except (RuntimeError, IndexError, OverflowError):  # Such as dtypes that only autocast mixes.
         return None
-    return Worked(numbers, gradients)
+    return WorkedRule(numbers, gradients)
 
 
-def agrees_with_autograd(run: Run, op: OpRecord, rule: Rule, worked: Worked) -> bool | None:
+def agrees_with_autograd(
+    run: Run, op: OpRecord, rule: DerivativeRule, worked: WorkedRule
+) -> bool | None:
     """Whether the rule gives the op's own share of each gradient. None if a share is not known.
 
     Autograd treats some edges apart from the formula, such as the slope of `x**0` at 0.

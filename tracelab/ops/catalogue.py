@@ -54,7 +54,7 @@ SPECS: dict[str, OpSpec] = {}  # Those that are written by hand, by the op's usu
 LISTED: dict[str, OpSpec] = {}  # The same by qualified name, such as "torch.Tensor.add".
 
 
-class Entry:
+class CatalogueEntry:
     """One spelling of an op. The order of the parameters can differ between an op's spellings."""
 
     def __init__(self, qualified: str) -> None:
@@ -159,8 +159,8 @@ def rule(field: str, names: str) -> Callable[[F], F]:
 
 
 @cache
-def entry_of(qualified: str) -> Entry:
-    return Entry(qualified)
+def entry_of(qualified: str) -> CatalogueEntry:
+    return CatalogueEntry(qualified)
 
 
 def spec_of(op: OpRecord) -> OpSpec:
@@ -180,7 +180,9 @@ def is_op(op: OpRecord | None, *names: str) -> bool:
     return op is not None and spec_of(op).name in names
 
 
-def find_argument(entry: Entry, args: Any, kwargs: Any, name: str, default: Any = None) -> Any:
+def find_argument(
+    entry: CatalogueEntry, args: Any, kwargs: Any, name: str, default: Any = None
+) -> Any:
     overload, name = entry.overload_for(args, kwargs), entry.renamed.get(name, name)
     if name == "input" and name not in overload.parameters and overload.positional:
         name = overload.positional[0]
@@ -204,6 +206,12 @@ def operand(op: OpRecord, name: str = "input") -> ValueRecord | None:
     """An argument, if it is a tensor."""
     found = argument(op, name)
     return found if isinstance(found, ValueRecord) else None
+
+
+def index_parts(op: OpRecord) -> tuple[Any, ...]:
+    """What stands between the commas in `x[...]`."""
+    index = argument(op, "index")
+    return index if isinstance(index, tuple) else (index,)
 
 
 def data_inputs(op: OpRecord) -> list[ValueRecord]:

@@ -15,13 +15,15 @@ from tracelab.ops.catalogue import argument, operand, rule, spec_of
 from tracelab.records import OpRecord, ValueRecord
 
 
-class Rule(NamedTuple):
+class DerivativeRule(NamedTuple):
+    """The formulas of one op and of its gradients, as Python expressions."""
+
     forward: str
     operands: dict[str, Any]  # Values and plain numbers, by the names that the formulas use.
     backward: dict[str, str]  # For each operand, its gradient.
 
 
-def rule_for(op: OpRecord) -> Rule | None:
+def rule_for(op: OpRecord) -> DerivativeRule | None:
     """The rule, with a formula for each operand that needs a gradient."""
     make = spec_of(op).derivative
     if make is None or op.opaque or not op.outputs or not op.inputs:
@@ -29,7 +31,7 @@ def rule_for(op: OpRecord) -> Rule | None:
     if any("complex" in str(value.dtype) or None in value.shape for value in op.inputs):
         return None
     try:
-        found: Rule | None = make(op)
+        found: DerivativeRule | None = make(op)
     except (AttributeError, LookupError, TypeError):
         return None  # The arguments of a loaded op can be anything.
     if not found or not all(
@@ -46,14 +48,16 @@ def rule_for(op: OpRecord) -> Rule | None:
 
 def _binary(name: str, forward: str, for_u: str, for_v: str) -> None:
     @rule("derivative", name)
-    def make(op: OpRecord) -> Rule | None:
+    def make(op: OpRecord) -> DerivativeRule | None:
         if len(op.args) != 2 or op.kwargs:
             return None  # alpha= and rounding_mode= change the rule.
-        return Rule(forward, {"u": op.args[0], "v": op.args[1]}, {"u": for_u, "v": for_v})
+        return DerivativeRule(forward, {"u": op.args[0], "v": op.args[1]}, {"u": for_u, "v": for_v})
 
 
 def _unary(name: str, forward: str, gradient: str) -> None:
-    rule("derivative", name)(lambda op: Rule(forward, {"x": op.inputs[0]}, {"x": gradient}))
+    rule("derivative", name)(
+        lambda op: DerivativeRule(forward, {"x": op.inputs[0]}, {"x": gradient})
+    )
 
 
 _binary("add", "u + v", "g", "g")
@@ -79,7 +83,7 @@ _unary("cos", "cos(x)", "-g * sin(x)")
 
 
 @rule("derivative", "matmul mm bmm mv dot")
-def _matmul(op: OpRecord) -> Rule | None:
+def _matmul(op: OpRecord) -> DerivativeRule | None:
     u, v = operand(op), operand(op, "other")
     if not u or not v:
         return None
@@ -89,16 +93,16 @@ def _matmul(op: OpRecord) -> Rule | None:
         (False, True): ("(v @ g[..., None])[..., 0]", "u[:, None] * g[..., None, :]"),
         (True, True): ("g @ v.mT", "u.mT @ g"),
     }[len(u.shape) > 1, len(v.shape) > 1]
-    return Rule("u @ v", {"u": u, "v": v}, {"u": for_u, "v": for_v})
+    return DerivativeRule("u @ v", {"u": u, "v": v}, {"u": for_u, "v": for_v})
 
 
 @rule("derivative", "linear")
-def _linear(op: OpRecord) -> Rule | None:
+def _linear(op: OpRecord) -> DerivativeRule | None:
     x, weight, bias = (argument(op, name) for name in ("input", "weight", "bias"))
     if len(weight.shape) != 2:
         return None
     for_weight = "g[:, None] * x" if len(x.shape) == 1 else "g.mT @ x"
-    return Rule(
+    return DerivativeRule(
         "x @ W.T + b" if bias else "x @ W.T",
         {"x": x, "W": weight, **({"b": bias} if bias else {})},
         {"x": "g @ W", "W": for_weight, "b": "g"},
@@ -106,7 +110,7 @@ def _linear(op: OpRecord) -> Rule | None:
 
 
 @rule("derivative", "sum mean")
-def _reduction(op: OpRecord) -> Rule | None:
+def _reduction(op: OpRecord) -> DerivativeRule | None:
     x, dim, name = op.inputs[0], argument(op, "dim"), spec_of(op).name
     dims = [dim] if isinstance(dim, int) else dim or range(len(x.shape))
     if not all(isinstance(each, int) for each in dims):
@@ -116,17 +120,17 @@ def _reduction(op: OpRecord) -> Rule | None:
     spread = f"g{'' if len(reduced) >= len(x.shape) else f'.reshape({kept})'} * ones_like(x)"
     forward = f"x.{name}({'' if dim is None else dim})"
     if name == "sum":
-        return Rule(forward, {"x": x}, {"x": spread})
+        return DerivativeRule(forward, {"x": x}, {"x": spread})
     count = x.numel // max(op.outputs[0].numel, 1)
-    return Rule(forward, {"x": x, "n": count}, {"x": f"{spread} / n"})
+    return DerivativeRule(forward, {"x": x, "n": count}, {"x": f"{spread} / n"})
 
 
 @rule("derivative", "softmax")
-def _softmax(op: OpRecord) -> Rule | None:
+def _softmax(op: OpRecord) -> DerivativeRule | None:
     if not isinstance(dim := argument(op, "dim"), int):
         return None
     gradient = f"y * (g - (g * y).sum({dim}, keepdim=True))"
-    return Rule(f"x.softmax({dim})", {"x": op.inputs[0]}, {"x": gradient})
+    return DerivativeRule(f"x.softmax({dim})", {"x": op.inputs[0]}, {"x": gradient})
 
 
 def _reduction_of(loss: OpRecord) -> str | None:
@@ -136,7 +140,7 @@ def _reduction_of(loss: OpRecord) -> str | None:
 
 
 @rule("derivative", "mse_loss")
-def _mse_loss(op: OpRecord) -> Rule | None:
+def _mse_loss(op: OpRecord) -> DerivativeRule | None:
     if len(op.inputs) != 2 or _reduction_of(op) not in ("mean", "sum", "none"):
         return None
     x, target = argument(op, "input"), argument(op, "target")
@@ -148,11 +152,11 @@ def _mse_loss(op: OpRecord) -> Rule | None:
         "none": ("(x - t)**2", ""),
     }[argument(op, "reduction")]
     backward = {"x": f"g * 2 * (x - t){by}", "t": f"g * 2 * (t - x){by}"}
-    return Rule(forward, {"x": x, "t": target, "n": x.numel}, backward)
+    return DerivativeRule(forward, {"x": x, "t": target, "n": x.numel}, backward)
 
 
 @rule("derivative", "cross_entropy")
-def _cross_entropy(op: OpRecord) -> Rule | None:
+def _cross_entropy(op: OpRecord) -> DerivativeRule | None:
     x, target, reduction = argument(op, "input"), argument(op, "target"), _reduction_of(op)
     is_plain = len(op.inputs) == 2 and reduction and not argument(op, "label_smoothing")
     if not is_plain or len(x.shape) != 2 or len(target.shape) != 1:
@@ -162,4 +166,4 @@ def _cross_entropy(op: OpRecord) -> Rule | None:
     error = f"(x.softmax(1) - one_hot(t, {x.shape[1]}))"
     gradient = {"mean": f"g * {error} / n", "sum": f"g * {error}", "none": f"g[:, None] * {error}"}
     operands = {"x": x, "t": target, "n": x.shape[0]}
-    return Rule("cross_entropy(x, t)", operands, {"x": gradient[str(reduction)]})
+    return DerivativeRule("cross_entropy(x, t)", operands, {"x": gradient[str(reduction)]})

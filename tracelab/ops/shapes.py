@@ -16,6 +16,8 @@ _BROADCAST = "Reshape one operand: from the right, sizes must be equal or 1."
 
 
 class Axis(NamedTuple):
+    """One dimension of an operand, which a failed op's operand may lack."""
+
     value: ValueRecord
     dim: int
 

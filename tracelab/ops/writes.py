@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tracelab.compat.operators import Schema
 from tracelab.ops import entries  # noqa: F401  (The rules below attach to its ops.)
-from tracelab.ops.catalogue import Entry, find_argument, rule
+from tracelab.ops.catalogue import CatalogueEntry, find_argument, rule
 from tracelab.ops.tags import Tag
 from tracelab.tensors.nesting import tensors_in
 
@@ -48,7 +48,7 @@ def by_schema(overloads: list[Schema]) -> tuple[set[Slot], set[Slot]]:
     return sure, written - sure
 
 
-def written_by_keyword(entry: Entry, args: Args, kwargs: Kwargs) -> list[Tensor]:
+def written_by_keyword(entry: CatalogueEntry, args: Args, kwargs: Kwargs) -> list[Tensor]:
     """What `inplace=True` or `out=` writes to."""
     if kwargs.get("inplace"):
         is_idle = Tag.DROPOUT in entry.spec.tags and not all(
@@ -59,12 +59,12 @@ def written_by_keyword(entry: Entry, args: Args, kwargs: Kwargs) -> list[Tensor]
 
 
 @rule("writes", "setitem set_data")
-def _target(_: Entry, args: Args, kwargs: Kwargs) -> list[Tensor]:
+def _target(_: CatalogueEntry, args: Args, kwargs: Kwargs) -> list[Tensor]:
     return first_argument(args, kwargs)
 
 
 @rule("writes", "batch_norm instance_norm")
-def _running_statistics(entry: Entry, args: Args, kwargs: Kwargs) -> list[Tensor]:
+def _running_statistics(entry: CatalogueEntry, args: Args, kwargs: Kwargs) -> list[Tensor]:
     def find(*names: str) -> list[Any]:
         return [find_argument(entry, args, kwargs, name) for name in names]
 
@@ -73,7 +73,7 @@ def _running_statistics(entry: Entry, args: Args, kwargs: Kwargs) -> list[Tensor
 
 
 @rule("writes", "embedding embedding_bag")
-def _renormalised_weight(entry: Entry, args: Args, kwargs: Kwargs) -> list[Tensor]:
+def _renormalised_weight(entry: CatalogueEntry, args: Args, kwargs: Kwargs) -> list[Tensor]:
     if find_argument(entry, args, kwargs, "max_norm") is None:
         return []
     return [find_argument(entry, args, kwargs, "weight")]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from tracelab.differ.outcome import Comparison, Outcome, Places
+from tracelab.differ.outcome import Comparison, Counterparts, Outcome
 from tracelab.display.answers.trace import Answers
 from tracelab.display.text import diff as diff_text
 from tracelab.records import OpRecord, Run, source_of
@@ -34,7 +34,7 @@ class DiffAnswers(Answers):
         self.gradients = {c.a.index: c for c in reversed(outcome.backward) if c.a and c.reason}
         self.gradients = {c.a.index: c for c in outcome.backward if c.a} | self.gradients
         self.pairs = {c.a.index: c for c in outcome.forward if c.a}
-        self._places = Places(run, other, outcome)
+        self._places = Counterparts(run, other, outcome)
         self.extras = {  # Each shows at the next op of the first run.
             self._place(c): c.b for c in reversed(outcome.forward) if c.a is None and c.b
         }

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
 
 import numpy
 
@@ -18,8 +17,9 @@ from tracelab.differ.likeness import (
     settings_of,
 )
 from tracelab.differ.numbers import distance
-from tracelab.differ.order import Orders, Reordered
-from tracelab.differ.side import Side
+from tracelab.differ.order import OrderComparer, Reordered
+from tracelab.differ.outcome import Comparison
+from tracelab.differ.side import ComparedRun
 from tracelab.differ.weights import REORDERED, compare_weights, matrix_of
 from tracelab.facts.describe import argument_text, origin_text, role_and_name, value_text
 from tracelab.ops import Tag, argument, data_inputs, has_tag, is_op, operand
@@ -29,24 +29,18 @@ from tracelab.records import OpRecord, ValueRecord
 _DEEPEST = 32
 
 
-class Reason(NamedTuple):
-    """The ops may lie before those that were asked about, if the cause does."""
+class Explainer:
+    """Finds the cause for two ops whose results differ. It may blame two earlier ops for it.
 
-    a: OpRecord
-    b: OpRecord
-    kind: str
-    message: str
+    `limit` is the error up to which two operands count as the same.
+    """
 
-
-class Reasons:
-    """`limit` is the error up to which two operands count as the same."""
-
-    def __init__(self, a: Side, b: Side, limit: float) -> None:
+    def __init__(self, a: ComparedRun, b: ComparedRun, limit: float) -> None:
         self.a, self.b, self.limit = a, b, limit
-        self.orders = Orders(a, b, limit)
+        self.orders = OrderComparer(a, b, limit)
         self._depth = 0
 
-    def explain(self, p: OpRecord, q: OpRecord) -> Reason:
+    def explain(self, p: OpRecord, q: OpRecord) -> Comparison:
         self._depth += 1
         return (
             self._inputs(p, q)
@@ -64,40 +58,42 @@ class Reasons:
             or _functions(p, q)
         )
 
-    def explain_order(self, pair: Reordered, may_be_meant: bool = False) -> Reason | None:
+    def explain_order(self, pair: Reordered, may_be_meant: bool = False) -> Comparison | None:
         if (ops := self.orders.where_they_part(pair, may_be_meant)) is None:
             return None
         message = "another layout: the same numbers come out in another order"
         if only_copies(ops[0]) or only_copies(ops[1]):
-            return Reason(*ops, "layout", message)
+            return Comparison(*ops, "layout", message)
         found = self._weights(*ops) or self._arguments(*ops, with_defaults=False)
-        return found or Reason(*ops, "layout", message)
+        return found or Comparison(*ops, "layout", message)
 
-    def _inputs(self, p: OpRecord, q: OpRecord) -> Reason | None:
+    def _inputs(self, p: OpRecord, q: OpRecord) -> Comparison | None:
         firsts, seconds = (
             [each for each in side.operands(op) if each.role == "input" and not side.agrees(each)]
             for side, op in ((self.a, p), (self.b, q))
         )
         for x, y in zip(firsts, seconds, strict=False):
             if not self.a.select and (x.numel == y.numel or is_same_function(p, q)):
-                return Reason(p, q, "input", f"the inputs {x.name} and {y.name} differ")
+                return Comparison(p, q, "input", f"the inputs {x.name} and {y.name} differ")
         return None
 
-    def _chance(self, p: OpRecord, q: OpRecord) -> Reason | None:
+    def _chance(self, p: OpRecord, q: OpRecord) -> Comparison | None:
         for which, op in (("first", p), ("second", q)):
             if draws_numbers(op):
                 advice = "Call eval(), or set the same seed before each run"
                 message = f"the {which} draws random numbers in {op.name}. {advice}"
-                return Reason(p, q, "value", message)
+                return Comparison(p, q, "value", message)
         return None
 
-    def epsilon(self, p: OpRecord, q: OpRecord) -> Reason | None:
+    def epsilon(self, p: OpRecord, q: OpRecord) -> Comparison | None:
         (p, first), (q, second) = _epsilon_at(self.a, p), _epsilon_at(self.b, q)
         if first is None or second is None or first == second:
             return None
-        return Reason(p, q, "argument", f"another argument: eps is {first:g} against {second:g}")
+        return Comparison(
+            p, q, "argument", f"another argument: eps is {first:g} against {second:g}"
+        )
 
-    def _arguments(self, p: OpRecord, q: OpRecord, with_defaults: bool) -> Reason | None:
+    def _arguments(self, p: OpRecord, q: OpRecord, with_defaults: bool) -> Comparison | None:
         """An argument that only one gives may be just the default, so that is weaker evidence."""
         if not is_same_function(p, q):
             return None
@@ -117,16 +113,16 @@ class Reasons:
                 label = "the number" if name == "other" else name
                 parts.append(f"{label} is {first} against {second}")
         message = f"another argument: {', and '.join(parts[:3])}"
-        return Reason(p, q, "argument", message) if parts else None
+        return Comparison(p, q, "argument", message) if parts else None
 
-    def _weights(self, p: OpRecord, q: OpRecord) -> Reason | None:
+    def _weights(self, p: OpRecord, q: OpRecord) -> Comparison | None:
         """Weights, and tables or masks that the model makes without its activations."""
         a, b = self.a, self.b
         if not is_same_kind(p, q):
             return None
         if which := _folded(a, p, b, q):
             message = f"the results differ. The {which} may have a norm folded into its weights"
-            return Reason(p, q, "value", f"{message}, so those were not compared")
+            return Comparison(p, q, "value", f"{message}, so those were not compared")
         firsts, seconds = _constants(a, p), _constants(b, q)
         own, other = matrix_of(a, p), matrix_of(b, q)
         if own and other:
@@ -154,10 +150,10 @@ class Reasons:
             numbers = having.whole(bias)
             if numbers and numbers.size and not any(map(lacking.gets_a_bias, op.outputs)):
                 message = f"only the {which} has a bias, {bias.name or 'here'}"
-                return Reason(p, q, "parameter", message)
+                return Comparison(p, q, "parameter", message)
         return None
 
-    def _missing_weights(self, p: OpRecord, q: OpRecord) -> Reason | None:
+    def _missing_weights(self, p: OpRecord, q: OpRecord) -> Comparison | None:
         """Weights with no tensor left can still show that they are not the same."""
         firsts, seconds = _constants(self.a, p), _constants(self.b, q)
         pairs = [(x, seconds[n]) for n, x in firsts.items() if n in seconds]
@@ -168,26 +164,30 @@ class Reasons:
         for side, op in ((self.a, p), (self.b, q)) if is_same_kind(p, q) else ():
             for value in side.operands(op):
                 if value.role in ("parameter", "buffer") and is_overwritten(value):
-                    return Reason(p, q, "parameter", f"the {role_and_name(value)} {OVERWRITTEN}")
+                    return Comparison(
+                        p, q, "parameter", f"the {role_and_name(value)} {OVERWRITTEN}"
+                    )
         return None
 
-    def _blame(self, p: OpRecord, q: OpRecord, x: ValueRecord, y: ValueRecord, how: str) -> Reason:
+    def _blame(
+        self, p: OpRecord, q: OpRecord, x: ValueRecord, y: ValueRecord, how: str
+    ) -> Comparison:
         a, b = self.a, self.b
         first, second = a.origin(x), b.origin(y)
         if first.name and second.name:
             names = " against ".join(dict.fromkeys([first.name, second.name]))
-            return Reason(p, q, "parameter", f"{how}: {names}")
+            return Comparison(p, q, "parameter", f"{how}: {names}")
         own, other = a.flow.producer(first), b.flow.producer(second)
         if own and other and is_same_function(own, other) and self._depth < _DEEPEST:
-            if (deeper := self.explain(own, other)).kind not in ("value", "op"):
+            if (deeper := self.explain(own, other)).reason not in ("value", "op"):
                 return deeper
         message = (
             f"{how.replace('weights', 'numbers')} in an operand: the first's "
             f"{origin_text(a.run, first)}, and the second's {origin_text(b.run, second)}"
         )
-        return Reason(p, q, "value", message)
+        return Comparison(p, q, "value", message)
 
-    def _order(self, p: OpRecord, q: OpRecord) -> Reason | None:
+    def _order(self, p: OpRecord, q: OpRecord) -> Comparison | None:
         pairs = self.orders.reordered_operands(p, q)
         # Two orders can cancel, as those of queries and keys do whose weights were permuted alike.
         may_be_meant = (
@@ -198,7 +198,7 @@ class Reasons:
         found = (self.explain_order(pair, may_be_meant) for pair in pairs)
         return next(filter(None, found), None)
 
-    def _groups(self, p: OpRecord, q: OpRecord) -> Reason | None:
+    def _groups(self, p: OpRecord, q: OpRecord) -> Comparison | None:
         """One attention op shares its key heads by itself, and the other gets them repeated."""
         keys = [operand(op, "key") if has_tag(op, Tag.ATTENTION) else None for op in (p, q)]
         arrays = [
@@ -214,14 +214,14 @@ class Reasons:
             return None
         if distance(tiled.reshape(-1), many.reshape(-1)).typical > self.limit:
             return None
-        return Reason(
+        return Comparison(
             p,
             q,
             "layout",
             "another layout: the key heads are repeated as by repeat, not by repeat_interleave",
         )
 
-    def _operands(self, p: OpRecord, q: OpRecord) -> Reason | None:
+    def _operands(self, p: OpRecord, q: OpRecord) -> Comparison | None:
         """Each activation that they take agrees with some value, but maybe with the wrong one."""
         a, b, is_same = self.a, self.b, self.orders.have_same_numbers
         firsts = [each for each in data_inputs(p) if each in a.activations]
@@ -241,11 +241,11 @@ class Reasons:
                 message = f"another operand: the first takes {first}, and the second {second}"
                 if first == second:
                     message = f"another operand: the two called {first} are not the same tensor"
-                return Reason(p, q, "input", message)
+                return Comparison(p, q, "input", message)
         return None
 
 
-def _multiplies_activations(side: Side, op: OpRecord) -> bool:
+def _multiplies_activations(side: ComparedRun, op: OpRecord) -> bool:
     is_product = has_tag(op, Tag.ATTENTION, Tag.MATRIX_PRODUCT)
     return is_product and sum(each in side.activations for each in op.inputs) > 1
 
@@ -257,7 +257,7 @@ def _is_no_default(name: str, given: object, op: OpRecord) -> bool:
     return bool(given) and name not in ("size", "scale_factor")
 
 
-def _causal_mask_over_cache(p: OpRecord, q: OpRecord) -> Reason | None:
+def _causal_mask_over_cache(p: OpRecord, q: OpRecord) -> Comparison | None:
     first, second = _hides_last_keys(p), _hides_last_keys(q)
     if first == second:
         return None
@@ -265,7 +265,7 @@ def _causal_mask_over_cache(p: OpRecord, q: OpRecord) -> Reason | None:
         f"the {'first' if first else 'second'} has fewer queries than keys. is_causal counts both "
         "from position 0, so it hides the last keys from every query"
     )
-    return Reason(p, q, "argument", message)
+    return Comparison(p, q, "argument", message)
 
 
 def _hides_last_keys(op: OpRecord) -> bool:
@@ -275,7 +275,7 @@ def _hides_last_keys(op: OpRecord) -> bool:
     return bool(query and key and (query.shape[-2] or 0) < (key.shape[-2] or 0))
 
 
-def _padding(p: OpRecord, q: OpRecord) -> Reason | None:
+def _padding(p: OpRecord, q: OpRecord) -> Comparison | None:
     keys = [operand(op, "key") if has_tag(op, Tag.ATTENTION) else None for op in (p, q)]
     if not keys[0] or not keys[1] or keys[0].shape[-2] == keys[1].shape[-2]:
         return None
@@ -284,12 +284,12 @@ def _padding(p: OpRecord, q: OpRecord) -> Reason | None:
     if operand(longer, "attn_mask") or argument(longer, "is_causal"):
         return None
     message = f"they attend to {first} and {second} positions, and the {which} has no mask"
-    return Reason(p, q, "argument", message)
+    return Comparison(p, q, "argument", message)
 
 
-def _functions(p: OpRecord, q: OpRecord) -> Reason:
+def _functions(p: OpRecord, q: OpRecord) -> Comparison:
     if is_same_function(p, q) or (has_tag(p, Tag.MATRIX_PRODUCT) and is_same_kind(p, q)):
-        return Reason(p, q, "value", "their results differ, and their operands do not show why")
+        return Comparison(p, q, "value", "their results differ, and their operands do not show why")
     message = f"another function: the first runs {p.name}, and the second {q.name}"
     for fused, step in ((p, q), (q, p)):
         if has_tag(fused, Tag.FUSED, Tag.RECURRENT):
@@ -299,10 +299,10 @@ def _functions(p: OpRecord, q: OpRecord) -> Reason:
             message = (
                 f"{step.name} is the first step whose numbers do not occur inside {fused.name}"
             )
-    return Reason(p, q, "op", message)
+    return Comparison(p, q, "op", message)
 
 
-def _epsilon_at(side: Side, op: OpRecord) -> tuple[OpRecord, float | None]:
+def _epsilon_at(side: ComparedRun, op: OpRecord) -> tuple[OpRecord, float | None]:
     """That of a norm, or the small number that a norm by hand adds before its root."""
     adding = (
         side.flow.producer(op.inputs[0], through=Tag.KEEPS_NUMBERS)
@@ -319,7 +319,7 @@ def _epsilon_at(side: Side, op: OpRecord) -> tuple[OpRecord, float | None]:
     return op, float(found) if isinstance(found, int | float) else None
 
 
-def _folded(a: Side, p: OpRecord, b: Side, q: OpRecord) -> str | None:
+def _folded(a: ComparedRun, p: OpRecord, b: ComparedRun, q: OpRecord) -> str | None:
     """Which run has no batch norm after a layer, where the other has one."""
     first, second = (
         any(
@@ -334,6 +334,6 @@ def _folded(a: Side, p: OpRecord, b: Side, q: OpRecord) -> str | None:
     return "second" if first else "first"
 
 
-def _constants(side: Side, op: OpRecord) -> dict[str, ValueRecord]:
+def _constants(side: ComparedRun, op: OpRecord) -> dict[str, ValueRecord]:
     given = arguments_of(op).items()
     return {k: v for k, v in given if isinstance(v, ValueRecord) and v not in side.activations}
