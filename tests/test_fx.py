@@ -114,7 +114,8 @@ PINNED = {
     "nbytes": lambda x: x * x.nbytes,
     "format": lambda x: x * float(f"{x.sum():.2f}"),
     "numpy function": lambda x: x * float(np.sqrt(x.shape[0])),
-    "distribution": lambda x: torch.distributions.Categorical(logits=x).entropy(),
+    # The compiler's first use turns the default for `validate_args` off.
+    "distribution": lambda x: torch.distributions.Categorical(None, x, True).entropy(),
     "vmap": lambda x: torch.vmap(torch.sum)(x),
     "dict key": lambda x: x * {3: 1, 5: 2}[x.size(0)],
 }

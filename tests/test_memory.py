@@ -1,7 +1,6 @@
 """What a trace holds, and when it lets go."""
 
 import gc
-import itertools
 import threading
 import weakref
 
@@ -14,7 +13,6 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 import tracelab
 from tracelab.capture.backward.shares import Pass
-from tracelab.compat import allocator
 
 MB = 2**20
 
@@ -45,23 +43,16 @@ def test_the_probe_reduces_each_large_gradient_as_it_arrives(monkeypatch):
     )
 
 
-def trace_statistics(model, batches):
-    tracelab.trace(lambda: [model(x) for x in batches], keep="stats")
+def test_small_results_leave_no_tensor_objects_behind():
+    """Between large blocks that were freed, they would keep the C heap from using those again."""
 
+    def count():
+        gc.collect()
+        return sum(type(each) is torch.Tensor for each in gc.get_objects())
 
-def trace_over_the_budget(model, batches):
-    tracelab.settings.memory_budget = 8 * MB
-    tracelab.trace(lambda: [model(x) for x in batches])
-
-
-@pytest.mark.parametrize("growth", [0, 16 * MB])
-@pytest.mark.parametrize("run", [trace_statistics, trace_over_the_budget])
-def test_freed_memory_goes_back_to_the_system_only_if_the_heap_grows(run, growth, monkeypatch):
-    trims = []
-    monkeypatch.setattr(allocator, "_malloc_trim", trims.append)
-    monkeypatch.setattr(allocator, "_address_space_bytes", itertools.count(MB, growth).__next__)
-    run(nn.Linear(1024, 1), (torch.ones(1024, 1024) for _ in range(24)))
-    assert bool(trims) == bool(growth)
+    x, before = torch.ones(4, 4), count()
+    t = tracelab.trace(lambda: [(x * 2).t()[:2].expand(3, 2, 4).sum().item() for _ in range(50)])
+    assert len(t._run.ops) == 300 and count() - before < 10
 
 
 def test_a_weight_that_is_used_twice_gets_the_sum_from_the_probe():

@@ -18,7 +18,7 @@ from torch import nn
 
 import tracelab
 from tracelab.checks.runner import findings_of
-from tracelab.records import FindingRecord, Place, ValueRecord, sources_of
+from tracelab.records import FindingRecord, Place, Run, ValueRecord, sources_of
 from tracelab.storage import file, zip_writer
 from tracelab.storage.schema import typescript
 
@@ -115,10 +115,13 @@ def plain(item, is_owned=False):
         fields = {f.name: getattr(item, f.name) for f in dataclasses.fields(item)}
         if isinstance(item, ValueRecord):
             fields |= {"name": None, "shape": tuple(item.shape), "stats": item.stats}
+        if isinstance(item, Run):
+            fields |= {"ops": list(item.ops), "values": list(item.values)}
         if "stack" in fields:
             fields["stack"] = sources_of(fields["stack"])
         owns = not hasattr(item, "stack")
         return {k: plain(v, owns and k == "values") for k, v in fields.items() if k not in left_out}
+
     if isinstance(item, dict):
         return {key: plain(each) for key, each in item.items()}
     if isinstance(item, list | tuple):

@@ -255,7 +255,8 @@ def test_torch_cond_keeps_its_backward():
     t.check()
 
 
-def test_work_that_no_mode_sees_is_never_a_silent_gap():
+@pytest.mark.parametrize("size", [2, 2**15])
+def test_work_that_no_mode_sees_is_never_a_silent_gap(size):
     def function(x):
         hidden = x * 2
         with torch._C.DisableTorchFunction():  # As a C++ extension would.
@@ -263,10 +264,11 @@ def test_work_that_no_mode_sees_is_never_a_silent_gap():
             hidden.add_(1)
         return linked * loose * hidden
 
-    t = tracelab.trace(function, torch.ones(2, requires_grad=True))
+    t = tracelab.trace(function, torch.ones(size, requires_grad=True))
     assert [op.name for op in t.ops] == ["mul", "unseen", "mul", "unseen write", "mul"]
     assert t.ops[1].inputs == t.ops[0].outputs
-    assert t.ops[0].outputs[0].tensor is None
+    overwritten = t.ops[0].outputs[0].tensor  # Only a small tensor was copied in time.
+    assert overwritten.tolist() == [2, 2] if size == 2 else overwritten is None
     assert any("No recorded op made loose" in finding.message for finding in t.findings)
 
 

@@ -376,7 +376,7 @@ class Call(Handle[CallRecord]):
 
     @property
     def _op_records(self) -> list[OpRecord]:
-        return self._owner.run.ops[self._record.start : self._record.end]
+        return list(self._owner.run.ops[self._record.start : self._record.end])
 
     @property
     def _own_pass(self) -> PassRecord | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from tracelab.api.handles import Call, Op, Owner
@@ -27,7 +28,7 @@ def to_pandas(owner: Owner, rows: str) -> Any:
         raise ImportError("to_pandas needs pandas: pip install pandas") from error
     run = owner.run
     steps = {op: number for number, step in enumerate(run.steps) for op in step.ops}
-    records: list[Any] = run.calls if rows == "calls" else run.ops
+    records: Sequence[Any] = run.calls if rows == "calls" else run.ops
     grads = [_first_gradient(run, record) for record in records]
     prepare_stats([*(v for record in records for v in record.outputs[:1]), *filter(None, grads)])
     table = [

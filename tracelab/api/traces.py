@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import weakref
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, final
@@ -298,7 +298,7 @@ class Trace:
             raise error(f"A loaded trace holds no model and no code, so it cannot {action}.")
         return self._session
 
-    def _handles(self, name: str, kind: Any, records: list[Any]) -> list[Any]:
+    def _handles(self, name: str, kind: Any, records: Sequence[Any]) -> list[Any]:
         if len(self._lists.get(name, ())) != len(records) or not records:
             self._lists[name] = [kind._of(self._owner, record) for record in records]
         return self._lists[name]

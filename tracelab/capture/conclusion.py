@@ -47,7 +47,7 @@ def name_owned_tensors(recorder: Recorder) -> None:
             if not first.requires_grad or owner.tensor.is_leaf:
                 first.role, first.name = owner.role, join(owner.module.path, owner.name)
                 made_here.add(first)
-    for value in run.values:
+    for value in recorder.writer.log.values.made():
         if value.earlier is not None:
             if (first := run.first_version(value)) in made_here or value.role != "result":
                 value.role, value.name = first.role, first.name
@@ -87,10 +87,12 @@ def describe_run(recorder: Recorder) -> None:
             "Code under torch.compile ran eagerly for this trace, so its numbers may differ "
             "in the last digits from those of the compiled kernels.",
         )
-    devices = {value.device for value in run.values[:1000]}
+    log = recorder.writer.log
+    devices = {str(value.device) for value in islice(log.values.made(), 1000)}
+    devices |= {"cpu"} if log.fields else set()
     facts: dict[str, Any] = {
         "torch": str(torch.__version__),
-        "device": ", ".join(sorted(map(str, devices))) or "cpu",
+        "device": ", ".join(sorted(devices)) or "cpu",
         "time": datetime.now(UTC).isoformat(timespec="seconds"),
         "training": run.calls[0].training if run.calls else None,
     }

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import sys
 import threading
 from collections.abc import Iterable
@@ -15,7 +14,7 @@ from torch import nn
 from tracelab.capture import functions, hub, patches
 from tracelab.capture.integrations.exporting import STAND_ASIDE
 from tracelab.capture.integrations.swapping import ALLOW_SWAPS
-from tracelab.capture.patches import Patch, Setting
+from tracelab.capture.patches import Patch
 from tracelab.capture.recorder import (
     FailedCall,
     OwnMode,
@@ -136,13 +135,6 @@ def _caller() -> str:
     return str(hub.caller().f_globals.get("__name__", ""))
 
 
-def _fewer_collections(thresholds: tuple[int, ...]) -> tuple[int, ...]:
-    """Records are many and form no cycles. To collect after every 700 objects would cost more
-    than the recording does, since each full collection walks all that torch has imported."""
-    youngest, *older = thresholds
-    return youngest and max(youngest, 50_000), *older
-
-
 KEEP_FAST_PATHS = hub.HAS_TORCH_FUNCTION.to(_has_torch_function)
 _PATCHES: tuple[Patch, ...] = (
     *hub.MODULE_CALL.to(_call_module),
@@ -152,6 +144,5 @@ _PATCHES: tuple[Patch, ...] = (
     *KEEP_FAST_PATHS,
     *STAND_ASIDE,
     *ALLOW_SWAPS,
-    Setting(gc.get_threshold, lambda limits: gc.set_threshold(*limits), _fewer_collections),
     hub.RECURSION_LIMIT,
 )

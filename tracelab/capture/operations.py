@@ -25,7 +25,7 @@ from tracelab.records import OpRecord, Stack, ValueRecord
 from tracelab.tensors.nesting import tensors_in
 from tracelab.tensors.snapshots import NO_VERSION
 
-_PLAIN = frozenset({int, float, bool, str, type(None), torch.dtype, torch.device})
+CONSTANTS = frozenset({int, float, bool, str, type(None), torch.dtype, torch.device})
 _COMPUTE = Kind.COMPUTE
 _PYTHON_BYTES = 32  # For a number in a list.
 
@@ -107,8 +107,7 @@ class Operations:
 
     def add_result(self, tensor: Tensor, op: OpRecord) -> None:
         tracker = self.tracker
-        entry = tracker.entries.get(id(tensor))
-        if entry is None or entry() is not tensor:
+        if (entry := tracker.find(tensor)) is None:
             op.outputs.append(tracker.add(tensor, op.index).value)
         elif entry.version != NO_VERSION and entry.version != version_of(tensor):
             tracker.log_write(tensor, entry, op)  # A write that the op's name did not announce.
@@ -127,7 +126,7 @@ class Operations:
                 if isinstance(item, Tensor):
                     item = (self.tracker.current(item) or self.origins.explain(item)).value
                     inputs.append(item)
-                elif type(item) not in _PLAIN:
+                elif type(item) not in CONSTANTS:
                     item = self.with_values(item, inputs)
                 items.append(item)
             return items if kind is list else tuple(items)

@@ -4,21 +4,20 @@ from __future__ import annotations
 
 import os
 import threading
-from collections.abc import Callable, Mapping
-from sys import _getframe
+from collections.abc import Callable, Hashable, Mapping
 from time import perf_counter
 from types import FrameType
 from typing import Any, NamedTuple
 
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from tracelab.capture.backward.graph import GraphNotes
 from tracelab.capture.calls import Calls
 from tracelab.capture.direct_calls import DirectCalls
 from tracelab.capture.events import Events
+from tracelab.capture.fast_path import FastPath
 from tracelab.capture.modules import Modules
-from tracelab.capture.observers import Args, Editor, Kwargs, OpObserver
+from tracelab.capture.observers import Args, Kwargs
 from tracelab.capture.operations import Operations
 from tracelab.capture.patches import Patch
 from tracelab.capture.results import NewestResult
@@ -29,22 +28,19 @@ from tracelab.capture.values.writes import Write
 from tracelab.capture.writer import Writer
 from tracelab.compat import torch_internals as internals
 from tracelab.compat.torch_internals import in_transform, mode_count, no_torch_function
+from tracelab.compat.tracers import OwnMode as OwnMode
 from tracelab.compat.tracers import is_torch_tracing
 from tracelab.errors import message_of
-from tracelab.ops import Kind, OpInfo, describe
+from tracelab.ops import Kind, OpInfo, Tag, describe
+from tracelab.ops.catalogue import entry_of
 from tracelab.records import CallRecord, OpRecord, Stack, ValueRecord
 from tracelab.tensors.store import Store
 
-_NO_KWARGS: Kwargs = {}
 _COMPUTE = Kind.COMPUTE
 _FIRST_NOT_AN_OP = Kind.IGNORE
 
 
-class OwnMode(TorchFunctionMode):
-    """A mode of tracelab's. Code that picks a kernel must not notice it."""
-
-
-class Recorder(OwnMode):
+class Recorder(FastPath):
     """Records the torch calls of one thread. The traced code gets just what torch gives it.
 
     Its parts form no cycle, and each uses only those that are made before it in `__init__`.
@@ -59,22 +55,16 @@ class Recorder(OwnMode):
         top: Scope,
         namespaces: list[Mapping[str, Any]],
     ) -> None:
-        self.writer = writer
-        self.suspension = writer.suspension
+        stacks, self.modules = Stacks(top), Modules(writer)
+        tracker = Tracker(writer, store, notes, stacks)
+        self.origins = Origins(tracker, self.modules, Events(writer, stacks), namespaces)
+        super().__init__(DirectCalls(Calls(self.origins, NewestResult())))
+        self.operations = Operations(self.origins, self.op_observers)
+        # The second run of a checkpoint needs all its notes, to renumber them.
+        self._has_fast_path = notes.outer is None and store.keep in ("auto", "all", "shapes")
         # A watch's recorder. It gives way to a trace, leaves compiled code compiled, and records
         # an optimizer's step as one op.
         self.is_background = False
-        self.op_observers: list[OpObserver] = []
-        self.editor: Editor | None = None
-        self.newest_result = NewestResult()
-        self.stacks = Stacks(top)
-        self.modules = Modules(writer)
-        self.tracker = Tracker(writer, store, notes, self.stacks)
-        self.events = Events(writer, self.stacks)
-        self.origins = Origins(self.tracker, self.modules, self.events, namespaces)
-        self.operations = Operations(self.origins, self.op_observers)
-        self.calls = Calls(self.origins, self.newest_result)
-        self.direct_calls = DirectCalls(self.calls)
         # By Kind, or by class of autograd.Function: what runs such a call in place of `record`.
         self.handlers: dict[object, Callable[[Recorder, OpInfo, Any, Args, Kwargs], Any]] = {}
         self.failed: FailedOp | None = None
@@ -82,9 +72,7 @@ class Recorder(OwnMode):
         self.retaining: list[Tensor] = []  # Tensors on which the code called retain_grad().
         self.function_patches: dict[type, list[Patch]] = {}
 
-    def __torch_function__(
-        self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
-    ) -> Any:
+    def dispatch(self, func: Any, types: Any, args: Args, kwargs: Kwargs, frame: FrameType) -> Any:
         __tracebackhide__ = True
         if is_torch_tracing():
             return func(*args, **kwargs) if kwargs else func(*args)
@@ -96,7 +84,7 @@ class Recorder(OwnMode):
             if internals.is_wrapping_outputs(func, args):
                 return func(*args)
             self.writer.run_deferred()
-        info, kwargs = describe(func), kwargs or _NO_KWARGS
+        info = describe(func)
         if info.kind is not _COMPUTE:
             if handler := self.handlers.get(info.kind):
                 return handler(self, info, func, args, kwargs)
@@ -105,9 +93,12 @@ class Recorder(OwnMode):
                     return internals.call_past_modes(func, types, args, kwargs)
             if info.kind >= _FIRST_NOT_AN_OP:
                 return self.run_query(info, func, args, kwargs)
+        elif self._has_fast_path and not (info.touched or info.opaque) and _is_lasting(func):
+            if Tag.UNINITIALISED not in entry_of(info.qualified).spec.tags:
+                self.pure[func] = info
         # With no subclass and no other mode about, nobody would see the recorder's own calls.
         is_alone = not types and not mode_count()
-        return self.record(info, func, args, kwargs, _getframe(1), is_alone)
+        return self.record(info, func, args, kwargs, frame, is_alone)
 
     def record(
         self,
@@ -133,6 +124,21 @@ class Recorder(OwnMode):
         if self.editor:
             return self.editor.after_op(op, result, [write.tensor for write in writes], frame)
         return result
+
+    def record_past(
+        self, func: Any, args: Args, kwargs: Kwargs, frame: FrameType, seconds: float, outcome: Any
+    ) -> None:
+        __tracebackhide__ = True
+        info = self.pure[func]
+        begun = not is_torch_tracing() and self.begin_op(info, func, args, kwargs, frame, True)
+        if not begun:
+            return
+        op, writes = begun
+        op.seconds = seconds
+        if isinstance(outcome, BaseException):
+            self._note_failure(op, outcome)
+        else:
+            self.finish_op(info, op, writes, args, outcome, frame, True)
 
     def begin_op(
         self,
@@ -172,12 +178,15 @@ class Recorder(OwnMode):
         try:
             return func(*args, **kwargs) if kwargs else func(*args)
         except BaseException as error:
-            op.error = f"{type(error).__name__}: {message_of(error)}"
-            self.failed = FailedOp(op, error)
+            self._note_failure(op, error)
             raise
         finally:
             self.suspension.depth -= 1
             op.seconds = perf_counter() - started
+
+    def _note_failure(self, op: OpRecord, error: BaseException) -> None:
+        op.error = f"{type(error).__name__}: {message_of(error)}"
+        self.failed = FailedOp(op, error)
 
     def finish_op(
         self,
@@ -251,6 +260,11 @@ class Recorder(OwnMode):
         self.failed = self.failed_call = self.events.open = self.editor = None
         for observer in self.op_observers:
             observer.recording_ended()
+
+
+def _is_lasting(func: Any) -> bool:
+    """Whether it can be a key in a table. Closures would pile up there."""
+    return isinstance(func, Hashable) and "<" not in getattr(func, "__qualname__", "")
 
 
 class FailedOp(NamedTuple):

@@ -93,6 +93,8 @@ class NewestResult:
 
     def offer(self, result: Any, values: list[ValueRecord]) -> None:
         if values and result is not None and values[0].role == "result":
-            has_graph = values[0].requires_grad or any(v.requires_grad for v in values)
-            if has_graph or not self._has_graph:
-                self.result, self._has_graph = result, has_graph
+            self.consider(result, any(value.requires_grad for value in values))
+
+    def consider(self, result: Any, has_graph: bool) -> None:
+        if has_graph or not self._has_graph:
+            self.result, self._has_graph = result, has_graph

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from tracelab.capture.log import Log
 from tracelab.config import settings
 from tracelab.errors import fault_note
 from tracelab.records import (
@@ -60,6 +61,8 @@ class Writer:
 
     def __init__(self, run: Run) -> None:
         self.run = run
+        self.log = Log()
+        run.ops, run.values = self.log.ops, self.log.values
         self.suspension = Suspension()
         self.max_ops = settings.max_ops
         # Work on the newest op that must wait until torch has finished with its results.
@@ -68,14 +71,14 @@ class Writer:
     def add_op(
         self, name: str, call: CallRecord | None, stack: Stack, inputs: list[ValueRecord]
     ) -> OpRecord:
-        ops = self.run.ops
+        ops = self.log.ops.items
         op = OpRecord(len(ops), name, call and call.index, stack, inputs, [])
         ops.append(op)
         return op
 
     def drop_newest_op(self) -> None:
         """Take back a call that turned out to make and change no tensor."""
-        self.run.ops.pop()
+        self.log.ops.items.pop()
 
     def add_value(
         self,
@@ -86,7 +89,7 @@ class Writer:
         producer: int | None,
         storage: int = -1,
     ) -> ValueRecord:
-        values = self.run.values
+        values = self.log.values.items
         value = ValueRecord(len(values), shape, dtype, device, requires_grad, producer, storage)
         values.append(value)
         return value

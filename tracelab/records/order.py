@@ -34,7 +34,7 @@ class RunOrder:
             actions += ops[at : inner.start]
             actions.append(inner)
             at = inner.end
-        return actions + ops[at:end]
+        return [*actions, *ops[at:end]]
 
 
 def first_op_of(action: Action) -> int:

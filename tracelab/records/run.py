@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, final
 
@@ -19,9 +19,9 @@ class Run:
     """Everything that was recorded. In each list, a record's index is its place."""
 
     title: str = ""
-    ops: list[OpRecord] = field(default_factory=list)
+    ops: Sequence[OpRecord] = field(default_factory=list)
     calls: list[CallRecord] = field(default_factory=list)
-    values: list[ValueRecord] = field(default_factory=list)
+    values: Sequence[ValueRecord] = field(default_factory=list)
     modules: list[ModuleRecord] = field(default_factory=list)
     inputs: list[ValueRecord] = field(default_factory=list)
     outputs: list[ValueRecord] = field(default_factory=list)

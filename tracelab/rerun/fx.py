@@ -285,7 +285,9 @@ def _reads_of_values(conditions: Conditions) -> list[tuple[ValueRecord, TensorRe
     return [(value, read) for value, read in pairs if value]
 
 
-def _stride_sensitive(ops: list[OpRecord], reads: list[tuple[ValueRecord, TensorRead]]) -> set[int]:
+def _stride_sensitive(
+    ops: Sequence[OpRecord], reads: list[tuple[ValueRecord, TensorRead]]
+) -> set[int]:
     """The storages whose order in memory can change a result, as it does the mask of a dropout."""
     specs = ((value, entry_of(describe(read.func).qualified).spec) for value, read in reads)
     found = {value.storage for value, spec in specs if Tag.READS_STRIDES in spec.tags}

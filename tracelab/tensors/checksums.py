@@ -15,18 +15,23 @@ import random
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import cache
+from typing import Any
 
+import numpy
 import torch
 from torch import Tensor
 
 from tracelab.compat import torch_internals as internals
 from tracelab.compat.torch_internals import unobserved
-from tracelab.tensors.raw import as_integers
+from tracelab.tensors.raw import MEMORY, as_integers, is_in_host_memory
 
 _WIDTH = 1021
 _MOST_WORDS = 2 * _WIDTH  # Up to this many meet the keys directly.
 _CACHED_ROWS = 512  # On the CPU, the second sum finds this many rows still in the cache.
+# Up to this many bytes NumPy is quicker: its calls cost less, and it wakes no other thread.
+_NUMPY_UP_TO = 2**22
 _ODD = 0x5851F42D4C957F2D
+_KEYS = numpy.frombuffer(random.Random(0).randbytes(16 * _MOST_WORDS), numpy.int64)
 
 
 @unobserved
@@ -36,11 +41,18 @@ def checksum(tensor: Tensor) -> Tensor:
     It depends on the bits of the elements and on their order, and not on strides. Shape and dtype
     are no part of it. Of a distributed tensor it covers this rank's shard.
     """
+    if is_in_host_memory(tensor, _NUMPY_UP_TO) and tensor.is_contiguous() and not tensor.nbytes % 8:
+        words = numpy.frombuffer(MEMORY, numpy.int64, tensor.nbytes // 8, tensor.data_ptr())
+        return torch.full(
+            (), int(_of_words([words], numpy, _KEYS)), dtype=torch.int64, device="cpu"
+        )
     parts = [part for part in internals.plain_parts(tensor) if not part.is_meta]
-    sums = [_of_words(_words(part)) for part in parts if _has_memory(part)]
+    sums = [
+        _of_words(_words(part), torch, _keys_on(part.device)) for part in parts if _has_memory(part)
+    ]
     if not sums:
         return torch.zeros((), dtype=torch.int64, device=parts[0].device if parts else "cpu")
-    total = sums[0]
+    total: Tensor = sums[0]
     for each in sums[1:]:
         total = total * _ODD + each.to(total.device)
     return total
@@ -75,28 +87,29 @@ def _words(part: Tensor) -> list[Tensor]:
     return [flat[:-extra].view(torch.int64), flat[-extra:].view(torch.uint8).long()]
 
 
-def _of_words(pieces: list[Tensor]) -> Tensor:
+def _of_words(pieces: list[Any], library: Any, keys: Any) -> Any:
+    """`library` is torch or NumPy, and the arrays are of its kind."""
     words, *rest = pieces
     while len(words) + 8 > _MOST_WORDS:
-        words = _sums_of_table(words)
+        words = _sums_of_table(words, library)
     # Whole words would lose their top bits, which hold the signs, in the products.
-    halves = (torch.cat([words, *rest]) if rest else words).view(torch.int32)
-    return (halves.long() * _keys(words.device)[: len(halves)]).sum()
+    halves = (library.concatenate([words, *rest]) if rest else words).view(library.int32)
+    return (halves * keys[: len(halves)]).sum()
 
 
-def _sums_of_table(words: Tensor) -> Tensor:
+def _sums_of_table(words: Any, library: Any) -> Any:
     height, extra = divmod(len(words), _WIDTH)
-    table = words[: height * _WIDTH].view(height, _WIDTH)
-    rows, columns = [], words.new_zeros(_WIDTH)
+    table = words[: height * _WIDTH].reshape(height, _WIDTH)
+    step = _CACHED_ROWS if getattr(words, "is_cpu", True) else height
+    rows, columns = [], library.zeros_like(table[0])
     columns[:extra] = words[height * _WIDTH :]
-    for block in table.split(_CACHED_ROWS) if words.is_cpu else [table]:
+    for block in (table[start : start + step] for start in range(0, height, step)):
         rows.append(block.sum(1))
         columns += block.sum(0)
-    return torch.cat([columns, *rows])
+    return library.concatenate([columns, *rows])
 
 
 @cache
-def _keys(device: torch.device) -> Tensor:
-    bits = bytearray(random.Random(0).randbytes(16 * _MOST_WORDS))
+def _keys_on(device: torch.device) -> Tensor:
     with internals.outside_inference_mode():
-        return torch.frombuffer(bits, dtype=torch.int64).to(device)
+        return torch.tensor(_KEYS, device=device)

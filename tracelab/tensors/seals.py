@@ -87,7 +87,8 @@ def _in_order(tensor: Tensor, strides: tuple[int, ...] | None) -> tuple[object, 
         return id(tensor), tensor
     if 0 in strides:  # The repeats of an expanded tensor add nothing.
         tensor = tensor[tuple(slice(None if stride else 1) for stride in strides)]
-    tensor = tensor.permute(sorted(range(len(strides)), key=lambda axis: -strides[axis]))
+    if list(strides) != sorted(strides, reverse=True):
+        tensor = tensor.permute(sorted(range(len(strides)), key=lambda axis: -strides[axis]))
     extent = tensor.numel() if tensor.is_contiguous() else (tensor.shape, tensor.stride())
     reading = tensor.dtype, tensor.is_conj(), tensor.is_neg()
     return (tensor.device, tensor.data_ptr(), extent, reading), tensor

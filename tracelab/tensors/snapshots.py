@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
+from typing import final
 
+import torch
 from torch import Tensor
 
 from tracelab.compat import torch_internals as internals
@@ -13,6 +15,7 @@ from tracelab.compat.torch_internals import unobserved, version_of
 from tracelab.records import Stats, ValueRecord
 from tracelab.tensors.devices import Stream, wait_for
 from tracelab.tensors.layouts import NO_VERSION as NO_VERSION
+from tracelab.tensors.raw import Strides, from_bytes
 from tracelab.tensors.seals import Seal, are_intact
 from tracelab.tensors.stats import rough_norms, summarise
 
@@ -80,6 +83,34 @@ class Snapshot:
 
     def is_deferred(self) -> bool:
         return self.summary is None and self.is_borrowed and self.data is not None
+
+
+@final
+class SmallCopy(Snapshot):
+    """A snapshot that has its own copy from the start. That stays bytes until `data` is read."""
+
+    __slots__ = ("_contents", "_dtype", "_shape", "_strides", "nbytes")
+
+    def __init__(
+        self, contents: bytes, strides: Strides, shape: tuple[int, ...], dtype: torch.dtype
+    ) -> None:
+        super().__init__(None, NO_VERSION, None)
+        del self.data
+        self._contents, self._strides, self._shape, self._dtype = contents, strides, shape, dtype
+        self.nbytes = len(contents)
+
+    def __getattr__(self, name: str) -> Tensor | None:
+        """Python calls this only while `data` is not set."""
+        if name != "data":
+            raise AttributeError(name)
+        if contents := self._contents:  # Else another thread has just set it.
+            self.data = from_bytes(contents, self._strides, self._shape, self._dtype)
+            self._contents = b""
+        return self.data
+
+    def give_up(self, reason: str) -> None:
+        super().give_up(reason)
+        self._contents = b""
 
 
 def verified(snapshots: Iterable[Snapshot]) -> dict[Snapshot, Tensor]:

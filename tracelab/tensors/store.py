@@ -6,29 +6,28 @@ import enum
 import threading
 import weakref
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from tracelab.compat import torch_internals as internals
-from tracelab.compat.allocator import Trimmer
 from tracelab.compat.references import is_memory_shared
-from tracelab.compat.torch_internals import dispatch_mode_count, unobserved
+from tracelab.compat.torch_internals import unobserved
 from tracelab.config import settings
 from tracelab.records import ValueRecord
 from tracelab.tensors import devices
 from tracelab.tensors.layouts import NO_VERSION, is_plain
 from tracelab.tensors.offload import Offloader, has_failed, move_to_host
-from tracelab.tensors.raw import copy_of
+from tracelab.tensors.raw import compact_copy, is_in_host_memory, to_bytes
 from tracelab.tensors.references import TensorReference, reference_to
 from tracelab.tensors.seals import Memo, memo_of, seal_of
-from tracelab.tensors.snapshots import Snapshot, storage_bytes, summarise_all
+from tracelab.tensors.snapshots import SmallCopy, Snapshot, storage_bytes, summarise_all
 
 BORROW_ABOVE = 16_384  # A parameter or buffer with more elements than this is not copied.
 _LEND_ABOVE = 2**18
-_COPY_UP_TO = 2**16  # Bytes. A copy of so few costs less than a seal.
+COPY_UP_TO = 2**16  # Bytes. A copy of so few costs less than a seal.
 _SMALL_BYTES = 1024
 _LABEL_BYTES = 2**16  # Labels, masks and ids are this small. Checks read their elements.
 _BATCH_BYTES = 32 * 2**20
@@ -68,6 +67,17 @@ class _Copy(Storage):
     __slots__ = ()
 
 
+class _Page(_Copy):
+    """Stands in a queue for many small copies, so that they need no storage each."""
+
+    __slots__ = ("copies",)
+
+    def __init__(self) -> None:
+        super().__init__()
+        # A number is the index of a value whose copy is still in the log.
+        self.copies: list[SmallCopy | int] = []
+
+
 class _Loan(NamedTuple):
     """A large weight, of which the store has an alias and no copy."""
 
@@ -87,6 +97,9 @@ class Store:
         self.keep = keep
         self.globs = keep if isinstance(keep, tuple) else None
         self.wanted = keep in ("auto", "all")  # With globs, it is set anew for each call.
+        self.copies_at_once = self.wanted  # Small tensors, for which an alias would cost more.
+        self.page = _Page()  # The copies that are not counted yet.
+        self.logged: Sequence[ValueRecord] = ()  # The values that a page's numbers refer to.
         self.room_for_small = 0  # Bytes of small tensors to keep although they are not wanted.
         self.nbytes = 0
         self.allowance = float("inf")
@@ -94,7 +107,6 @@ class Store:
         self.expendable: deque[Storage] = deque()  # Parameter gradients go before activations.
         self.borrowed: list[_Loan] = []
         self.offloaders: dict[torch.device, Offloader] = {}
-        self._trimmer = Trimmer()
         with _lock:
             for older in _live_stores():
                 older._charge_for_dead_weights()
@@ -109,25 +121,32 @@ class Store:
         elif self.keep != "all":
             self.allowance = self.nbytes + _BATCH_BYTES
 
-    def hold_fresh(self, tensor: Tensor, storage: Storage, version: int) -> Snapshot | None:
-        """`hold`, for a plain tensor that is the first in its storage. Most results are such."""
-        if not (self.wanted and tensor.is_cpu and tensor.is_contiguous()) or dispatch_mode_count():
-            return self.hold(tensor, storage, version)
-        snapshot = Snapshot(tensor.detach(), version, None)
-        storage.snapshots.append(snapshot)
-        storage.charged = tensor.nbytes or 1
-        with _lock:
-            self.nbytes += storage.charged
-            self.storages.append(storage)
-            if self.nbytes > self.allowance:
-                self._make_room()
-        return snapshot
-
-    @unobserved
     def hold(
         self, tensor: Tensor, storage: Storage, version: int, expendable: bool = False
     ) -> Snapshot | None:
         """A snapshot of a tensor as it is now, or None if the trace keeps only shapes."""
+        # With an accelerator about, a copy to the host may still be filling the tensor.
+        may_copy = not (expendable or storage.snapshots or self.offloaders)
+        room = COPY_UP_TO if self.copies_at_once else min(_LABEL_BYTES, self.room_for_small)
+        if may_copy and storage.sharing is not Sharing.BORROWED and is_in_host_memory(tensor, room):
+            return self._count(SmallCopy(*to_bytes(tensor), tensor.shape, tensor.dtype))
+        return self.hold_alias(tensor, storage, version, expendable)
+
+    def turn_page(self) -> None:
+        """Count the newest small copies against the budget."""
+        with _lock:
+            if (page := self.page).charged:
+                self.page = _Page()
+                self.storages.append(page)
+                self.nbytes += page.charged
+                if self.nbytes > self.allowance:
+                    self._make_room()
+
+    @unobserved
+    def hold_alias(
+        self, tensor: Tensor, storage: Storage, version: int, expendable: bool = False
+    ) -> Snapshot | None:
+        """As `hold`, but the copy waits until it is needed."""
         if not tensor.is_cpu and not tensor.is_meta:
             self._count_on_device(tensor, storage)
             storage.stream = storage.stream or devices.current_stream(tensor.device)
@@ -169,8 +188,9 @@ class Store:
         """
         memo: Memo = {}
         with _lock:
+            self.turn_page()
             for storage in [*self.storages, *self.expendable] if storages is None else storages:
-                if type(storage) is not _Copy:
+                if not isinstance(storage, _Copy):
                     aliases = [
                         data
                         for each in storage.snapshots
@@ -195,8 +215,15 @@ class Store:
         """Stop counting values that no record refers to any more."""
         gone = {id(value.contents) for value in values}
         with _lock:
+            self.turn_page()
+            for page in (each for each in self.storages if isinstance(each, _Page)):
+                freed = sum(
+                    c.nbytes for c in page.copies if isinstance(c, SmallCopy) and id(c) in gone
+                )
+                page.copies = [copy for copy in page.copies if id(copy) not in gone]
+                page.charged, self.nbytes = page.charged - freed, self.nbytes - freed
             for queue in (self.storages, self.expendable):
-                kept = [s for s in queue if s.snapshots and id(s.snapshots[0]) not in gone]
+                kept = [s for s in queue if s.charged and gone.isdisjoint(map(id, s.snapshots[:1]))]
                 self.nbytes -= sum(s.charged for s in queue) - sum(s.charged for s in kept)
                 queue.clear()
                 queue.extend(kept)
@@ -207,7 +234,7 @@ class Store:
             return
         with _lock:
             storages = [*self.storages, *self.expendable]
-            self._let_go([each for s in storages for each in s.snapshots if each.reason])
+            _drop([each for s in storages for each in s.snapshots if each.reason])
             for storage in storages:
                 storage.snapshots = [each for each in storage.snapshots if each.data is not None]
                 storage.charged = 0
@@ -226,6 +253,16 @@ class Store:
         with _lock:
             for offloader in self.offloaders.values():
                 offloader.flush()
+
+    def _count(self, copy: SmallCopy) -> SmallCopy:
+        if not self.copies_at_once:
+            self.room_for_small -= copy.nbytes
+            return copy
+        self.page.copies.append(copy)
+        self.page.charged += copy.nbytes
+        if self.page.charged > COPY_UP_TO:
+            self.turn_page()
+        return copy
 
     def _count_on_device(self, tensor: Tensor, storage: Storage) -> None:
         with _lock:
@@ -253,12 +290,12 @@ class Store:
 
     def _protect(self, storage: Storage, memo: Memo) -> None:
         """A copy keeps its storage's place in the queue, and so its age."""
-        is_small = storage.charged <= _COPY_UP_TO
+        is_small = storage.charged <= COPY_UP_TO
         for place, snapshot in enumerate(storage.snapshots):
             if snapshot.seal is not None or (data := snapshot.unverified()) is None:
                 continue
             if is_small:
-                snapshot.data, snapshot.version = _compact_copy(data), NO_VERSION
+                snapshot.data, snapshot.version = compact_copy(data), NO_VERSION
                 storage.charged += (more := storage_bytes(snapshot.data) if place else 0)
                 self.nbytes += more
             else:
@@ -282,14 +319,14 @@ class Store:
             return
         too_big = self.keep == "auto" and storage_bytes(data) > settings.memory_budget
         if (too_big or snapshot.reason) and data.numel() > BORROW_ABOVE:
-            self._let_go([snapshot])
+            _drop([snapshot])
             return
         offloader, is_expendable = self.offloaders.get(data.device), snapshot.is_borrowed
         if offloader and is_plain(data) and data.nbytes > offloader.batch_bytes:
             move_to_host(snapshot)
         elif not snapshot.has_moved:
             try:
-                snapshot.data = _compact_copy(data)
+                snapshot.data = compact_copy(data)
             except NotImplementedError:  # A subclass need not be able to clone itself.
                 snapshot.seal = snapshot.seal or seal_of(data)
             snapshot.stream = offloader and devices.current_stream(data.device)
@@ -324,6 +361,9 @@ class Store:
                 spared = []
                 while queue and excess > 0:
                     storage = queue.popleft()
+                    if isinstance(storage, _Page):
+                        queue.extendleft(reversed(store._split(storage)))
+                        continue
                     if 0 < storage.charged <= smallest:
                         spared.append(storage)
                         continue
@@ -332,13 +372,18 @@ class Store:
                     leaving += storage.snapshots
                     storage.snapshots, storage.charged = [], 0
                 queue.extendleft(reversed(spared))
-        self._let_go(leaving)
+        _drop(leaving)
         self.refresh()
 
-    def _let_go(self, snapshots: list[Snapshot]) -> None:
-        nbytes = sum(storage_bytes(each.data) for each in snapshots if each.data is not None)
-        _drop(snapshots)
-        self._trimmer.note_short_lived(nbytes)
+    def _split(self, page: _Page) -> list[Storage]:
+        """A storage for each copy, so that they can go one by one."""
+        storages: list[Storage] = []
+        for item in page.copies:
+            copy = self.logged[item].contents if isinstance(item, int) else item
+            assert isinstance(copy, SmallCopy)
+            storages.append(storage := _Copy())
+            storage.snapshots, storage.charged = [copy], copy.nbytes
+        return storages
 
 
 _stores: list[weakref.ref[Store]] = []
@@ -386,13 +431,3 @@ def _drop(snapshots: list[Snapshot]) -> None:
     summarise_all(snapshots)
     for snapshot in snapshots:
         snapshot.give_up(snapshot.reason or _EVICTED)
-
-
-def _compact_copy(tensor: Tensor) -> Tensor:
-    """A copy that does not write out the repeats of an expanded tensor."""
-    if is_plain(tensor):
-        strides = tensor.stride()
-        if 0 in strides:
-            core = tuple(slice(None if stride else 1) for stride in strides)
-            return copy_of(tensor[core]).expand(tensor.shape)
-    return copy_of(tensor)

@@ -4,7 +4,9 @@ Autograd has a *node* for each step of the backward pass. An *edge* is one outpu
 tensor that requires grad has one, `(grad_fn, output_nr)`, and its gradient arrives there.
 
 tracelab adds nothing to that graph. Its notes live in each node's `metadata`, so they die with the
-graph, and they never hold a node.
+graph, and they never hold a node. The fast path leaves only a number there, which becomes a note
+when the node is next looked at. Autograd's own sequence numbers would not do: each thread counts
+from 0, so the nodes that another thread adds to the graph would be taken for the trace's.
 """
 
 from __future__ import annotations
@@ -22,6 +24,7 @@ from tracelab.tensors.references import TensorReference, reference_to
 Node = Any  # An autograd node. Their classes share no base that has a type.
 OUTSIDE = -1  # Stands for the op of a leaf, or of a node from before the trace.
 LATER = 2**62  # Stands for code after the last op.
+_VALUE_BITS = 32
 _SHALLOW = 2048  # torch can free a chain of this many nodes without overflowing the stack.
 
 
@@ -119,7 +122,7 @@ class GraphNotes:
                 return None
             is_shared = self.outer and self.outer.find_leaf(tensor)
             return None if is_shared else self._leaf(tensor).edge(0)
-        note = node.metadata.get(self._key)
+        note = self._own_note(node)
         if note is None:
             if self.outer and self.outer.find(node):
                 return None
@@ -128,6 +131,12 @@ class GraphNotes:
                 free_without_recursion(node)
         edge: Edge = note.edge(tensor.output_nr)
         return edge.stands_for or edge
+
+    def mark(self, node: Node, op: int, value: int) -> None:
+        """The short form of a note: `op` made this node, and `value` lies on its first edge."""
+        node.metadata[self._key] = op << _VALUE_BITS | value
+        if op > _SHALLOW:
+            free_without_recursion(node)
 
     def note_on(self, node: Node, op: int) -> NodeNote:
         """The note on a node. One not met before is credited to `op`."""
@@ -140,7 +149,7 @@ class GraphNotes:
         return note
 
     def find(self, node: Node) -> NodeNote | None:
-        return node.metadata.get(self._key) or (self.outer and self.outer.find(node))
+        return self._own_note(node) or (self.outer and self.outer.find(node))
 
     def is_own(self, node: Node) -> bool:
         return self._key in node.metadata
@@ -153,6 +162,14 @@ class GraphNotes:
 
     def live_leaves(self) -> list[Tensor]:
         return [tensor for leaf in self.leaves.values() if (tensor := leaf.tensor()) is not None]
+
+    def _own_note(self, node: Node) -> NodeNote | None:
+        note: NodeNote | int | None = node.metadata.get(self._key)
+        if isinstance(note, int):
+            op, value = divmod(note, 1 << _VALUE_BITS)
+            note = node.metadata[self._key] = NodeNote(op)
+            note.edge(0).values.append(value)
+        return note
 
     def _leaf(self, tensor: Tensor) -> NodeNote:
         note = self.find_leaf(tensor)

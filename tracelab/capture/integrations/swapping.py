@@ -31,7 +31,7 @@ def _swap_tensors(original: Any, /, t1: Tensor, t2: Tensor) -> None:
     if recorder := running_recorder():
         recorder.newest_result.result = None  # Its graph may have saved the weight.
         for tensor in (t1, t2):  # Each is a new value from here on.
-            recorder.tracker.entries.pop(id(tensor), None)
+            recorder.tracker.forget(tensor)
     with no_torch_function():
         _swap(t1, t2)
 

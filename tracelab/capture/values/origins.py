@@ -110,7 +110,7 @@ class Origins:
         for ref, _ in self._grads.values():
             if (grad := ref()) is not None and (entry := self.tracker.find(grad)):
                 self.tracker.store.preserve(entry.storage)
-                del self.tracker.entries[id(grad)]
+                self.tracker.forget(grad)
 
     def explain(self, tensor: Tensor, argument: str | None = None) -> Entry:
         """Make the first entry of a tensor. `argument` is the parameter that it enters through."""
@@ -224,7 +224,7 @@ class Origins:
     def _same_memory(self, tensor: Tensor) -> list[Tensor]:
         """`nn.Parameter(x)` and `x.as_subclass(...)` make a tensor that no mode sees."""
         address = address_of(tensor)
-        if address is not None and address in self.tracker.storages:
+        if address is not None and self.tracker.storage_at(address):
             for entry in self.tracker.entries.values():
                 if (other := entry()) is not None and address_of(other) == address:
                     return [other]

@@ -7,7 +7,7 @@ import weakref
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, is_grad_enabled
+from torch import Tensor, is_grad_enabled, nn
 
 from tracelab.capture.backward import views
 from tracelab.capture.backward.graph import OUTSIDE, Edge, GraphNotes
@@ -35,6 +35,7 @@ from tracelab.tensors.references import MARK, TensorReference, reference_to
 from tracelab.tensors.snapshots import Snapshot
 from tracelab.tensors.store import BORROW_ABOVE, PRIVATE, Sharing, Storage, Store
 
+_PLAIN_TYPES = (Tensor, nn.Parameter)
 _NO_WRITES = WriteLog()  # Most storages are never written to, and share this one.
 # The calls that give a way to write to a tensor and leave its version counter as it is.
 SIDE_DOORS = (
@@ -48,11 +49,12 @@ READS_NODE = frozenset({"grad_fn", "is_leaf", "repr", "format", "register_hook",
 class TrackedStorage(Storage):
     """A storage, with every write that the trace has seen to it."""
 
-    __slots__ = ("open_to", "tensors", "writes")
+    __slots__ = ("host_address", "open_to", "tensors", "writes")
 
     def __init__(self, number: int, sharing: Sharing = PRIVATE) -> None:
         self.number, self.sharing, self.snapshots, self.charged = number, sharing, [], 0
         self.is_counted, self.stream = False, None
+        self.host_address = 0  # Set if it is plain memory on the CPU.
         self.writes = _NO_WRITES
         self.tensors: list[int] = []  # The `id` of each that has lived in it.
         # What can write to it unseen: "numpy", or "unknown" for whatever has its address.
@@ -75,6 +77,15 @@ class Entry(weakref.ref[Tensor]):
     writes_seen: int
 
 
+class Unlinked(weakref.ref[Tensor]):
+    """A weak reference to a result of the fast path. It gets an `Entry` when one is asked for."""
+
+    __slots__ = ("address", "index", "version")
+    address: int  # Of its storage.
+    index: int  # Of its value.
+    version: int
+
+
 class Alias(NamedTuple):
     """An op returned this tensor untouched. Until then it was the value `before`."""
 
@@ -92,11 +103,13 @@ class Tracker:
     def __init__(self, writer: Writer, store: Store, notes: GraphNotes, stacks: Stacks) -> None:
         self.writer = writer
         self.run = writer.run
-        self.store = store
+        self.store, store.logged = store, writer.log.values
         self.notes = notes
         self.stacks = stacks
         self.entries: dict[int, Entry] = {}  # By the `id` of the tensor.
-        self.storages: dict[int | None, TrackedStorage] = {}  # By address.
+        self.storages: dict[int | None, TrackedStorage] = {}  # By address. Read `storage_at`.
+        self.unlinked: dict[int, Unlinked] = {}  # By the `id` of the tensor.
+        self.unlinked_at: dict[int | None, int] = {}  # The keys of those, by address.
         self.externals: dict[int, Tensor] = {}  # By value: what a replay reads again.
         self.wrappers: dict[int | None, Tensor] = {}  # Results inside torch.func, by address.
         self.aliases: list[Alias] = []  # Those that were made inside the open module calls.
@@ -108,7 +121,7 @@ class Tracker:
         # By address: the storages of the subclasses and sparse tensors whose elements lie there.
         self._containers: dict[int | None, list[TrackedStorage]] = {}
         # Equal shapes share one object, since the garbage collector visits each.
-        self._shapes: dict[torch.Size, tuple[int | None, ...]] = {}
+        self.shapes: dict[torch.Size, tuple[int | None, ...]] = {}
         self._view_edges: dict[int, Edge] = {}  # By value.
         # After `x.data = y`, x lives in y's storage but shares a version counter with its old one.
         self._same_counter: dict[TrackedStorage, set[TrackedStorage]] = {}
@@ -116,12 +129,23 @@ class Tracker:
     def find(self, tensor: Tensor) -> Entry | None:
         """The entry of a tensor as it was last seen."""
         entry = self.entries.get(id(tensor))
-        return entry if entry is not None and entry() is tensor else None
+        return entry if entry is not None and entry() is tensor else self._link(tensor)
+
+    def storage_at(self, address: int | None) -> TrackedStorage | None:
+        """The storage that was last seen at this address. It may have been freed since."""
+        fresh = self.unlinked.get(self.unlinked_at.pop(address, 0))
+        if fresh and fresh.address == address and (tensor := fresh()) is not None:
+            self._link(tensor)
+        return self.storages.get(address)
+
+    def forget(self, tensor: Tensor) -> None:
+        """When it is next met, it is a new value from outside."""
+        self.entries.pop(id(tensor), None)
+        self.unlinked.pop(id(tensor), None)
 
     def current(self, tensor: Tensor) -> Entry | None:
         """The entry of a tensor as it is now, or None if the trace has not met the tensor."""
-        entry = self.entries.get(id(tensor))
-        if entry is None or entry() is not tensor:
+        if (entry := self.find(tensor)) is None:
             return None
         if self.transfers.running:
             self.transfers.poll(tensor)
@@ -149,25 +173,25 @@ class Tracker:
                 return self._add_wrapped(tensor, producer)
             address = None
         viewing = is_view(tensor)
-        is_fresh = False
         if storage is None:
-            if address in self.storages:
+            if self.storage_at(address):
                 storage = self._shared_storage(tensor, address, viewing, producer)
-            is_fresh = storage is None and not viewing and address is not None
             storage = self.storages[address] = storage or TrackedStorage(len(self.run.values))
         requires_grad = tensor.requires_grad
-        if type(tensor) is Tensor and not tensor.is_nested:
+        if type(tensor) in _PLAIN_TYPES and not tensor.is_nested:
             size = tensor.size()
-            shape = self._shapes.setdefault(size, size)
+            shape = self.shapes.setdefault(size, size)
+            storage.host_address = address if address and tensor.is_cpu else 0
         else:
-            shape, is_fresh = shape_of(tensor), False
-        if not is_fresh and (address is None or internals.is_wrapper(tensor)):
+            shape = shape_of(tensor)
+        is_subclass = type(tensor) not in _PLAIN_TYPES
+        if address is None or (is_subclass and internals.is_wrapper(tensor)):
             self._note_container(tensor, storage)
         entry = Entry(tensor, MARK)
         entry.value = value = self.writer.add_value(
             shape, tensor.dtype, tensor.device, requires_grad, producer, storage.number
         )
-        if not is_fresh and type(tensor) is not Tensor:
+        if is_subclass:
             value.shard = internals.shard_text(tensor)
         storage.tensors.append(id(tensor))
         entry.storage = storage
@@ -176,8 +200,8 @@ class Tracker:
         entry.edge = self.put_on_edge(tensor, value, producer, viewing) if requires_grad else None
         if self.transfers.running and self.transfers.postpone(tensor, entry):
             pass
-        elif is_fresh:
-            value.contents = self.store.hold_fresh(tensor, storage, version)
+        elif has_tag(self.run.producer(value), Tag.UNINITIALISED):  # C++ code may fill it unseen.
+            value.contents = self.store.hold_alias(tensor, storage, version)
         else:
             value.contents = self.store.hold(tensor, storage, version)
             if storage.open_to:
@@ -189,7 +213,7 @@ class Tracker:
     def add_outside(self, tensor: Tensor, role: Role, name: str) -> Entry:
         """Make a Value of a tensor that no recorded op made."""
         address = address_of(tensor)
-        storage = self.storages.get(address) if address is not None else None
+        storage = self.storage_at(address) if address is not None else None
         if storage is None or storage.sharing is PRIVATE:
             is_large_weight = role != "input" and tensor.numel() > BORROW_ABOVE
             is_borrowed = is_large_weight and self.store.keep != "all"
@@ -256,8 +280,8 @@ class Tracker:
         """A Value for a tensor that `op` has written to. The write must be logged already."""
         storage: TrackedStorage | None = entry.storage
         address = address_of(tensor)
-        if address is not None and self.storages.get(address) is not storage:
-            storage = self.storages.get(address)  # `x.data = y` has moved it.
+        if address is not None and self.storage_at(address) is not storage:
+            storage = self.storage_at(address)  # `x.data = y` has moved it.
         if entry.edge and is_view(tensor) and not self._has_new_base(tensor, entry):
             views.note_same_history(self.notes, tensor, entry.edge, has_new_base=False)
         new = self.add(tensor, op.index, storage)
@@ -364,6 +388,9 @@ class Tracker:
         """
         self.transfers.end()
         held = set()
+        for fresh in list(self.unlinked.values()):
+            if is_held_by_python(fresh):
+                self._link(fresh())
         for entry in self.entries.values():
             if entry.storage.sharing is PRIVATE and is_held_by_python(entry):
                 held.add(entry.storage.number)
@@ -382,6 +409,26 @@ class Tracker:
             )
             and (tensor := entry()) is not None
         ]
+
+    def _link(self, tensor: Tensor | None) -> Entry | None:
+        """Make the entry that a result of the fast path would have had from the start."""
+        fresh = self.unlinked.get(id(tensor))
+        if fresh is None or tensor is None or fresh() is not tensor:
+            return None
+        entry = Entry(tensor, MARK)
+        entry.value, entry.version = self.run.values[fresh.index], fresh.version
+        entry.storage = self.storages[fresh.address] = TrackedStorage(fresh.index)
+        entry.storage.host_address = fresh.address
+        entry.storage.tensors.append(id(tensor))
+        entry.writes_seen, entry.edge = 0, None
+        if entry.value.requires_grad:
+            with internals.no_torch_function():
+                node = tensor.grad_fn
+            if node is not None and (note := self.notes.find(node)):
+                entry.edge = note.edge(0)
+        self.entries[id(tensor)] = entry
+        del self.unlinked[id(tensor)]
+        return entry
 
     def _open(self, storage: TrackedStorage, writer: str) -> None:
         """Prepare for writes that nothing announces: copy now, and compare at each later use."""
@@ -421,8 +468,8 @@ class Tracker:
         for part in internals.plain_parts(tensor):
             address = address_of(part)
             found |= dict.fromkeys(self._containers.get(address, ()))
-            if address in self.storages:
-                found[self.storages[address]] = layout_of(part)
+            if storage := self.storage_at(address):
+                found[storage] = layout_of(part)
         found.pop(entry.storage, None)
         return list(found.items())
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tracelab.compat.ipython import ipython_shell
@@ -44,7 +44,7 @@ def variable_for(trace: object) -> str:
 
 
 def _to_values(run: Run) -> Iterator[Route]:
-    tables: list[tuple[str, list[Any]]] = [("ops", run.ops), ("calls", run.calls)]
+    tables: list[tuple[str, Sequence[Any]]] = [("ops", run.ops), ("calls", run.calls)]
     for table, records in tables:
         for record, side in itertools.product(records, ("outputs", "inputs")):
             for place, value in enumerate(getattr(record, side)):
