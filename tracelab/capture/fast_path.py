@@ -96,14 +96,14 @@ class FastPath(OwnMode):
         # Each argument must be a constant, or a tensor that is as the trace last saw it.
         arguments: list[Any] = []
         addresses = []
-        item: Any
-        for item in (*args, *kwargs.values()) if kwargs else args:
+        given: Args = (*args, *kwargs.values()) if kwargs else args
+        for item in given:
             kind = type(item)
             if kind is Tensor or kind is Parameter:
                 known = tracker.unlinked.get(id(item))
-                if known is not None and known() is item:
+                if known is not None and item is known():
                     index, version, address = known.index, known.version, known.address
-                elif (entry := tracker.entries.get(id(item))) is not None and entry() is item:
+                elif (entry := tracker.entries.get(id(item))) is not None and item is entry():
                     storage, index, version = entry.storage, entry.value.index, entry.version
                     address = storage.host_address
                     if not address or storage.open_to or entry.writes_seen != len(storage.writes):
@@ -119,7 +119,7 @@ class FastPath(OwnMode):
             else:
                 break
         count = len(arguments)
-        if count < (len(args) + len(kwargs) if kwargs else len(args)) or suspension.depth:
+        if count < len(given) or suspension.depth:
             return self.dispatch(func, types, args, kwargs or {}, frame)
 
         started = perf_counter()

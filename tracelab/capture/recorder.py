@@ -201,7 +201,7 @@ class Recorder(FastPath):
         """Record an op's outputs, and tell the observers."""
         __tracebackhide__ = True
         try:
-            is_simple = is_alone and not writes and info.kind is _COMPUTE
+            is_simple = is_alone and not (writes or op.opaque) and info.kind is _COMPUTE
             if is_simple and type(result) is Tensor and not in_transform():
                 self.operations.add_result(result, op)
             else:

@@ -37,7 +37,7 @@ is_wrapped: Callable[[Tensor], bool] = _C._functorch.is_functorch_wrapped_tensor
 graph_task: Callable[[], int] = _C._current_graph_task_id
 current_node: Callable[[], Any] = _C._current_autograd_node
 is_view: Callable[[Tensor], bool] = _C.TensorBase._is_view
-version_of: Callable[[Tensor], int] = attrgetter("_version")
+version_of: Callable[[Any], int] = attrgetter("_version")
 base_of: Callable[[Tensor], Tensor] = attrgetter("_base")
 AccumulateGrad = _C._functions.AccumulateGrad
 
