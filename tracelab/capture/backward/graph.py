@@ -81,17 +81,16 @@ class NodeNote:
 
     def __init__(self, op: int) -> None:
         self.op = op
-        self.edges: dict[int, Edge] = {}
+        self.edges: list[Edge] = []  # By output number.
 
     def edge(self, output_nr: int) -> Edge:
-        edge = self.edges.get(output_nr)
-        if edge is None:
-            edge = self.edges[output_nr] = Edge(self.op)
-        return edge
+        while len(self.edges) <= output_nr:
+            self.edges.append(Edge(self.op))
+        return self.edges[output_nr]
 
     def has_values(self) -> bool:
         """False for an inner step of an op."""
-        return any(edge.values or edge.stands_for for edge in self.edges.values())
+        return any(edge.values or edge.stands_for for edge in self.edges)
 
 
 class Leaf(NamedTuple):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable
@@ -83,6 +84,7 @@ class Listener:
         """Hook every node of the trace that lies behind `roots`."""
         notes = notes or self.notes
         waiting = [(node, note) for node in roots if node and (note := notes.find(node))]
+        visit = partial(_hook, self._ref, Listener._visit, notes)
         with self._lock:
             while waiting:
                 node, note = waiting.pop()
@@ -91,7 +93,6 @@ class Listener:
                 elif note.targets is None:
                     waiting += _find_targets(node, note, notes)
                     if not only_leaves or not notes.is_own(node):
-                        visit = partial(_hook, self._ref, Listener._visit, note, node.name())
                         node.register_hook(visit)
                         if isinstance(node, internals.FunctionContext):
                             self._guard_incoming(node, note)
@@ -153,7 +154,7 @@ class Listener:
 
     def _guard_incoming(self, node: Node, note: NodeNote) -> None:
         """A custom backward may write to the gradient that it gets, before our hook sees that."""
-        for edge in note.edges.values():
+        for edge in note.edges:
             edge.is_exposed = True
         node.register_prehook(partial(_hook, self._ref, Listener._copy_incoming, note))
 
@@ -164,7 +165,7 @@ class Listener:
             )
 
     def _hook_outside(self, node: Node, note: NodeNote) -> None:
-        is_wanted = note.has_values() or any(edge.boundaries for edge in note.edges.values())
+        is_wanted = note.has_values() or any(edge.boundaries for edge in note.edges)
         if is_wanted and self._ref not in node.metadata:
             node.metadata[self._ref] = True
             hook = partial(_hook, self._ref, Listener._visit_outside, note)
@@ -176,12 +177,14 @@ class Listener:
             self.current_pass()  # So that it is known, even if this very node raises.
 
     def _visit(
-        self, note: NodeNote, name: str, outgoing: Gradients, incoming: Gradients
+        self, notes: GraphNotes, outgoing: Gradients, incoming: Gradients
     ) -> Gradients | None:
         """Returns what the node should send in place of `outgoing`, if anything."""
         if _is_batched(incoming) or (current := self.current_pass()) is None:
             return None
-        current.visit(note, name, outgoing, incoming)
+        node = internals.current_node()
+        note = notes.note_on(node, OUTSIDE)
+        current.visit(note, sys.intern(node.name()), outgoing, incoming)
         return current.without_finished(note, outgoing) if current.awaited else None
 
     def _visit_outside(self, note: NodeNote, _: Gradients, incoming: Gradients) -> None:
@@ -277,7 +280,7 @@ def _find_targets(node: Node, note: NodeNote, notes: GraphNotes) -> list[tuple[N
         behind += [(target, found)] if found else []
     if not note.has_values():
         free_without_recursion(node)  # One op, such as an LSTM, can make a long chain of its own.
-        for edge in note.edges.values() if len(note.targets) == 1 else ():
+        for edge in note.edges if len(note.targets) == 1 else ():
             edge.passes_on_to = note.targets[0]
     return behind
 

@@ -134,7 +134,7 @@ class Pass:
 
     def visit_outside(self, note: NodeNote, incoming: Gradients) -> None:
         """A leaf's node, or one from before the trace, has run. It sees the whole gradient."""
-        for nr, edge in note.edges.items():
+        for nr, edge in enumerate(note.edges):
             if edge in self.waiting or self.has_nested_passes:
                 self._receive(edge, incoming[nr], set())
 
@@ -329,7 +329,8 @@ class Pass:
 
     def _is_for_parameter(self, edge: Edge) -> bool:
         edge = edge.passes_on_to or edge
-        return bool(edge.values) and self.run.values[edge.values[0]].role == "parameter"
+        is_leaf = edge.op == OUTSIDE and bool(edge.values)
+        return is_leaf and self.run.values[edge.values[0]].role == "parameter"
 
 
 def _nodes_of(contributions: list[Contribution]) -> list[int]:

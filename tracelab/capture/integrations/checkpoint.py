@@ -204,7 +204,7 @@ def _prepare_nested_pass(
     def mark(node: Node) -> bool:
         """A tensor from the block's closure leads the nested pass into the graph around it."""
         if not notes.is_own(node) and (note := notes.find(node)):
-            for edge in note.edges.values():
+            for edge in note.edges:
                 edge.is_reached_twice = True
         return False
 
@@ -223,7 +223,7 @@ def _renumber(notes: GraphNotes, numbering: Numbering | None) -> None:
         note.op = op_in_trace(note.op)
         note.base_sender = note.base_sender and op_in_trace(note.base_sender)
         note.bypasses = tuple(b._replace(sender=op_in_trace(b.sender)) for b in note.bypasses)
-        for edge in note.edges.values():
+        for edge in note.edges:
             edge.op = note.op
             returners = (op for op in edge.returned_by if numbering and op not in known.strangers)
             edge.returned_by = tuple(map(op_in_trace, returners))

@@ -153,7 +153,7 @@ class Origins:
     def _claim_stand_in(self, tensor: Tensor) -> Entry | None:
         node = internals.node_of(tensor)
         note = node and self.tracker.notes.find(node)
-        edge = note.edges.get(tensor.output_nr) if note else None
+        edge = note.edge(tensor.output_nr) if note else None
         for place, stand_in in reversed(list(enumerate(self._stand_ins))):
             is_alike = address_of(stand_in) == address_of(tensor) and stand_in.shape == tensor.shape
             if is_alike and (entry := self.tracker.find(stand_in)) and entry.edge is edge:
