@@ -186,7 +186,7 @@ def find_argument(
     overload, name = entry.overload_for(args, kwargs), entry.renamed.get(name, name)
     if name == "input" and name not in overload.parameters and overload.positional:
         name = overload.positional[0]
-    return overload.bind(args, kwargs).get(name, overload.defaults.get(name, default))
+    return overload.find(name, args, kwargs, default)
 
 
 def argument(op: OpRecord, name: str, default: Any = None) -> Any:

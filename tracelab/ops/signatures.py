@@ -43,6 +43,10 @@ class Overload:
             if each.default is not inspect.Parameter.empty
         }
         self._renamed = renamed
+        self._positions = {name: at for at, name in enumerate(self.positional)}
+        self._spellings = {new: [new] for new in renamed.values()}
+        for old, new in renamed.items():
+            self._spellings[new].append(old)
         # Python takes a last list spread out, as in `x.view(2, 3)`.
         self._may_spread = any(self.parameters[n].type[:4] == "List" for n in self.positional[-1:])
 
@@ -55,6 +59,17 @@ class Overload:
         else:
             given |= {f"argument {at + 1}": args[at] for at in range(len(names), len(args))}
         return given | {self._renamed.get(key, key): item for key, item in (kwargs or {}).items()}
+
+    def find(self, name: str, args: Any, kwargs: Any, default: Any) -> Any:
+        """One argument, as `bind` would give it, or else its default."""
+        at = self._positions.get(name, len(args))
+        if at < len(args):
+            is_spread = self._may_spread and at == len(self.positional) - 1 < len(args) - 1
+            return tuple(args[at:]) if is_spread else args[at]
+        for key in self._spellings.get(name, (name,)) if kwargs else ():
+            if key in kwargs:
+                return kwargs[key]
+        return self.defaults.get(name, default)
 
     def misfit(self, args: Any, kwargs: Any) -> tuple[int, int, bool]:
         """How many arguments it cannot take, how many it lacks, and whether it spreads a list."""
