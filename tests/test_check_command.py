@@ -8,7 +8,9 @@ import pytest
 import torch
 import trees
 
+import tracelab
 from tracelab.cli import main
+from tracelab.scripts import first_steps
 from tracelab.scripts.as_main import Script
 from tracelab.scripts.check import verdict_of
 from tracelab.scripts.first_steps import FirstSteps
@@ -125,6 +127,48 @@ def test_bad_use(command, words):
     with pytest.raises(SystemExit) as raised:
         command(SCRIPT, *words)
     assert raised.value.code == 2
+
+
+def test_a_loop_of_bare_updates_is_stopped(check):
+    text = """
+import torch
+optimizer = torch.optim.Adam(torch.nn.Linear(1, 1).parameters())
+for turn in range(300):
+    optimizer.step()
+    print("one step")
+"""
+    assert check(text)[1].count("one step") == 3
+
+
+def test_a_missing_zero_grad_is_found_among_three_optimizers(check):
+    text = """
+import torch
+nets = [torch.nn.Linear(4, 1) for _ in range(3)]
+optimizers = [torch.optim.SGD(net.parameters(), 0.01) for net in nets]
+while True:
+    for net, optimizer in zip(nets, optimizers):
+        net(torch.randn(8, 4)).square().mean().backward()
+        optimizer.step()
+"""
+    code, output = check(text)
+    assert code == 1 and "[gradients-not-cleared]" in output and "in 3 steps" in output
+
+
+@pytest.mark.parametrize("has_gradients", [False, True])
+def test_a_long_warm_up_is_announced_and_not_kept(check, monkeypatch, has_gradients):
+    monkeypatch.setattr(first_steps, "_WARM_UP_OPS", 40)
+    monkeypatch.setattr(first_steps, "_WARM_UP_OPS_WITH_GRADIENTS", 40)
+    warm_up = f"""
+model.load_state_dict({{"module.weight": torch.ones(1, 4)}}, strict=False)
+with torch.set_grad_enabled({has_gradients}):
+    for _ in range(500):
+        model(torch.randn(4)).exp()
+for epoch"""
+    code, output = check(SCRIPT.replace("for epoch", warm_up), "step")
+    assert code == 1 and "[gradients-not-cleared]" in output and "[weights-not-loaded]" in output
+    assert output.count("is warming up") == 1 and "in 3 steps" in output
+    assert output.count("one step") == 3 + has_gradients
+    assert "exp" not in [op.name for op in tracelab.last().ops]
 
 
 def test_a_script_with_bare_tensors_is_checked(check):

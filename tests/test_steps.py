@@ -29,7 +29,7 @@ def events(t, step=None):
     run = t._run
     return [
         run.events[i].name
-        for i in (range(len(run.events)) if step is None else run.steps[step].events)
+        for i in (range(len(run.events)) if step is None else t.steps[step]._record.events)
     ]
 
 

@@ -18,6 +18,7 @@ from torch import nn
 
 import tracelab
 from tracelab.checks.runner import findings_of
+from tracelab.facts.steps import steps_of
 from tracelab.records import FindingRecord, Place, Run, ValueRecord, sources_of
 from tracelab.storage import file, zip_writer
 from tracelab.storage.schema import typescript
@@ -149,7 +150,7 @@ def test_every_field_of_every_record_survives(tmp_path, make):
     own = FindingRecord("mine", "note", "a", "b", 0, "c", place.source, "d", (place,), (1,), 0)
     before.findings = [*findings_of(before), own]
     after = tracelab.load(t.save(tmp_path / "run"))._run
-    assert plain(after) == plain(before)
+    assert plain(after) == plain(before) and steps_of(after) == steps_of(before)
     assert plain(after.gradients.passes) == plain(before.gradients.passes) != plain([])
 
 

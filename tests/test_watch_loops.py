@@ -269,7 +269,7 @@ def test_both_models_of_a_gan():
     assert len(alarms(w)) == 1 and "/ (step != 7 * critic_steps)" in w.findings[0].source.text
 
 
-@pytest.mark.parametrize(("watched", "count"), [(slice(1), 8), (slice(1, 2), 24), (slice(2), 24)])
+@pytest.mark.parametrize(("watched", "count"), [(slice(1), 8), (slice(1, 2), 24), (slice(2), 8)])
 def test_a_critic_that_steps_more_often(watched, count):
     w, _ = gan(lambda *models: tracelab.watch(models[watched], every=1), critic_steps=3)
     assert w.steps == list(range(count))

@@ -64,7 +64,7 @@ def _parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     check.add_argument("script")
-    check.add_argument("--steps", type=_positive, default=3, help="updates to record (default: 3)")
+    check.add_argument("--steps", type=_positive, default=3, help="steps to record (default: 3)")
     check.add_argument(
         "--ignore",
         action="extend",
@@ -162,7 +162,7 @@ def _check(options: argparse.Namespace) -> int:
         "tracelab.scripts.check",
         options.script,
         arguments=options.arguments,
-        updates=options.steps,
+        steps=options.steps,
         options=asdict(settings) | {"ignore": sorted(settings.ignore | ignore)},
     )
 

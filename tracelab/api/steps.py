@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from itertools import pairwise
-
 from tracelab.api.handles import Handle, Op
-from tracelab.capture.training.steps import losses_of, number_in
 from tracelab.display.text.encoding import for_stdout
+from tracelab.facts.steps import loss_of
 from tracelab.records import (
     EventKind,
     EventRecord,
@@ -15,6 +13,7 @@ from tracelab.records import (
     UpdateRecord,
     source_of,
 )
+from tracelab.records.losses import losses_of, number_in
 
 
 class Update(Handle[EventRecord]):
@@ -93,37 +92,7 @@ class Step(Handle[StepRecord]):
 
         For an optimizer with a closure it is the first loss, which is also what `step` returns.
         """
-        losses: list[float | None] = []
-        is_used = is_in_closure = False
-        for event in self._events:
-            if event.kind == EventKind.BACKWARD and not is_in_closure:
-                is_used = is_used or self._starts_afresh(event)
-                losses, is_used = ([] if is_used else losses) + self._weighted(event), False
-            elif event.kind == EventKind.UPDATE:
-                is_used, is_in_closure = True, event.update is None
-        known = [loss for loss in losses if loss is not None]
-        return sum(known) if known and len(known) == len(losses) else None
-
-    def _starts_afresh(self, backward: EventRecord) -> bool:
-        """Whether the gradients of the pass before were cleared, as those of an attack are."""
-        run = self._owner.run
-        for before, own in pairwise(run.gradients.passes):
-            if own.event == backward.index:
-                old, new = (
-                    {run.first_version(run.values[leaf]) for leaf in each.fed_by}
-                    for each in (before, own)
-                )
-                return not own.accumulated and not old.isdisjoint(new)
-        return False
-
-    def _weighted(self, backward: EventRecord) -> list[float | None]:
-        """`loss.backward(minus_one)` minimises -loss."""
-        run = self._owner.run
-        numbers = [number_in(loss) for loss in losses_of(run, backward)]
-        own = next((each for each in run.gradients.passes if each.event == backward.index), None)
-        first = run.grad(backward.values[0], own) if own and len(numbers) == 1 else None
-        weight = number_in(first) if first else None
-        return [n if n is None or weight is None else n * weight for n in numbers]
+        return loss_of(self._owner.run, self._record)
 
     @property
     def _events(self) -> list[EventRecord]:

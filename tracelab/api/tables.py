@@ -8,6 +8,7 @@ from typing import Any
 from tracelab.api.handles import Call, Op, Owner
 from tracelab.facts.describe import dtype_text
 from tracelab.facts.modules import parameters_of
+from tracelab.facts.steps import steps_of
 from tracelab.records import CallRecord, OpRecord, Run, ValueRecord, source_of
 from tracelab.tensors.snapshots import prepare_stats
 
@@ -27,7 +28,7 @@ def to_pandas(owner: Owner, rows: str) -> Any:
     except ImportError as error:
         raise ImportError("to_pandas needs pandas: pip install pandas") from error
     run = owner.run
-    steps = {op: number for number, step in enumerate(run.steps) for op in step.ops}
+    steps = {op: number for number, step in enumerate(steps_of(run)) for op in step.ops}
     records: Sequence[Any] = run.calls if rows == "calls" else run.ops
     grads = [_first_gradient(run, record) for record in records]
     prepare_stats([*(v for record in records for v in record.outputs[:1]), *filter(None, grads)])

@@ -21,6 +21,7 @@ from tracelab.config import suggest
 from tracelab.display.text import trace as trace_text
 from tracelab.display.text.encoding import for_stdout
 from tracelab.errors import ReplayError
+from tracelab.facts.steps import steps_of
 from tracelab.records import Run
 from tracelab.rerun.what_if import Rerun, rerun
 from tracelab.tensors.seals import reading_once
@@ -81,7 +82,7 @@ class Trace:
     @property
     def steps(self) -> list[Step]:
         """The turns of the training loop. It is empty if the code ran no backward() or update."""
-        return self._handles("steps", Step, self._run.steps)
+        return self._handles("steps", Step, steps_of(self._run))
 
     @property
     def findings(self) -> list[Finding]:

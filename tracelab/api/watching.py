@@ -20,13 +20,14 @@ from tracelab.capture.integrations.groups import has_other_ranks
 from tracelab.capture.integrations.wrappers import innermost
 from tracelab.capture.tracebacks import failure_in, hide_own_frames
 from tracelab.capture.undo import ExitMethod, Undo
-from tracelab.checks.trends.verdict import Verdict, without_graph
+from tracelab.checks.trends.verdict import WatchFindings, without_graph
 from tracelab.compat.ipython import ipython_shell
 from tracelab.compat.python import caller_of_with
 from tracelab.display.text import watch as watch_text
 from tracelab.display.text.encoding import for_stdout
 from tracelab.facts.history import History
-from tracelab.records import FindingRecord, Progress, Run, Sample
+from tracelab.facts.training import Training
+from tracelab.records import FindingRecord, ModelState, Run, Sample
 from tracelab.source.names import variable_name
 from tracelab.tensors.store import keep_only_statistics
 from tracelab.watcher import hooks
@@ -44,7 +45,7 @@ class Watch:
     def __init__(self, models: Mapping[str, nn.Module], history: History) -> None:
         self._models = models
         self._history = history
-        self._keeper = _Keeper(history)
+        self._writer = _HistoryWriter(history)
         self._running: tuple[Loop, Follower] | None = None
         self._undo = Undo()
 
@@ -87,10 +88,10 @@ class Watch:
         Where recorded ops cannot show it, as in compiled code, to read this runs that step's code.
         """
         if self._running:
-            self._running[0].aside(self._keeper.run_failed_code)
+            self._running[0].aside(self._writer.run_failed_code)
         else:
-            self._keeper.run_failed_code()
-        return self._keeper.failure
+            self._writer.run_failed_code()
+        return self._writer.failure
 
     @property
     def failure_step(self) -> int | None:
@@ -128,14 +129,14 @@ class Watch:
         from tracelab.storage.history import decode
 
         loaded = cls({}, history := decode(manifest, members))
-        loaded._keeper.failure = history.failure and Trace._load(history.failure)
+        loaded._writer.failure = history.failure and Trace._load(history.failure)
         return loaded
 
     def __enter__(self) -> Watch:
         if not self._models:
             raise RuntimeError("A Watch runs once. Start another with tracelab.watch(model).")
         self_test.doubt()
-        follower, self._models = Follower(self._models, self._keeper), {}
+        follower, self._models = Follower(self._models, self._writer.training, self._writer), {}
         if getattr(ipython_shell(), "kernel", None):
             self._ipython_display_()
         elif (marimo := sys.modules.get("marimo")) and marimo.running_in_notebook():
@@ -158,8 +159,8 @@ class Watch:
         self._undo.after(partial(loop.finish, follower, error))
         with loop:
             if not has_other_ranks():  # The code might wait for ranks that are elsewhere by now.
-                loop.aside(self._keeper.run_failed_code)
-            self._keeper.renew(follower.progress(), is_important=True)
+                loop.aside(self._writer.run_failed_code)
+            self._writer.renew(follower.model_state(), is_important=True)
         if error is not None:
             hide_own_frames(error)
         elif not self._history.step_count and not loop.is_broken:
@@ -180,7 +181,7 @@ class Watch:
         from tracelab.display.views import WatchView, throttled
 
         if notebook.is_running():
-            self._keeper.on_change = throttled(notebook.show(WatchView(self._history, trace_of)))
+            self._writer.on_change = throttled(notebook.show(WatchView(self._history, trace_of)))
         else:
             print(self)
 
@@ -190,11 +191,11 @@ class Watch:
         from tracelab.display.views import WatchView, throttled
 
         widget = marimo_cell.widget_for(WatchView(self._history, trace_of))
-        self._keeper.on_change = throttled(lambda is_important: widget.refresh())
+        self._writer.on_change = throttled(lambda is_important: widget.refresh())
         return widget
 
 
-class _Keeper:
+class _HistoryWriter:
     """Puts what a Follower learns into the history, has it judged, and tells the display."""
 
     def __init__(self, history: History) -> None:
@@ -203,18 +204,18 @@ class _Keeper:
         self.on_change: Callable[[bool], None] | None = None
         self.is_due, self.step_ended = history.is_due, history.add_step
         self._failed: tuple[FailedStep | None, BaseException | None] = None, None
-        self._verdict = Verdict(history)
-        self._progress = Progress()
+        self._findings = WatchFindings(history)
+        self.training, self._state = Training(), ModelState()
 
-    def sampled(self, sample: Sample, progress: Progress) -> None:
-        self._verdict.add_sample(sample)
+    def sampled(self, sample: Sample, state: ModelState) -> None:
+        self._findings.add_sample(sample)
         keep_only_statistics([*sample.run.values, *sample.run.gradients.values])
         self.history.add_sample(sample)
-        self.renew(progress)
+        self.renew(state)
 
     def rewound(self, step: int) -> None:
         self.history.forget_from(step)
-        self._verdict.forget_from(step)
+        self._findings.forget_from(step)
 
     def failed(self, step: int, traced: FailedStep | None, error: BaseException | None) -> None:
         if traced and traced.is_waiting and error is not None and not has_other_ranks():
@@ -224,10 +225,10 @@ class _Keeper:
             self._keep_trace()
         raised = None if error is None else failure_in(error)
         session = traced.session if traced else None
-        self._verdict.add_failure(
+        self._findings.add_failure(
             step, session and session.run, raised, traced.why if traced else ""
         )
-        self.renew(self._progress)
+        self.renew(self._state)
 
     def run_failed_code(self) -> None:
         """Make the trace of the failing step, if that has had to wait."""
@@ -248,14 +249,14 @@ class _Keeper:
             self._failed = None, None
 
     def noted(self, step: int, note: FindingRecord) -> None:
-        self._verdict.add_note(step, note)
-        self.renew(self._progress)
+        self._findings.add_note(step, note)
+        self.renew(self._state)
 
-    def renew(self, progress: Progress, is_important: bool = False) -> None:
+    def renew(self, state: ModelState, is_important: bool = False) -> None:
         """A new error or warning shows at once."""
         before = self._alarms()
-        self._progress = progress
-        self._verdict.renew(progress)
+        self._state = state
+        self._findings.renew(self.training, state)
         self.history.thin_graphs()
         if self.on_change:
             self.on_change(is_important or not self._alarms() <= before)

@@ -23,7 +23,6 @@ from tracelab.records import (
     Run,
     SourceRange,
     Stack,
-    StepRecord,
     ValueRecord,
     source_of,
 )
@@ -139,9 +138,6 @@ class Writer:
         self.note(
             "unseen", "An optimizer steps inside the backward pass, where updates are not recorded."
         )
-
-    def set_steps(self, steps: list[StepRecord]) -> None:
-        self.run.steps = steps
 
     def add_checkpoint(self, ops: range) -> None:
         self.run.checkpoints.append(ops)

@@ -6,29 +6,18 @@ from tracelab.checks.non_finite import has_infinite_argument
 from tracelab.checks.registry import check
 from tracelab.checks.report import Findings, report
 from tracelab.facts.dataflow import Dataflow
-from tracelab.facts.usage import is_scaled, usage_of, weights_of
-from tracelab.records import EventKind, EventRecord, Run, ValueRecord
+from tracelab.facts.usage import usage_of
+from tracelab.records import EventKind, EventRecord, Run
 
 
 @check("clip-order", rank=150, explains=["update-too-large", "update-too-small"])
 def clip_order(flow: Dataflow) -> Findings:
     run, usage = flow.run, flow.shared(usage_of)
-    fresh: set[ValueRecord] = set()  # The weights whose gradient no update has used yet.
-    newest: EventRecord | None = None  # The last backward pass or update.
-    scaled = False
-    for event in run.events:
-        if backward := usage.passes.get(event):
-            fresh |= weights_of(run, backward).keys() & usage.held
-            newest, scaled = event, is_scaled(run, backward)
-        elif event.update:
-            fresh -= {run.first_version(p.value) for p in event.update.parameters if p.value}
-            newest = event
-        elif event.kind == EventKind.UNSCALE:
-            scaled = False
-        elif event.kind == EventKind.CLIP and usage.held:
-            ops = run.ops[event.start : event.end]
-            if not any(map(has_infinite_argument, ops)):  # With no limit it only measures.
-                yield from _misplaced_clip(run, event, newest, bool(fresh), scaled)
+    for clip in usage.clips if usage.held else ():
+        ops = run.ops[clip.event.start : clip.event.end]
+        if not any(map(has_infinite_argument, ops)):  # With no limit it only measures.
+            has_fresh = not usage.held.isdisjoint(clip.unread)
+            yield from _misplaced_clip(run, clip.event, clip.after, has_fresh, clip.is_scaled)
 
 
 def _misplaced_clip(

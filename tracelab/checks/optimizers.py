@@ -8,6 +8,7 @@ from tracelab.checks.report import Findings, report
 from tracelab.checks.unused import strays
 from tracelab.facts.dataflow import Dataflow
 from tracelab.facts.describe import count_text
+from tracelab.facts.steps import steps_of
 from tracelab.facts.usage import usage_of, weights_of
 from tracelab.records import EventKind, EventRecord, FindingRecord, Run, ValueRecord
 
@@ -68,7 +69,7 @@ def not_optimized(flow: Dataflow) -> Findings:
                 )
             ],
         )
-    elif len(run.steps) > 1:
+    elif len(steps_of(run)) > 1:
         yield _idle_optimizer(
             run, updates, waiting, is_only_loss=len({e.stack for e in usage.passes}) == 1
         )
@@ -122,7 +123,7 @@ def _idle_optimizer(
         "not-optimized",
         updates[0],
         f"The optimizer that holds {names_text(weights)} never steps.",
-        f"They get gradients in {count_text(len(run.steps), 'step')}, and only "
+        f"They get gradients in {count_text(len(steps_of(run)), 'step')}, and only "
         f"{updates[0].name} runs.",
         "Call its step() too."
         if is_sure

@@ -21,6 +21,7 @@ from tracelab.compat.torch_internals import unobserved
 from tracelab.errors import fault_note, message_of
 from tracelab.facts.dataflow import Dataflow
 from tracelab.facts.describe import count_text, listing
+from tracelab.facts.steps import steps_of
 from tracelab.ops import Tag, has_tag
 from tracelab.records import FindingRecord, Run, one_line
 from tracelab.tensors.seals import reading_once
@@ -67,7 +68,7 @@ def checked_text(run: Run) -> str:
     done = ["NaN and inf"] * has_numbers + ["axes and broadcasts", "dataflow"]
     done += ["modes"] * bool(run.calls) + ["gradients"] * bool(run.gradients.passes)
     done += ["the loss"] * any(has_tag(op, Tag.LOSS) for op in run.ops)
-    done += [count_text(len(run.steps), "training step")] * has_update + run.experiments.tested
+    done += [count_text(len(steps_of(run)), "training step")] * has_update + run.experiments.tested
     missing = (
         "" if has_update or not run.modules else " Trace a whole training step to check that too."
     )

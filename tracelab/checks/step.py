@@ -2,35 +2,49 @@
 
 from __future__ import annotations
 
+from tracelab.checks.loops import LoopFacts, StepFindings, loop_check
 from tracelab.checks.models import names_text
 from tracelab.checks.registry import check
 from tracelab.checks.report import Findings, report
 from tracelab.facts.dataflow import Dataflow
 from tracelab.facts.describe import count_text
-from tracelab.facts.usage import Use, usage_of, weights_of
+from tracelab.facts.steps import steps_of
+from tracelab.facts.training import Use
+from tracelab.facts.usage import usage_of, weights_of
 from tracelab.records import EventKind, EventRecord, PassRecord, Run, ValueRecord
 
+_CLEAR = "Call optimizer.zero_grad() once in each step, before backward()."
+_MOST_ACCUMULATED = 64  # Passes. A watch that has seen more, and no update, waits no longer.
 
-@check("gradients-not-cleared", rank=140, explains=["update-too-large"])
-def not_cleared(flow: Dataflow) -> Findings:
+
+@loop_check("gradients-not-cleared", rank=140, explains=["update-too-large"])
+def not_cleared(loop: LoopFacts) -> StepFindings:
+    if not (stale := loop.training.stale):
+        return
+    first, evidence = stale[0], "This pass adds to gradients that an update has used already"
+    update = first.update or loop.update
+    is_by_hand = update and update.update and update.update.optimizer is None
+    yield loop.finding(
+        first.step,
+        "gradients-not-cleared",
+        loop.run.events[first.passes[0].event] if first.update else loop.backward,
+        "The gradients are not cleared between steps, so they pile up.",
+        f"{evidence}, those of {names_text({use.weight for use in stale})}."
+        if first.update
+        else f"{evidence}.",
+        "Set each .grad to None after the update." if is_by_hand else _CLEAR,
+        see=[("the update", first.earlier)],
+    )
+
+
+@check("gradients-not-cleared")
+def left_over(flow: Dataflow) -> Findings:
+    """Gradients that were made for another model, or before the trace."""
     run, usage = flow.run, flow.shared(usage_of)
     events = {backward: event for event, backward in usage.passes.items()}
-    fix = "Call optimizer.zero_grad() once in each step, before backward()."
-    if stale := [use for use in usage.uses if use.earlier or _is_left_over(run, use)]:
-        first = stale[0]
-        if first.update.optimizer is None:
-            fix = "Set each .grad to None after the update."
-        names = names_text({use.weight for use in stale if use.update is first.update})
-        yield report(
-            run,
-            "gradients-not-cleared",
-            events[first.passes[0]],
-            "The gradients are not cleared between steps, so they pile up.",
-            f"This pass adds to gradients that an update has used already, those of {names}.",
-            fix,
-            see=[("the update", first.earlier)],
-        )
-    elif foreign := next((use for use in usage.uses if _has_foreign_pass(flow, use)), None):
+    if usage.training.stale:
+        return
+    if foreign := next((use for use in usage.uses if _has_foreign_pass(flow, use)), None):
         yield report(
             run,
             "gradients-not-cleared",
@@ -42,28 +56,16 @@ def not_cleared(flow: Dataflow) -> Findings:
         )
     elif usage.uses and not any(event.kind == EventKind.ZERO_GRAD for event in run.events):
         first = usage.uses[0]
-        if (
-            len(run.steps) == 1
-            and first.update.optimizer is not None
-            and first.passes[0].accumulated
-        ):
-            headline = (
-                "This pass adds to gradients from before the trace, and nothing here clears them."
-            )
-            fix = f"Is that accumulation? If not: {fix}"
+        is_by_optimizer = first.update.optimizer is not None
+        if len(steps_of(run)) == 1 and is_by_optimizer and first.passes[0].accumulated:
             yield report(
                 run,
                 "gradients-not-cleared",
                 events[first.passes[0]],
-                headline,
-                fix=fix,
+                "This pass adds to gradients from before the trace, and nothing here clears them.",
+                fix=f"Is that accumulation? If not: {_CLEAR}",
                 severity="note",
             )
-
-
-def _is_left_over(run: Run, use: Use) -> bool:
-    """A watch's sample holds one step, but it knows that an update came just before."""
-    return run.follows_update and use.weight.index in use.passes[0].accumulated
 
 
 def _has_foreign_pass(flow: Dataflow, use: Use) -> bool:
@@ -71,7 +73,7 @@ def _has_foreign_pass(flow: Dataflow, use: Use) -> bool:
     if len(use.passes) < 2:
         return False
     run, usage, (first, *_, last) = flow.run, flow.shared(usage_of), use.passes
-    own = {run.first_version(p.value) for p in use.update.update.parameters if p.value}  # type: ignore[union-attr]
+    own = {run.first_version(p.value) for p in use.update.update.parameters if p.value}
     others = usage.trained[first] - own
     between = run.events[first.event : last.event]
     if not others or not any(event.update for event in between):
@@ -85,46 +87,62 @@ def _has_foreign_pass(flow: Dataflow, use: Use) -> bool:
     return first_use(others) < first_use(own) and not others & usage.trained[last]
 
 
-@check("gradients-unused", rank=130)
-def gradients_unused(flow: Dataflow) -> Findings:
-    """A backward pass whose gradients nobody reads."""
-    run, usage = flow.run, flow.shared(usage_of)
-    if run.truncated or run.failures or run.has_unseen_updates:
+@loop_check("gradients-unused", rank=130)
+def discarded(loop: LoopFacts) -> StepFindings:
+    """Gradients are cleared before the update that should have read them."""
+    training, counter, update = loop.training, loop.training.counter, loop.update
+    if loop.is_watch and 2 < training.updates <= counter.wasted:
+        clearing = next((e for e in loop.run.events if e.kind == EventKind.ZERO_GRAD), None)
+        backward, evidence = loop.backward, f"That is so in {counter.wasted:,} steps."
+    elif not loop.is_watch and (found := _first_discarded(loop.flow)):
+        backward, clearing, update = found
+        evidence = "So only the last batch of each update counts."
+        if _finds_no_gradient(update):
+            evidence = "So no weight learns anything."
+    else:
         return
-    lost = [
-        e
-        for e, each in usage.passes.items()
-        if each not in usage.trained and not _is_read(flow, e, each)
-    ]
+    yield loop.finding(
+        counter.first_wasted,
+        "gradients-unused",
+        clearing or backward,
+        f"{clearing.name if clearing else 'The loop'} throws the gradients away before "
+        f"{update.name if update else 'an update'} has used them.",
+        evidence,
+        "Clear the gradients right after the update, or right before the first backward() "
+        "of a step.",
+        see=[("the backward pass", backward), ("the update", update)],
+    )
+
+
+def _first_discarded(flow: Dataflow) -> tuple[EventRecord, EventRecord, EventRecord] | None:
+    """A backward pass, the event that clears its gradients, and the update that comes too late."""
+    run, usage = flow.run, flow.shared(usage_of)
     trained_at = {event.stack for event, each in usage.passes.items() if each in usage.trained}
-    for event in lost:
+    for event in flow.shared(_lost_passes):
         backward, later = usage.passes[event], run.events[event.index + 1 :]
         clearing = next((e for e in later if e.kind == EventKind.ZERO_GRAD), None)
         update = next((e for e in later if e.update), None)
         is_held = not usage.held.isdisjoint(weights_of(run, backward))
-        if not clearing or not update or not is_held or clearing.index > update.index:
-            continue
-        if backward in usage.cleared and (event.stack in trained_at or not usage.trained):
-            is_empty = update.update and all(
-                p.gradient != "nonzero" for p in update.update.parameters
-            )
-            yield report(
-                run,
-                "gradients-unused",
-                clearing,
-                f"{clearing.name} throws the gradients away before {update.name} has used them.",
-                "So no weight learns anything."
-                if is_empty
-                else "So only the last batch of each update counts.",
-                "Clear the gradients right after the update, or right before the first backward() "
-                "of a step.",
-                see=[("the backward pass", event), ("the update", update)],
-            )
-            return
-    if lost and len(lost) == len(usage.passes) and not any(e.update for e in run.events):
-        yield from _no_update(run, lost, usage.passes[lost[0]])
-    elif not usage.passes and not run.gradients.newest.keys() & {v.index for v in run.losses}:
-        yield from _no_backward(run)
+        if clearing and update and is_held and clearing.index < update.index:
+            if backward in usage.cleared and (event.stack in trained_at or not usage.trained):
+                return event, clearing, update
+    return None
+
+
+def _lost_passes(flow: Dataflow) -> list[EventRecord]:
+    """The backward passes whose gradients nobody reads, in a run that is whole."""
+    run, usage = flow.run, flow.shared(usage_of)
+    passes = usage.passes if _shows_all_updates(run) else {}
+    return [e for e, p in passes.items() if p not in usage.trained and not _is_read(flow, e, p)]
+
+
+def _shows_all_updates(run: Run) -> bool:
+    return not (run.truncated or run.failures or run.has_unseen_updates)
+
+
+def _finds_no_gradient(event: EventRecord) -> bool:
+    update = event.update
+    return update is not None and all(each.gradient != "nonzero" for each in update.parameters)
 
 
 @check("gradients-unused")
@@ -162,35 +180,50 @@ def _is_read(flow: Dataflow, event: EventRecord, backward: PassRecord) -> bool:
     return any(event.start <= op.index < end for op in reads)
 
 
-def _no_update(run: Run, passes: list[EventRecord], first: PassRecord) -> Findings:
-    later = run.events[passes[0].index :]
-    clearing = [e for e in later if e.kind == EventKind.ZERO_GRAD]
-    has_optimizer = bool(run.in_idle_optimizer) or any(e.optimizer is not None for e in later)
-    is_over = clearing or any(e.kind == EventKind.SCHEDULE for e in later)
-    wants_inputs = any(run.values[leaf].role != "parameter" for leaf in first.fed_by)
-    if has_optimizer and (is_over or len(passes) > 2) and not wants_inputs:
-        yield report(
-            run,
+@loop_check("gradients-unused")
+def no_update(loop: LoopFacts) -> StepFindings:
+    run, training, passes = loop.run, loop.training, loop.training.passes
+    if training.updates or not passes:
+        return
+    first = next((e for e in run.events if e.kind == EventKind.BACKWARD), None)
+    later = run.events[first.index :] if first else []
+    clearing = next((e for e in later if e.kind == EventKind.ZERO_GRAD), None)
+    if loop.is_watch:
+        is_due = is_sure = passes > 2 and (
+            training.counter.number > 2 or passes > _MOST_ACCUMULATED
+        )
+    else:
+        is_sure = bool(clearing) or any(e.kind == EventKind.SCHEDULE for e in later)
+        is_due = (is_sure or passes > 2) and _is_meant_to_train(loop.flow, later)
+    if is_due:
+        yield loop.finding(
+            0,
             "gradients-unused",
-            passes[0],
+            first,
             "No update comes, so the weights never change.",
-            f"backward() runs {count_text(len(passes), 'time')}, and no optimizer takes a step.",
+            f"backward() runs {count_text(passes, 'time')}, and no optimizer takes a step on them.",
             "Call optimizer.step() after backward(), with its brackets."
-            if is_over
+            if is_sure
             else "Does the update come after the trace? If not, call optimizer.step().",
-            see=[("where the gradients are cleared", event) for event in clearing[:1]],
-            severity="warning" if is_over else "note",
+            see=[("where the gradients are cleared", clearing)],
+            severity="warning" if is_sure else "note",
         )
 
 
-def _no_backward(run: Run) -> Findings:
-    for event in run.events:
-        if (
-            event.update
-            and run.calls
-            and all(p.gradient != "nonzero" for p in event.update.parameters)
-        ):
+def _is_meant_to_train(flow: Dataflow, events: list[EventRecord]) -> bool:
+    """A trace may hold passes that only look at a model. `events` begin with the first pass."""
+    run, passes = flow.run, list(flow.shared(usage_of).passes.values())
+    has_optimizer = bool(run.in_idle_optimizer) or any(e.optimizer is not None for e in events)
+    wants_inputs = any(run.values[leaf].role != "parameter" for leaf in passes[0].fed_by)
+    return has_optimizer and not wants_inputs and len(flow.shared(_lost_passes)) == len(passes)
+
+
+@check("gradients-unused")
+def no_backward(flow: Dataflow) -> Findings:
+    run = flow.run
+    has_pass = flow.shared(usage_of).passes or any(map(run.grad, run.losses))
+    if run.calls and _shows_all_updates(run) and not has_pass:
+        if event := next(filter(_finds_no_gradient, run.events), None):
             headline = f"{event.name} finds no gradients, so the weights never change."
             fix = "Call loss.backward() before it, with its brackets."
             yield report(run, "gradients-unused", event, headline, "No backward pass has run.", fix)
-            return

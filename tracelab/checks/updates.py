@@ -3,91 +3,90 @@
 from __future__ import annotations
 
 import math
-import statistics
+from collections.abc import Iterable
 from itertools import pairwise
 
-from tracelab.capture.training.steps import losses_of, number_in
+from tracelab.checks.loops import (
+    LoopFacts,
+    Point,
+    StepFindings,
+    UpdateSeries,
+    has_learned,
+    last_level,
+    level,
+    loop_check,
+)
 from tracelab.checks.registry import check
 from tracelab.checks.report import Findings, report
 from tracelab.facts.dataflow import Dataflow
 from tracelab.facts.describe import dtype_text, listing
-from tracelab.facts.usage import usage_of
-from tracelab.records import EventKind, EventRecord, Run, Stack, UpdateRecord
+from tracelab.facts.usage import updates_by_line
+from tracelab.records import EventKind
 
 # Relative changes of the weights in one update. A healthy one is near 0.001, and up to 0.1.
-_LARGE, _VERY_LARGE, _ABSURD = 0.05, 1.0, 3.0
+_TINY, _LARGE, _TOO_LARGE, _VERY_LARGE, _ABSURD = 1e-5, 0.05, 0.1, 1.0, 3.0
 _FEW_ELEMENTS = 0.1
 _GROWTH = 3  # A loss that grows by this factor has not just met a harder batch.
+FEWEST_UPDATES = 20  # To judge a loop by what its updates have not achieved.
 
 
-def _by_line(run: Run) -> list[list[EventRecord]]:
-    """The updates that each line made of one set of weights."""
-    lines: dict[tuple[Stack, object], list[EventRecord]] = {}
-    for event in run.events:
-        if event.update and not event.update.skipped:
-            first = next((p.value for p in event.update.parameters if p.value), None)
-            lines.setdefault((event.stack, first and run.first_version(first)), []).append(event)
-    return list(lines.values())
+def _rate_text(rates: Iterable[float]) -> str:
+    rate = max(rates, default=None)
+    return "" if rate is None else f" with a learning rate of {rate:g}"
 
 
-def _matrix_changes(update: UpdateRecord) -> list[float]:
-    """A bias starts near 0, so its relative change says little."""
-    matrices = (p for p in update.parameters if p.moved and p.value and len(p.value.shape) > 1)
-    return [
-        p.relative_change
-        for p in matrices
-        if p.relative_change is not None and not math.isnan(p.relative_change)
-    ]
+def _size_text(series: UpdateSeries, change: Point) -> str:
+    rates = [rate for step, rate in series.rates if step <= change.step][-1:]
+    size = f"{change.value:.2g} times their own size"
+    return f"It moves the weights by about {size}{_rate_text(rates)}."
 
 
-def _rate_text(update: UpdateRecord) -> str:
-    return (
-        f" with a learning rate of {max(update.learning_rates):g}" if update.learning_rates else ""
-    )
+def _name_of(series: UpdateSeries) -> str:
+    return series.update.name if series.update else "The update"
 
 
-@check(
+@loop_check(
     "update-too-large",
     rank=160,
     explains=["non-finite", "non-finite-gradient", "dead", "exploding", "vanishing"],
 )
-def too_large(flow: Dataflow) -> Findings:
-    run, usage = flow.run, flow.shared(usage_of)
-    fed_by = {use.update: use.passes[0] for use in usage.uses}
-    for events in _by_line(run):
-        for at, event in enumerate(events):
-            assert event.update is not None
-            changes = _matrix_changes(event.update)
-            if not changes or (change := statistics.median(changes)) < _LARGE:
-                continue
-            passes = [run.events[fed_by[e].event or 0] for e in events[at : at + 6] if e in fed_by]
-            numbers = [number_in(loss) for each in passes for loss in losses_of(run, each)[:1]]
-            losses = [number for number in numbers if number is not None]
-            has_learned = len(losses) > 1 and losses[-1] < losses[0]
-            if _diverges(losses, change) or (
-                change > _ABSURD and len(changes) > 1 and not has_learned
-            ):
-                evidence = (
-                    f"It moves the weights by about {change:.2g} times their own "
-                    f"size{_rate_text(event.update)}."
-                )
-                if len(losses) > 1:
-                    evidence += (
-                        f" The loss then goes {' -> '.join(f'{loss:.3g}' for loss in losses)}."
-                    )
-                fix = (
-                    "Lower the learning rate. If the inputs or targets are far from 1 in size, "
-                    "standardise them."
-                )
-                yield report(
-                    run,
-                    "update-too-large",
-                    event,
-                    f"{event.name} makes far too large a change.",
-                    evidence,
-                    fix,
-                )
-                break
+def too_large(loop: LoopFacts) -> StepFindings:
+    """A loss that has fallen shows that the size is good enough, whatever it is."""
+    for series in (each for each in loop.series if not has_learned(each.losses)):
+        if found := _sudden_excess(series) or (len(loop.series) == 1 and _lasting_excess(series)):
+            change, effect = found
+            yield loop.finding(
+                change.step,
+                "update-too-large",
+                series.update,
+                f"{_name_of(series)} makes far too large a change.",
+                _size_text(series, change) + effect,
+                "Lower the learning rate, or the weight decay if that is large. If the inputs or "
+                "targets are far from 1 in size, standardise them.",
+            )
+
+
+def _sudden_excess(series: UpdateSeries) -> tuple[Point, str] | None:
+    """The first change after which the loss runs away, and what the loss does, in words."""
+    for change in (each for each in series.changes if each.value >= _LARGE):
+        losses = [loss for step, loss in series.losses if step >= change.step][:6]
+        has_fallen = len(losses) > 1 and losses[-1] < losses[0]
+        is_absurd = change.value > _ABSURD and series.has_several_matrices and not has_fallen
+        if is_absurd or _diverges(losses, change.value):
+            numbers = " -> ".join(f"{loss:.3g}" for loss in losses)
+            return change, f" The loss then goes {numbers}." if len(losses) > 1 else ""
+    return None
+
+
+def _lasting_excess(series: UpdateSeries) -> tuple[Point, str] | None:
+    """The first of many large changes, under which the loss does not fall."""
+    changes, losses = series.changes, series.losses
+    if len(changes) < 2 or len(losses) < FEWEST_UPDATES or level(changes[1:]) <= _TOO_LARGE:
+        return None
+    if losses[0].value - last_level(losses) >= 0.1 * (abs(losses[0].value) or 1):
+        return None
+    first = next(each for each in changes if each.value > _TOO_LARGE)
+    return first, " Later ones are large too, and the loss does not fall. 0.001 is usual."
 
 
 def _diverges(losses: list[float], change: float) -> bool:
@@ -99,11 +98,31 @@ def _diverges(losses: list[float], change: float) -> bool:
     return change > _VERY_LARGE or is_steady or finite[-1] > 1e4 * finite[0] > 1
 
 
-@check("update-too-small", rank=170)
-def too_small(flow: Dataflow) -> Findings:
+@loop_check("update-too-small", rank=170)
+def too_small(loop: LoopFacts) -> StepFindings:
+    """The updates are small in a warm-up too, and in a model that has converged."""
+    for series in loop.series:
+        changes, rates = series.changes, [rate for _, rate in series.rates] or [0.0]
+        if len(changes) < 2 or len(series.losses) < FEWEST_UPDATES or has_learned(series.losses):
+            continue
+        is_warming_up = rates[-1] > max(rates[: len(rates) * 3 // 4], default=0)
+        has_far_to_go = (loop.against_chance or 0) > 0.9 or 0 < max(rates) < 1e-6
+        if max(each.value for each in changes) < _TINY and has_far_to_go and not is_warming_up:
+            yield loop.finding(
+                0,
+                "update-too-small",
+                series.update,
+                f"{_name_of(series)} makes far too small a change to learn from.",
+                f"{_size_text(series, changes[-1])} 0.001 is usual.",
+                "Raise the learning rate.",
+            )
+
+
+@check("update-too-small")
+def without_effect(flow: Dataflow) -> Findings:
     run = flow.run
     scheduled = {event.optimizer for event in run.events if event.kind == EventKind.SCHEDULE}
-    for events in _by_line(run):
+    for events in updates_by_line(run):
         updates = [event.update for event in events if event.update and event.update.optimizer]
         wanted = [p for update in updates for p in update.parameters if p.gradient == "nonzero"]
         rates = {update.learning_rates for update in updates}
@@ -138,7 +157,7 @@ def lost_in_rounding(flow: Dataflow) -> Findings:
     """Half precision has 3 or 4 digits, so a small step rounds back to the old weight."""
     run = flow.run
     scheduled = {event.optimizer for event in run.events if event.kind == EventKind.SCHEDULE}
-    for *_, event in _by_line(run):
+    for *_, event in updates_by_line(run):
         assert event.update is not None
         matrices = [
             p
@@ -155,26 +174,25 @@ def lost_in_rounding(flow: Dataflow) -> Findings:
                 f"Most of the change that {event.name} makes is lost in the rounding of "
                 f"{dtype_text(matrices[0].value.dtype)}.",
                 f"At most {max(shares):.0%} of a matrix's elements "
-                f"change{_rate_text(event.update)}.",
+                f"change{_rate_text(event.update.learning_rates)}.",
                 "Keep the weights in float32, and use autocast.",
                 severity="warning" if is_sure else "note",
             )
 
 
-@check("optimizer-reset", rank=180)
-def optimizer_reset(flow: Dataflow) -> Findings:
-    for first, *others in _by_line(flow.run):
-        is_new_each_time = len({event.optimizer for event in (first, *others)}) > max(
-            1, len(others)
-        )
-        if is_new_each_time and first.update and first.update.has_state:
-            yield report(
-                flow.run,
+@loop_check("optimizer-reset", rank=180)
+def optimizer_reset(loop: LoopFacts) -> StepFindings:
+    """Two optimizers may be about to take turns. A watch will see, so it waits for a third."""
+    for step, first, count in loop.training.remade.values():
+        if count >= (3 if loop.is_watch else 2):
+            event = first or loop.update
+            name = (event and event.update and event.update.optimizer) or "optimizer"
+            yield loop.finding(
+                step,
                 "optimizer-reset",
-                first,
-                f"A new {first.update.optimizer} is made for each step, so it forgets its running "
-                "averages.",
-                f"{len(others) + 1} optimizers each take one step on the same weights.",
+                event,
+                f"A new {name} is made for each step, so it forgets its running averages.",
+                f"{count:,} optimizers each take one step on the same weights.",
                 "Make the optimizer once, before the loop.",
             )
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import Any, TypeVar
 
+from tracelab.facts.steps import steps_of
 from tracelab.ops import Tag, data_inputs, has_tag, spec_of
 from tracelab.ops.catalogue import OpSpec
 from tracelab.records import CallRecord, EventKind, EventRecord, OpRecord, Run, ValueRecord
@@ -84,8 +85,9 @@ class Dataflow:
         return None if op is None else self._events_by_op.get(op.index)
 
     def step_of(self, op: int) -> int | None:
-        number = bisect_right(self.run.steps, op, key=lambda step: step.ops.start) - 1
-        return number if number >= 0 and op in self.run.steps[number].ops else None
+        steps = steps_of(self.run)
+        number = bisect_right(steps, op, key=lambda step: step.ops.start) - 1
+        return number if number >= 0 and op in steps[number].ops else None
 
     def outermost_call(self, op: OpRecord) -> CallRecord | None:
         return next((call for call in self.run.enclosing(op.call) if call.parent is None), None)

@@ -28,7 +28,7 @@ class Curve:
             step = point.step
             return step % self.every == 0 or step < _FIRST_POINTS or step == failure_step
 
-        if self.points and not is_kept(self.points[-1]):
+        if self.points and (self.points[-1].step == numbers.step or not is_kept(self.points[-1])):
             self.points.pop()
         if len(self.points) >= _MOST_POINTS:
             self.every *= 2
@@ -59,6 +59,9 @@ class History:
         return not self.steps or step // self.every > self.steps[-1] // self.every
 
     def add_step(self, numbers: StepNumbers) -> None:
+        """A step that turns out to have gone on is added again, and its new numbers count."""
+        if self.steps[-1:] == [numbers.step]:
+            self.losses[-1] = numbers.loss
         if numbers.memory is not None:  # The watch's own memory is no leak of the user's.
             numbers = numbers._replace(memory=numbers.memory - _BYTES_AN_OP * self._graph_ops())
         self.curve.add(numbers, self.failure_step)

@@ -8,6 +8,7 @@ from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from itertools import accumulate
 
+from tracelab.facts.steps import steps_of
 from tracelab.hierarchy import grouping
 from tracelab.hierarchy.node_flow import NodeFlow
 from tracelab.hierarchy.nodes import NOTHING, Item, Node, NodeKind, RecordKind, covering
@@ -52,7 +53,7 @@ class Hierarchy:
         self._call_ends = list(range(1, len(run.calls) + 1))
         self._call_events: dict[int, range] = {}
         self._steps: dict[int | None, list[StepRecord]] = {}  # By the call that holds them.
-        for step in run.steps:
+        for step in steps_of(run):
             if step.events:
                 self._steps.setdefault(run.events[step.events.start].call, []).append(step)
         for event in run.events:

@@ -34,9 +34,8 @@ from tracelab.records.training import (
 )
 from tracelab.records.values import Contents, Role, Stats, ValueRecord
 from tracelab.records.watch import (
-    STEPS_TO_CLEAR,
     KeptGraphs,
-    Progress,
+    ModelState,
     Sample,
     SilentUnits,
     StepNumbers,
@@ -44,7 +43,6 @@ from tracelab.records.watch import (
 )
 
 __all__ = [
-    "STEPS_TO_CLEAR",
     "Action",
     "BoundaryKey",
     "CallRecord",
@@ -61,6 +59,7 @@ __all__ = [
     "KeptGraphs",
     "KnownSites",
     "LoadedKeys",
+    "ModelState",
     "ModuleRecord",
     "NodeRecord",
     "OpRecord",
@@ -68,7 +67,6 @@ __all__ = [
     "PassKind",
     "PassRecord",
     "Place",
-    "Progress",
     "Role",
     "Run",
     "RunOrder",

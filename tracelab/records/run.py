@@ -9,7 +9,7 @@ from typing import Any, final
 from tracelab.records.backward import BoundaryKey, Gradients, PassRecord, Side
 from tracelab.records.findings import Experiments, Failure, FindingRecord
 from tracelab.records.forward import CallRecord, ModuleRecord, OpRecord, Signature
-from tracelab.records.training import EventRecord, StepRecord
+from tracelab.records.training import EventRecord
 from tracelab.records.values import ValueRecord
 
 
@@ -33,7 +33,6 @@ class Run:
     checkpoints: list[range] = field(default_factory=list)  # Ops that get their graph later.
     held: set[int] = field(default_factory=set)  # Storages that the code kept after its end.
     events: list[EventRecord] = field(default_factory=list)
-    steps: list[StepRecord] = field(default_factory=list)
     gradients: Gradients = field(default_factory=Gradients)
     # The first versions of weights that belong to an optimizer which took no step in this run.
     in_idle_optimizer: set[ValueRecord] = field(default_factory=set)

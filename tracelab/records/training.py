@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, TypeAlias, final
 
@@ -49,6 +50,11 @@ class UpdateRecord:
     parameters: list[ParameterUpdate] = field(default_factory=list)
     skipped: bool = False  # A GradScaler found inf or NaN, and did not call the optimizer.
     has_state: bool = False  # The optimizer remembers something between steps, as Adam does.
+
+    def matrix_changes(self) -> list[float]:
+        """The relative changes of the matrices. A bias starts near 0, so its own says little."""
+        moved = (p for p in self.parameters if p.moved and p.value and len(p.value.shape) > 1)
+        return [c for p in moved if (c := p.relative_change) is not None and not math.isnan(c)]
 
 
 class LoadedKeys(NamedTuple):

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from tracelab.records.findings import FindingRecord
@@ -10,8 +11,6 @@ from tracelab.records.forward import ModuleRecord
 from tracelab.records.run import Run
 from tracelab.records.source import SourceRange
 from tracelab.records.values import ValueRecord
-
-STEPS_TO_CLEAR = 3
 
 
 class StepNumbers(NamedTuple):
@@ -54,23 +53,16 @@ class KeptGraphs(NamedTuple):
     source: SourceRange | None
 
 
-@dataclass(slots=True)
-class Progress:
-    """Facts about the run so far."""
+class ModelState(NamedTuple):
+    """What a watch finds in the live model, and no sample shows."""
 
-    steps: int = 0
-    updates: int = 0
-    passes: int = 0
-    wasted_steps: int = 0  # The loop cleared their gradients, and made no update.
-    first_wasted_step: int = 0
-    stale_updates: int = 0  # Among the first `STEPS_TO_CLEAR`: they read the gradients of the last.
-    has_several_optimizers: bool = False
-    new_optimizers_in_a_row: int = 0  # Each with a state, and for the same weights.
-    unchanged: list[str] = field(default_factory=list)  # Modules that get gradients, by path.
+    unchanged: Sequence[str] = ()  # By path: the modules that get gradients and never move.
     kept_graphs: KeptGraphs | None = None
 
 
 class WatchFinding(NamedTuple):
+    """A finding, with its place in the course of a run."""
+
     step: int  # Where it began.
     record: FindingRecord
     traced_step: int | None = None  # The step to whose trace the record's indices refer.

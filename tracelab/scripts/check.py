@@ -16,7 +16,7 @@ from tracelab.scripts.guarded import Verdict, finish, guard_files
 
 
 def main(
-    address: str, script: str, arguments: list[str], updates: int, options: dict[str, Any]
+    address: str, script: str, arguments: list[str], steps: int, options: dict[str, Any]
 ) -> None:
     def stop(first: FirstSteps) -> NoReturn:
         try:
@@ -30,12 +30,13 @@ def main(
     for name, value in options.items():
         setattr(settings, name, value)
     guard_files(address)
-    FirstSteps(Script(script, arguments), updates, stop).run()
+    FirstSteps(Script(script, arguments), steps, stop).run()
 
 
 def verdict_of(first: FirstSteps) -> Verdict:
     trace, script = first.trace, first.script.name
-    findings = [f for f in trace.findings if f.kind != "empty"] if trace else []
+    findings = [*first.setup_findings, *(trace.findings if trace else [])]
+    findings = [finding for finding in findings if finding.kind != "empty"]
     lines = [f"\n{finding}" for finding in findings]
     counts = Counter(finding.severity for finding in findings)
     found = [count_text(counts[each], each) for each in ("error", "warning") if counts[each]]
@@ -52,7 +53,7 @@ def verdict_of(first: FirstSteps) -> Verdict:
     elif isinstance(first.error, KeyboardInterrupt):
         return Verdict(128 + signal.SIGINT, problem=f"the check of {script} was stopped.")
     elif first.error:
-        problem = f"{script} failed before it began to train."
+        problem = f"{script} failed before its steps were recorded."
     else:
         problem = f"{script} never trained: it ran no backward pass and no update in this process."
     return Verdict(2, "\n".join(lines), problem)

@@ -4,49 +4,134 @@ from __future__ import annotations
 
 import os
 import sys
+import time
 import traceback
+import weakref
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+import torch
 from torch import nn
+from torch.optim import Optimizer
 
+from tracelab.api.findings import Finding
 from tracelab.api.traces import Trace
 from tracelab.api.tracing import Recording
 from tracelab.capture import hub, patches
 from tracelab.capture.patches import Level
-from tracelab.capture.recorder import listening, running_recorder
+from tracelab.capture.recorder import Recorder, listening, running_recorder
 from tracelab.capture.tracebacks import hide_own_frames
-from tracelab.records import EventKind
+from tracelab.capture.training.by_hand import updates_by_hand
+from tracelab.capture.training.updates import parameters_of, updates_of
+from tracelab.compat.torch_internals import no_torch_function
+from tracelab.facts.counter import MOST_UPDATES_IN_A_ROW, StepCounter
+from tracelab.facts.steps import Groups
+from tracelab.records import Run
 from tracelab.scripts.as_main import Script
 
-_MOST_PASSES = 100  # With an optimizer that never steps, the script would run to its end.
+_MOST_PASSES = 100  # For each update. A script that never updates would run to its end.
+# A warm-up has this many calls and fetches, and this many ops, before any backward pass. With
+# gradients it must be far longer, since it may be the first step's own forward pass.
+_WARM_UP_TURNS, _WARM_UP_OPS, _WARM_UP_OPS_WITH_GRADIENTS = 32, 4_000, 20_000
+_SECONDS_BETWEEN_REPORTS = 10
+
+
+class _Stretch:
+    """What one recording of the script holds so far."""
+
+    def __init__(self, run: Run) -> None:
+        self.turns = 0  # Outermost module calls, fetches, backward passes and updates.
+        self.has_graph = False  # A model was called with gradients.
+        self._run = run
+        self._counter, self._groups = StepCounter(), Groups(run)
+        self._updates = self._events_read = 0
+        self._called: dict[int, nn.Module] = {}
+
+    def add_call(self, module: nn.Module) -> None:
+        self._called[id(module)] = module
+        self.has_graph = self.has_graph or _makes_graph(module)
+
+    @property
+    def is_warm_up(self) -> bool:
+        run, limit = self._run, _WARM_UP_OPS_WITH_GRADIENTS if self.has_graph else _WARM_UP_OPS
+        is_long = self.turns >= _WARM_UP_TURNS and len(run.ops) >= limit
+        return is_long and not self._updates and not run.gradients.passes
+
+    def has_steps(self, steps: int, recorder: Recorder, optimizers: list[Optimizer] | None) -> bool:
+        """Whether so many steps are complete, or no more are to be expected.
+
+        `optimizers` are those that are alive. It is None if the script has never made one.
+        """
+        run, counter, passes = self._run, self._counter, self._run.gradients.passes
+        found = [event for event in run.events[self._events_read :] if event.update]
+        self._events_read = len(run.events)
+        if optimizers is None:
+            with recorder.suspension, no_torch_function():
+                found = updates_by_hand(run)[self._updates :]
+        for event in found:
+            counter.add_update(self._groups.of(event))
+        self._updates += len(found)
+        if len(passes) >= _MOST_PASSES * (self._updates + 1):
+            return True
+        if optimizers is None and not self._updates:  # A pass into empty gradients is then a step.
+            return sum(not each.accumulated for each in passes) >= max(steps, 2)
+        return counter.count >= steps and not self._awaits_update(recorder, optimizers or [])
+
+    def _awaits_update(self, recorder: Recorder, optimizers: list[Optimizer]) -> bool:
+        """A generator has made its critic's inputs long before its own optimizer steps."""
+        if self._counter.awaits_update or self._updates > MOST_UPDATES_IN_A_ROW:
+            return self._counter.awaits_update
+        numbers = {event.optimizer for event in self._run.events if event.update}
+        stepped = (each for at, each in enumerate(updates_of(recorder).optimizers) if at in numbers)
+        updated = {id(weight) for each in stepped for weight in parameters_of(each)}
+        used = {id(weight) for each in self._called.values() for weight in each.parameters()}
+        groups = ({*map(id, parameters_of(each))} for each in optimizers)
+        waiting = [weights for weights in groups if not weights & updated]
+        return any(self._counter.number == 0 or weights & used for weights in waiting)
+
+
+def _makes_graph(module: nn.Module) -> bool:
+    with no_torch_function():
+        return torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters())
 
 
 class FirstSteps:
-    """Records a script from its first optimizer or model call, for a number of updates.
+    """Records a script from its first optimizer or model call, for a number of steps.
 
     It calls `finish` as the next step begins, so what follows an update is recorded too, or when
     the script has ended. `finish` calls `end`, and does not return.
+
+    The recording of a long warm-up, such as a rollout, is dropped, and starts anew afterwards.
     """
 
     def __init__(
-        self, script: Script, updates: int, finish: Callable[[FirstSteps], NoReturn]
+        self, script: Script, steps: int, finish: Callable[[FirstSteps], NoReturn]
     ) -> None:
-        self.script, self.updates, self._finish = script, updates, finish
+        self.script, self.steps, self._finish = script, steps, finish
         self.trace: Trace | None = None
+        self.setup_findings: list[Finding] = []  # From the recordings that were dropped.
         self.error: BaseException | None = None  # What ended the script, if not this object.
         self._recording: Recording | None = None
+        self._stretch: _Stretch | None = None
+        self._optimizers = weakref.WeakSet[Optimizer]()
         self._has_optimizer = False
+        self._warm_up_began: float | None = None
+        self._reports = 0
+        self._awaits_pass = False  # The warm-up has gradients, so only a pass shows its end.
         self._process = os.getpid()  # A loader's workers are copies of it, and must go on.
 
     def run(self) -> None:
-        patches.hold(
-            self,
-            *hub.NEW_OPTIMIZER.to(self._make_optimizer, Level.SCRIPT),
-            *hub.LOAD.to(self._load, Level.SCRIPT),
-            *hub.MODULE_CALL.to(self._call_first, Level.SCRIPT),
-            *hub.TENSOR_BACKWARD.to(self._backward_first, Level.SCRIPT),
-        )
+        handlers = {
+            hub.NEW_OPTIMIZER: self._make_optimizer,
+            hub.LOAD: self._load,
+            hub.MODULE_CALL: self._call,
+            hub.FETCH: self._turn,
+            hub.TENSOR_BACKWARD: self._backward,
+            hub.ENGINE: self._train,
+            hub.BEFORE_UPDATE: self._update,
+        }
+        for signal, handler in handlers.items():
+            patches.hold(self, *signal.to(handler, Level.SCRIPT))
         try:
             self.script.run()
         except BaseException as error:
@@ -67,54 +152,101 @@ class FirstSteps:
             hide_own_frames(error)
             traceback.print_exception(error)
 
-    def _begin(self) -> bool:
-        if self.trace or running_recorder():
-            return False
-        self._recording = Recording(diagnose=True)
-        self.trace = self.script.begin(self._recording)
-        for signal in (hub.MODULE_CALL, hub.FETCH, hub.TENSOR_BACKWARD):
-            patches.hold(self, *signal.to(self._stop_if_done, Level.SCRIPT))
-        return True
+    def _begin(self) -> None:
+        if not self.trace and not running_recorder() and os.getpid() == self._process:
+            self._recording = Recording(diagnose=True)
+            self.trace = self.script.begin(self._recording)
+            self._stretch = _Stretch(self.trace._run)
 
-    def _make_optimizer(self, original: Any, /, *args: Any, **kwargs: Any) -> None:
+    def _make_optimizer(self, proceed: Any, optimizer: Optimizer, /, *a: Any, **kw: Any) -> None:
         __tracebackhide__ = True
-        original(*args, **kwargs)
+        proceed(optimizer, *a, **kw)
+        self._optimizers.add(optimizer)
         self._has_optimizer = True
         self._begin()
 
-    def _load(self, original: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    def _load(self, proceed: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         """Only a load that is not strict can fail in silence."""
         __tracebackhide__ = True
         if not (args[1] if len(args) > 1 else kwargs.get("strict", True)):
             self._begin()
-        return original(module, *args, **kwargs)
+        return proceed(module, *args, **kwargs)
 
-    def _call_first(self, original: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    def _call(self, proceed: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        if not self.trace and next(module.parameters(), None) is not None:
+        stretch = self._between_calls()
+        if stretch:
+            stretch.add_call(module)
+        elif not self.trace and self._is_worth_recording(module):
             self._begin()
-        return original(module, *args, **kwargs)
+        return proceed(module, *args, **kwargs)
 
-    def _backward_first(self, original: Any, /, *args: Any, **kwargs: Any) -> None:
+    def _turn(self, proceed: Any, /, *args: Any, **kwargs: Any) -> Any:
+        __tracebackhide__ = True
+        self._between_calls()
+        return proceed(*args, **kwargs)
+
+    def _backward(self, proceed: Any, /, *args: Any, **kwargs: Any) -> None:
         """A script with bare tensors gives no earlier sign. Its next step is recorded whole."""
         __tracebackhide__ = True
-        original(*args, **kwargs)
-        self._begin()
+        may_begin = not self._awaits_pass
+        self._turn(proceed, *args, **kwargs)
+        if may_begin:
+            self._begin()
 
-    def _stop_if_done(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _train(self, proceed: Any, /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        if os.getpid() == self._process and self._recording and self._is_done():
-            self._finish(self)
-        return original(*args, **kwargs)
+        self._awaits_pass = False
+        return proceed(*args, **kwargs)
 
-    def _is_done(self) -> bool:
+    def _update(self, proceed: Any, /, *args: Any) -> Any:
+        __tracebackhide__ = True
+        self._awaits_pass = False
+        return self._turn(proceed, *args)
+
+    def _is_worth_recording(self, module: nn.Module) -> bool:
+        if self._warm_up_began is None:
+            return next(module.parameters(), None) is not None
+        return not self._awaits_pass and _makes_graph(module)
+
+    def _between_calls(self) -> _Stretch | None:
+        """Something is about to begin. Outside any call or event, the recording may end here."""
+        stretch, recorder = self._stretch, listening()
+        if os.getpid() != self._process:
+            return None
+        if stretch is None or self._recording is None:
+            self._report_warm_up()
+            return None
         if self.trace and self.trace._run.truncated:
-            return True
-        recorder = listening()
+            self._finish(self)
         if not recorder or recorder.calls.open or recorder.events.is_inside(sys._getframe()):
-            return False
-        events = recorder.writer.run.events
-        updates = sum(event.update is not None for event in events)
-        passes = sum(event.kind == EventKind.BACKWARD for event in events)
-        most_passes = _MOST_PASSES * (updates + 1) if self._has_optimizer else self.updates
-        return updates >= self.updates or passes >= most_passes
+            return None
+        stretch.turns += 1
+        optimizers = list(self._optimizers) if self._has_optimizer else None
+        if stretch.has_steps(self.steps, recorder, optimizers):
+            self._finish(self)
+        if stretch.is_warm_up:
+            self._drop_warm_up(recorder)
+        return self._stretch
+
+    def _drop_warm_up(self, recorder: Recorder) -> None:
+        """Only its findings on events stay. The others might be wrong without the training."""
+        assert self.trace and self._recording and self._stretch
+        recorder.writer.stop_at_limit()
+        self._recording._session.end(None, None, probe=False)
+        if any(event.keys for event in self.trace._run.events):
+            self.setup_findings += [f for f in self.trace.findings if f._record.event is not None]
+        self._awaits_pass, self._warm_up_began = self._stretch.has_graph, time.monotonic()
+        self.trace = self._recording = self._stretch = None
+        self._reports = 0
+        self._report_warm_up()
+
+    def _report_warm_up(self) -> None:
+        if self._warm_up_began is None or self.trace:
+            return
+        seconds = time.monotonic() - self._warm_up_began
+        if seconds >= self._reports * _SECONDS_BETWEEN_REPORTS:
+            said = "is warming up. It runs unrecorded until it trains"
+            said = f"has not trained yet, after {seconds:.0f} s more" if self._reports else said
+            print(f"tracelab: {self.script.name} {said}.", file=sys.stderr, flush=True)
+            self._reports = int(seconds // _SECONDS_BETWEEN_REPORTS) + 1

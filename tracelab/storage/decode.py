@@ -35,7 +35,6 @@ from tracelab.records import (
     SourceRange,
     Stack,
     Stats,
-    StepRecord,
     UpdateRecord,
     ValueRecord,
 )
@@ -85,7 +84,6 @@ class Decoder:
             "stack": partial(_at, stacks),
             "metadata": check_metadata,
             "ops": partial(_range, self.op_count),
-            "events": partial(_range, len(trace.events)),
             "checkpoints": _each(partial(_range, self.op_count)),
             "calls_before": partial(_below, self.call_count + 1),
             "position": partial(_below, self.op_count + 1),
@@ -121,7 +119,6 @@ class Decoder:
             ops=[record(OpRecord, row, index=index) for index, row in enumerate(trace.ops)],
             calls=calls,
             events=[self._spanning(EventRecord, row, at) for at, row in enumerate(trace.events)],
-            steps=[record(StepRecord, row) for row in trace.steps],
             gradients=gradients,
             failures=[
                 record(Failure, row, source=_optional_at(self.sites, row.site))

@@ -9,6 +9,7 @@ from typing import Any
 from tracelab.checks.runner import findings_of
 from tracelab.config import check_metadata
 from tracelab.facts.describe import dtype_text, variable_of
+from tracelab.facts.steps import steps_of
 from tracelab.records import CallRecord, OpRecord, PassRecord, Run, UpdateRecord, ValueRecord
 from tracelab.storage.arguments import to_row
 from tracelab.storage.fields import Converters, copy_fields
@@ -105,7 +106,7 @@ class Encoder:
             calls=list(map(self._call, run.calls)),
             passes=list(map(self._pass, run.gradients.passes)),
             events=[row(rows.EventRow, e, ops=Span(e.start, e.end)) for e in run.events],
-            steps=[row(rows.StepRow, step) for step in run.steps],
+            steps=[row(rows.StepRow, step) for step in steps_of(run)],
             failures=[row(rows.FailureRow, f, site=sources.site(f.source)) for f in run.failures],
             findings=list(map(sources.finding, findings_of(run))),
             experiments=row(rows.ExperimentsRow, done)

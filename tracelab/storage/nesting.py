@@ -1,4 +1,4 @@
-"""Checks that a loaded run's calls, events and steps lie as those of a real run do."""
+"""Checks that a loaded run's calls and events lie as those of a real run do."""
 
 from __future__ import annotations
 
@@ -10,9 +10,6 @@ from tracelab.records import CallRecord, EventRecord, Run
 def check_nesting(run: Run) -> None:
     """Every walk over a run relies on what this checks. It raises ValueError."""
     _check_calls_and_events(run)
-    for earlier, later in pairwise(run.steps):
-        if earlier.ops.stop > later.ops.start or earlier.events.stop > later.events.start:
-            raise ValueError("two steps overlap")
 
 
 def _check_calls_and_events(run: Run) -> None:

@@ -22,10 +22,10 @@ from tracelab.capture.observers import Kwargs
 from tracelab.capture.stacks import HIDDEN
 from tracelab.capture.state.parts import Part
 from tracelab.compat.torch_internals import MODULE_CALL_CODE, storage_address
+from tracelab.facts.counter import ModelCall
 from tracelab.records import leaves
 from tracelab.tensors.layouts import version_or_none
 from tracelab.tensors.references import MARK
-from tracelab.watcher.counter import Call
 
 Position = tuple[CodeType, dict[str, Any], int]  # The user's code, its globals, and an offset.
 Writes = Mapping[int | None, Sequence["Entry"]]  # By the address of a storage, oldest first.
@@ -136,7 +136,7 @@ class CodeEntry(Entry):
     """A call of a watched model or of compiled code, as a whole. It follows its own ops."""
 
     start: int = 0  # The serial at which it took its arguments.
-    call: Call | None = None
+    call: ModelCall | None = None
     returned: list[Place] | None = None  # Set if the tape has its ops.
 
 
@@ -199,7 +199,7 @@ def _last_write(place: Place, read_at: float, writes: Writes) -> Sequence[Entry]
     return [each for each in all_writes[max(count - 1, 0) : count] if each.serial > place.serial]
 
 
-def calls_behind(ends: Iterable[Place], writes: Writes) -> list[Call]:
+def calls_behind(ends: Iterable[Place], writes: Writes) -> list[ModelCall]:
     """The calls of watched models that a gradient from these places reaches, oldest first."""
     found: set[Entry] = set()
     waiting: list[tuple[Place, float]] = [(end, math.inf) for end in ends]

@@ -3,24 +3,28 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Mapping, Sequence
-from typing import Protocol
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, Protocol
 
 import torch
 from torch import nn
 
 from tracelab.capture.training.updates import learning_rates
-from tracelab.records import STEPS_TO_CLEAR, FindingRecord, Progress, Sample, StepNumbers
-from tracelab.watcher.counter import Call, StepCounter, Weights
+from tracelab.facts.counter import ModelCall
+from tracelab.facts.steps import steps_of
+from tracelab.facts.training import StepLoss, Training
+from tracelab.records import FindingRecord, ModelState, Sample, StepNumbers
 from tracelab.watcher.failure import FailedStep
 from tracelab.watcher.memory import Survivors, memory_in_use
 from tracelab.watcher.sampler import Recording
-from tracelab.watcher.weights import WatchedWeights
+from tracelab.watcher.weights import WatchedWeights, Weights
 
 _MEMORY_EVERY = 8
+# To see that gradients are zero takes a scan of them all, so later only the samples look.
+_STEPS_WITH_SCAN = 3
 
 
-class Audience(Protocol):
+class WatchLog(Protocol):
     """Whoever keeps what a Follower learns."""
 
     def is_due(self, step: int) -> bool:
@@ -28,7 +32,7 @@ class Audience(Protocol):
 
     def step_ended(self, numbers: StepNumbers) -> None: ...
 
-    def sampled(self, sample: Sample, progress: Progress) -> None: ...
+    def sampled(self, sample: Sample, state: ModelState) -> None: ...
 
     def rewound(self, step: int) -> None:
         """This step is still running. What was said of it and of later ones does not hold."""
@@ -40,54 +44,59 @@ class Audience(Protocol):
 
 
 class Follower:
-    """The `Loop` tells it what happens. When `has_ended` is set, the loop calls `end_step`."""
+    """Feeds one watch's `Training` with what the `Loop` hears.
 
-    def __init__(self, models: Mapping[str, nn.Module], audience: Audience) -> None:
-        self.audience = audience
+    When `has_ended` is set, the loop calls `end_step` as soon as it can.
+    """
+
+    def __init__(self, models: Mapping[str, nn.Module], training: Training, log: WatchLog) -> None:
+        self.log, self.training, self.counter = log, training, training.counter
         self.weights = WatchedWeights(models)
-        self.counter = StepCounter()
         self.survivors = Survivors()
         self.has_ended = False
         self.failed_at: int | None = None
-        self.is_sampling = audience.is_due(0)
+        self.is_sampling = log.is_due(0)
         self.recording: Recording | None = None  # Of the running step.
-        self._progress = Progress()
-        self._optimizers: dict[Weights, weakref.WeakSet[torch.optim.Optimizer]] = {}
-        self._loss: float | None = None  # Behind the newest update, as `Step.loss` is.
-        self._is_loss_used = True
+        # The watched weights of each optimizer that has stepped.
+        self._groups = weakref.WeakKeyDictionary[torch.optim.Optimizer, Weights]()
+        self._loss = StepLoss()
+        self._update_loss: float | None = None  # The loss behind the newest update.
         self._rate: float | None = None
+        self._ended: StepNumbers | None = None  # The numbers of the step before.
         self._has_optimizer = self._follows_update = False
-        self._has_stale_gradients = False  # Those of the last update. Only early steps look.
 
     @property
     def has_failed(self) -> bool:
         return self.failed_at is not None
 
-    def before_call(self, call: Call, has_failed: Callable[[], bool]) -> None:
+    def before_call(self, call: ModelCall, has_failed: Callable[[], bool]) -> None:
         self.look_for_update_by_hand()
         if not self.has_ended:
             self.has_ended = self.counter.begins_step(call, self.weights.have_gradients, has_failed)
 
-    def before_pass(self, fed_by: Sequence[Call], is_repeat: bool) -> None:
-        """`is_repeat`: an optimizer has called its closure again."""
-        if not (self._is_loss_used or is_repeat or self.weights.have_gradients()):
-            self._is_loss_used = True  # The earlier passes have left nothing for the update.
-        counter, number = self.counter, self.counter.number
-        self._has_stale_gradients = self._has_stale_gradients and self.weights.have_gradients(
-            counter.before.updates
+    def before_pass(self, fed_by: Sequence[ModelCall], is_in_closure: bool) -> None:
+        """`is_in_closure`: the running update's closure has run a pass already."""
+        counter, number, have_gradients = (
+            self.counter,
+            self.counter.number,
+            self.weights.have_gradients,
         )
-        counter.add_pass(fed_by, self.weights.have_gradients)
-        self._follow_renumbering(number)
+        if not (self._loss.is_spent or have_gradients()):
+            self._loss.is_spent, self._loss.is_repeat = True, is_in_closure
+        for group in self._followed():
+            if not have_gradients(group):
+                self.training.clear(group)
+        counter.add_pass(fed_by, have_gradients)
+        if counter.number < number:
+            self._rewind(counter.number, is_from_start=False)
         if self.is_sampling and counter.step.passes == 1:
             self.weights.read()
             self.weights.note_before_step()
 
-    def after_pass(self, loss: float | None, is_repeat: bool) -> None:
-        self._progress.passes += bool(self.counter.step.calls or self.weights.gradients())
-        if self._is_loss_used:
-            self._loss, self._is_loss_used = loss, False
-        elif not is_repeat:
-            self._loss = None if loss is None or self._loss is None else self._loss + loss
+    def after_pass(self, loss: float | None) -> None:
+        if self.counter.step.calls or self.weights.gradients():
+            self.training.fill(None, self._followed())
+        self._loss.add(loss)
         if self.is_sampling:
             self.weights.note_gradients()
         if not self._has_optimizer:
@@ -95,51 +104,44 @@ class Follower:
 
     def after_grad(self, loss: float | None) -> None:
         """The loop has taken the weights' gradients from `autograd.grad`."""
-        if not self.counter.step.passes:
-            self._loss = loss
-            if self.is_sampling:
-                self.weights.note_before_step()
+        self.note_unused_loss(loss)
+        if self.is_sampling and not self.counter.step.passes:
+            self.weights.note_before_step()
         if not self._has_optimizer:
             self.weights.set_sentinels()
 
     def before_update(self, optimizer: torch.optim.Optimizer) -> None:
-        weights = self.weights.held_by(optimizer)
-        if not self._has_optimizer and (not weights or self.counter.number == 0):
+        counter, group = self.counter, self._group_of(optimizer)
+        if not self._has_optimizer and (not group or counter.number == 0):
             self.weights.read()  # A trainer may have made or replaced the parameters.
-            weights = self.weights.held_by(optimizer)
-        if weights:
-            if not self._has_optimizer and self.counter.number == 0:
-                self.counter.step.updates.clear()  # That was a move on the way, as SAM makes.
-                self._progress.updates = 0
+            group = self._group_of(optimizer)
+        if not group:
+            return
+        if not self._has_optimizer:
             self._has_optimizer = True
             self.weights.drop_sentinels()
-            self.has_ended |= weights in self.counter.step.updates
-            if self.is_sampling and not self.counter.step.passes and not self.has_ended:
-                self.weights.note_before_step()
+            # The weights changed before the optimizer's step, as in SAM. That was no update.
+            self.training.forget_updates()
+        self.has_ended |= bool(counter.step.updates) and not counter.joins(group)
+        if self.is_sampling and not counter.step.passes and not self.has_ended:
+            self.weights.note_before_step()
 
     def after_update(self, optimizer: torch.optim.Optimizer) -> bool:
         """False if it came after its step had been ended."""
-        self._is_loss_used = True
-        if not (weights := self.weights.held_by(optimizer)):
+        self._loss.is_spent, self._loss.is_repeat = True, False
+        if not (group := self._group_of(optimizer)):
             return True
-        progress, known = self._progress, self._optimizers.get(weights)
-        is_new = known is not None and optimizer not in known and bool(optimizer.state)
-        progress.new_optimizers_in_a_row = progress.new_optimizers_in_a_row + 1 if is_new else 0
-        self._optimizers.setdefault(weights, weakref.WeakSet()).add(optimizer)
-        self._count_stale_update()
-        progress.has_several_optimizers = len(self._optimizers) > 1
+        has_new_state = optimizer not in self._groups and bool(optimizer.state)
+        self._groups[optimizer] = group
         self._rate = max(learning_rates(optimizer), default=None)
-        return self._add_update(weights)
+        return self._add_update(group, has_new_state)
 
     def look_for_update_by_hand(self) -> None:
         if self.weights.have_sentinels_moved():
-            self._is_loss_used = True
-            counter = self.counter
-            counter.number += bool(counter.step.updates)
-            self._count_stale_update()
-            self._add_update(self.weights.trainable)
+            self._loss.is_spent = True
+            self._add_update(next(iter(self.training.groups), self.weights.trainable), False)
             # An optimizer may yet follow. So the first step ends when its call comes round again.
-            self.has_ended &= bool(counter.number or not counter.step.calls)
+            self.has_ended &= bool(self.counter.number or not self.counter.step.calls)
 
     def offer(self, recording: Recording) -> None:
         """Another watch may cut a step into several recordings. The last with a pass is kept."""
@@ -149,69 +151,84 @@ class Follower:
         self._follows_update = False
 
     def end_step(self) -> None:
-        counter, step = self.counter, self.counter.step
-        self._progress.steps = counter.number + 1
-        if step.passes and not step.updates:
-            if not self._progress.wasted_steps:
-                self._progress.first_wasted_step = counter.number
-            self._progress.wasted_steps += 1
+        counter = self.counter
         is_read = counter.number % _MEMORY_EVERY == 0
         memory = memory_in_use(self.weights.devices) if is_read else None
-        numbers = StepNumbers(counter.number, self._loss, self._rate, memory)
-        self.audience.step_ended(numbers)
-        if self.recording:
-            self.audience.sampled(self._sample(self.recording, numbers), self.progress())
-        self._follows_update = bool(step.updates)
-        self._has_stale_gradients = len(step.updates) == 1 and counter.number < STEPS_TO_CLEAR
+        loss = self._update_loss if counter.step.updates else self._loss.value
+        self._ended = numbers = StepNumbers(counter.number, loss, self._rate, memory)
+        self.log.step_ended(numbers)
+        self._follows_update = bool(counter.step.updates)
         counter.end_step()
-        self.has_ended, self.recording, self._loss, self._is_loss_used = False, None, None, True
-        self.is_sampling = self.audience.is_due(counter.number)
+        if self.recording:
+            self.log.sampled(self._sample(self.recording, numbers), self.model_state())
+        if self._loss.is_spent or not self._follows_update:  # Else its passes began the next step.
+            self._loss = StepLoss()
+        self.has_ended, self.recording = False, None
+        self.is_sampling = self.log.is_due(counter.number)
+
+    def end_loop(self) -> None:
+        number = self.counter.number
+        self.counter.end_loop()
+        if self.counter.number < number:
+            self._rewind(self.counter.number, is_from_start=True)
 
     @property
     def is_worth_a_step(self) -> bool:
         """At the watch's end. A last call without a backward pass is most likely validation."""
-        counter, step = self.counter, self.counter.step
-        if step.updates or (self._progress.passes and not self._is_loss_used):
+        training, counter, step = self.training, self.counter, self.counter.step
+        if step.updates or (training.passes and not self._loss.is_spent):
             return True
-        if step.passes and self._progress.passes and not self._progress.updates:
+        if step.passes and training.passes and not training.updates:
             return True
         return bool(step.calls) and counter.number in (0, self.failed_at)
 
     def note_unused_loss(self, loss: float | None) -> None:
-        """The running step ends with a loss that no backward pass has started from."""
+        """The running step has a loss that no backward pass has started from."""
         if not self.counter.step.passes:
-            self._loss = loss
+            self._loss.value = loss
 
-    def progress(self) -> Progress:
-        self._progress.unchanged = self.weights.unchanged()
-        self._progress.kept_graphs = self.survivors.kept_graphs()
-        return self._progress
+    def model_state(self) -> ModelState:
+        return ModelState(self.weights.unchanged(), self.survivors.kept_graphs())
 
-    def _count_stale_update(self) -> None:
-        self._progress.stale_updates += self._has_stale_gradients and self.counter.step.passes > 0
-        self._has_stale_gradients = False
+    def _group_of(self, optimizer: torch.optim.Optimizer) -> Weights:
+        return self._groups.get(optimizer) or self.weights.held_by(optimizer)
 
-    def _add_update(self, weights: Weights) -> bool:
-        counter, number = self.counter, self.counter.number
-        self._progress.updates += 1
-        is_in_time = counter.add_update(weights)
-        self._follow_renumbering(number)
-        self.has_ended = counter.is_complete(self.weights.trainable)
-        if not is_in_time:
-            self._loss, self.recording = None, None
-        return is_in_time
+    def _followed(self) -> Collection[Any]:
+        """The groups whose gradients are followed. With several, a pass may reach only some."""
+        groups = self.training.groups
+        return groups if len(groups) == 1 and self.counter.number <= _STEPS_WITH_SCAN else ()
 
-    def _follow_renumbering(self, before: int) -> None:
-        if self.counter.number < before:
-            self._progress.wasted_steps = 0
-            self.audience.rewound(self.counter.number)
-            self.is_sampling = False  # Its start is not recorded. The next step stands in.
+    def _add_update(self, group: Any, has_new_state: bool) -> bool:
+        counter, number, training = self.counter, self.counter.number, self.training
+        is_first, is_late = not training.updates, counter.joins(group) and not counter.step.updates
+        is_new, self._update_loss = group not in training.groups, self._loss.value
+        training.update(None, group, {group}.intersection(self._followed()), has_new_state)
+        if is_first:
+            training.assume_read(group)
+        if is_late:
+            self.log.rewound(counter.number + 1)
+            self.is_sampling, self.recording = False, None
+        elif counter.number < number:
+            self._rewind(counter.number, is_from_start=not is_first)
+        # In the first round nothing says yet which updates will come, but no weight may be left.
+        is_all = is_new and not self.weights.trainable.difference(*training.groups)
+        self.has_ended = is_all or counter.is_complete
+        return not is_late
+
+    def _rewind(self, number: int, is_from_start: bool) -> None:
+        """The running step is this one after all. `is_from_start`: it began where it seemed to,
+        and it is the step before that has taken in several."""
+        self.log.rewound(number)
+        if is_from_start and self._ended:
+            self.log.step_ended(self._ended._replace(step=number - 1))
+        # If its start is not recorded, the next step stands in.
+        self.is_sampling &= is_from_start and self.log.is_due(number)
 
     def _sample(self, recording: Recording, numbers: StepNumbers) -> Sample:
         run = recording.session.run
         run.title = f"step {numbers.step}"
         # What a part of a step lacks must not count against the code.
-        run.truncated |= not any(event.update for event in run.events) and len(run.steps) < 2
+        run.truncated |= not any(event.update for event in run.events) and len(steps_of(run)) < 2
         known = self.weights.paths
         paths = {record: known[key] for key, record in recording.records.items() if key in known}
         changes = self.weights.changes_in_step()

@@ -150,7 +150,6 @@ def _after_step(proceed: Any, optimizer: Optimizer, args: Args, kwargs: Kwargs) 
     loop = _loops.get(get_ident())
     if loop and _stepping.get(loop) is hub.caller():
         del _stepping[loop]
-        loop.skipped_updates = 0
         loop.after_update(optimizer)
 
 
@@ -163,23 +162,11 @@ def _scale(original: Any, scaler: GradScaler, /, outputs: Any) -> Any:
 
 
 def _scaler_step(original: Any, scaler: Any, /, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-    """An update that a GradScaler skips still ends its step."""
     __tracebackhide__ = True
     loop = _loops.get(get_ident())
     if loop is None or loop.is_in_scaler or loop.is_broken or not scaler.is_enabled():
         return original(scaler, optimizer, *args, **kwargs)
-    loop.is_in_scaler = True
-    loop.skipped_updates += 1
-    try:
-        result = original(scaler, optimizer, *args, **kwargs)
-        if loop.skipped_updates:
-            loop.before_update(optimizer, has_closure=False)
-            loop.after_update(optimizer)
-    finally:
-        loop.is_in_scaler = False
-    with loop:
-        loop.settle()
-    return result
+    return loop.scaler_step(partial(original, scaler, optimizer, *args, **kwargs), optimizer)
 
 
 def _compile(original: Any, /, *args: Any, **kwargs: Any) -> Any:

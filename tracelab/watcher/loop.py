@@ -25,8 +25,8 @@ from tracelab.capture.recorder import is_traced_by_user
 from tracelab.compat import torch_internals as internals
 from tracelab.compat.tracers import is_torch_tracing
 from tracelab.errors import fault_note
+from tracelab.facts.counter import ModelCall
 from tracelab.tensors.stats import are_finite
-from tracelab.watcher.counter import Call
 from tracelab.watcher.entries import Place, calls_behind, results_of
 from tracelab.watcher.failure import FailedStep
 from tracelab.watcher.follower import Follower
@@ -55,7 +55,7 @@ class Loop:
         self.is_in_scaler = False
         self.closure_passes: int | None = None  # Those of the optimizer's step that is running.
         self.unscaled: tuple[Tensor, Tensor] | None = None  # A scaled loss, and the loss itself.
-        self.skipped_updates = 0  # In a row, by a GradScaler.
+        self._skipped_updates = 0  # In a row, by a GradScaler.
         self._stop = stop
         self._step_starts: deque[int] = deque(maxlen=_REMEMBERED_STEPS)
         self._ended_since_clear: set[Follower] = set()
@@ -120,14 +120,14 @@ class Loop:
             del raised  # It refers back to this frame.
             self.end_call(is_taping=True)
 
-    def begin_call(self, callee: Any, is_in_training: bool) -> Call:
+    def begin_call(self, callee: Any, is_in_training: bool) -> ModelCall:
         """A call with gradients is about to run. A new step may begin with it."""
         offsets, frame = [], sys._getframe(1)
         while frame is not None:
             if "__tracebackhide__" not in frame.f_code.co_varnames:
                 offsets.append((id(frame.f_code), frame.f_lasti))
             frame = frame.f_back  # type: ignore[assignment]
-        call = Call((id(callee), is_in_training, *offsets), self.tape.places.serial + 1)
+        call = ModelCall((id(callee), is_in_training, *offsets), self.tape.places.serial + 1)
         owners = [each for each in self.followers if id(callee) in each.weights.paths]
         owners = owners or self.followers  # A compiled function may call any of the models.
         self._check_examined_losses()
@@ -206,7 +206,27 @@ class Loop:
             self._set_taping(has_closure and not self._calls_models)
         self.closure_passes = 0
 
-    def after_update(self, optimizer: Optimizer) -> None:
+    def scaler_step(self, run: Callable[[], T], optimizer: Optimizer) -> T:
+        """An update that a GradScaler skips still counts. No sampler begins or ends inside."""
+        __tracebackhide__ = True
+        with self:
+            for follower in self.followers:
+                follower.before_update(optimizer)
+        self.end_call(is_taping=False)
+        self.is_in_scaler, self._skipped_updates = True, self._skipped_updates + 1
+        try:
+            result = run()
+            if self._skipped_updates:
+                self.before_update(optimizer, has_closure=False)
+                self.after_update(optimizer, is_skipped=True)
+        finally:
+            self.is_in_scaler = False
+        with self:
+            self.settle()
+        return result
+
+    def after_update(self, optimizer: Optimizer, is_skipped: bool = False) -> None:
+        self._skipped_updates = self._skipped_updates if is_skipped else 0
         self.closure_passes, self._is_checked = None, False
         with self:
             self._check_examined_losses()  # A closure may have given up.
@@ -255,6 +275,7 @@ class Loop:
                 self._report_error(follower, error, sampler)
             if follower.is_worth_a_step:
                 self._end_step(follower)
+            follower.end_loop()
 
     def abandon(self) -> None:
         """Leave torch as it was. It is harmless to call this again."""
@@ -290,7 +311,7 @@ class Loop:
         if loss is not None and factor is not None:
             loss = None if (weight := _number(factor)) is None else loss * weight
         for follower in self.followers:
-            follower.after_pass(loss, bool(self.closure_passes))
+            follower.after_pass(loss)
         if self.closure_passes is not None:
             self.closure_passes += 1
         detached = [] if loss is not None and math.isfinite(loss) else [e.detach() for e in losses]
@@ -299,7 +320,7 @@ class Loop:
         if (
             not is_scaled
             or self._bad_losses > _MOST_SKIPS
-            or self.skipped_updates > 2 * _MOST_SKIPS
+            or self._skipped_updates > 2 * _MOST_SKIPS
         ):
             self._check(detached, self._losses, losses)
         self._is_checked = True
@@ -354,7 +375,7 @@ class Loop:
     ) -> None:
         raised, number = self.tape.raised, follower.counter.number
         if follower.has_failed:
-            follower.audience.failed(number, None, error)
+            follower.log.failed(number, None, error)
         elif raised and raised.is_behind(error):
             self._fail(follower, [results_of(raised.entry)], [], error)
         elif self.tape.newest:
@@ -363,7 +384,7 @@ class Loop:
         else:
             failed = FailedStep("", {}, [], {}, [], error)
             failed.session = sampler.session if sampler and sampler.session.run.ops else None
-            follower.audience.failed(number, failed, error)
+            follower.log.failed(number, failed, error)
 
     def _fail(
         self,
@@ -379,7 +400,7 @@ class Loop:
             partial(FailedStep, f"step {number}", models, ends, writes, losses, error)
         )
         with internals.no_torch_function():
-            follower.audience.failed(number, failed, error)
+            follower.log.failed(number, failed, error)
 
     def aside(self, work: Callable[[], T]) -> T:
         """Do some work of which the loop hears nothing."""
@@ -451,7 +472,7 @@ class Loop:
         note = fault_note(error, "The watch stopped here, and the training went on.")
         for follower in self.followers:
             with suppress(Exception):  # The fault may lie in the display.
-                follower.audience.noted(follower.counter.number, note)
+                follower.log.noted(follower.counter.number, note)
 
 
 @internals.unobserved

@@ -20,6 +20,7 @@ from tracelab.capture.state.keeper import random_state
 from tracelab.compat import torch_internals as internals
 from tracelab.compat.torch_internals import any_autocast, in_transform, no_torch_function
 from tracelab.compat.tracers import is_torch_tracing
+from tracelab.facts.counter import ModelCall
 from tracelab.ops import Kind, OpInfo, Tag, describe
 from tracelab.ops.catalogue import entry_of
 from tracelab.ops.effects import written_by
@@ -27,7 +28,6 @@ from tracelab.records import leaves
 from tracelab.tensors.layouts import address_of
 from tracelab.tensors.leaves import detached, is_leaf
 from tracelab.tensors.nesting import result_tensors, tensors_in
-from tracelab.watcher.counter import Call
 from tracelab.watcher.entries import (
     CodeEntry,
     Entry,
@@ -141,7 +141,9 @@ class Tape(OwnMode):
             internals.remove_mode(self)
             self.is_on = False
 
-    def code_entry(self, function: Any, args: Args, kwargs: Kwargs, call: Call | None) -> CodeEntry:
+    def code_entry(
+        self, function: Any, args: Args, kwargs: Kwargs, call: ModelCall | None
+    ) -> CodeEntry:
         """For a call of the user's code as a whole. It holds the inputs themselves."""
         places = self.places
         places.sweep_if_due()
@@ -156,7 +158,7 @@ class Tape(OwnMode):
         entry.start, entry.call = serial, call
         return entry
 
-    def begin_model(self, model: nn.Module, args: Args, kwargs: Kwargs, call: Call) -> None:
+    def begin_model(self, model: nn.Module, args: Args, kwargs: Kwargs, call: ModelCall) -> None:
         self._last = self.running = self.code_entry(model, args, kwargs, call)
         self.places.is_in_model = True
 
@@ -173,7 +175,9 @@ class Tape(OwnMode):
         ):
             self.raised = Raised(self._last, (id(error), type(error)))
 
-    def begin_compiled(self, function: Any, args: Args, kwargs: Kwargs, call: Call | None) -> None:
+    def begin_compiled(
+        self, function: Any, args: Args, kwargs: Kwargs, call: ModelCall | None
+    ) -> None:
         """The results of this call cannot be seen. A tensor that no entry made may be one."""
         entry = self.code_entry(function, args, kwargs, call)
         self.running = self.newest = self.places.compiled = entry

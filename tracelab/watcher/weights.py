@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import statistics
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
@@ -17,8 +17,8 @@ from tracelab.compat.torch_internals import unobserved
 from tracelab.config import settings
 from tracelab.tensors.changes import Baseline, changes_since
 from tracelab.tensors.stats import has_nonzero
-from tracelab.watcher.counter import Weights
 
+Weights = frozenset[int]  # The `id` of each of some watched parameters.
 _MOST_COPIED_BYTES = 8 * 2**20  # Beyond this, a change is estimated from a sample.
 _DEVICE_SHARE = 40  # A device may be nearly full, so the copies are one part in this many.
 
@@ -75,8 +75,8 @@ class WatchedWeights:
             return [grad for tensor in self.tensors if (grad := tensor.grad) is not None]
 
     @unobserved
-    def have_gradients(self, among: Iterable[Weights] | None = None) -> bool:
-        keys = self.weights.keys() if among is None else self.weights.keys() & set().union(*among)
+    def have_gradients(self, among: Weights | None = None) -> bool:
+        keys = self.weights.keys() if among is None else self.weights.keys() & among
         gradients = [self.weights[key].tensor.grad for key in keys]
         return any(has_nonzero(each) for each in reversed(gradients) if each is not None)
 

@@ -10,8 +10,8 @@ from tracelab.capture import hub
 from tracelab.capture.recorder import Recorder
 from tracelab.capture.training import updates
 from tracelab.capture.training.by_hand import updates_by_hand
-from tracelab.capture.training.steps import find_steps, losses_of, number_in
 from tracelab.records import EventKind, Run
+from tracelab.records.losses import losses_of, number_in
 from tracelab.tensors.snapshots import prepare_stats
 
 
@@ -20,7 +20,6 @@ def record_training(recorder: Recorder) -> None:
     updates.forget(recorder)
     if run.gradients.passes:
         writer.insert_events(updates_by_hand(run))
-    writer.set_steps(find_steps(run))
     _name_losses(run)
     _look_for_idle_optimizers(recorder)
 
@@ -44,7 +43,7 @@ def _look_for_idle_optimizers(recorder: Recorder) -> None:
     held = {run.first_version(p.value) for each in made for p in each.parameters if p.value}
     leaves = (run.values[leaf] for each in run.gradients.passes for leaf in each.fed_by)
     left_out = {run.first_version(leaf) for leaf in leaves if leaf.role == "parameter"} - held
-    if not left_out or not (made or len(run.steps) > 1):
+    if not left_out or not (made or len(run.gradients.passes) > 1):
         return
     for found in gc.get_referrers(*hub.family(Optimizer)):
         if issubclass(type(found), Optimizer) and "param_groups" in vars(found):

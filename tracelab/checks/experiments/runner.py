@@ -23,6 +23,7 @@ from tracelab.compat import torch_internals as internals
 from tracelab.errors import fault_note
 from tracelab.facts.dataflow import Dataflow
 from tracelab.facts.modules import parameter_count
+from tracelab.facts.steps import steps_of
 from tracelab.ops.flops import flops_of
 from tracelab.records import Experiments, FindingRecord, Run
 from tracelab.rerun.interpreter import CannotRepeat
@@ -41,7 +42,7 @@ def can_diagnose(run: Run) -> bool:
 
 def is_quick(run: Run) -> bool:
     """One step counts, since no more than that runs again."""
-    ops = run.ops[: run.steps[0].ops.stop] if run.steps else run.ops
+    ops = run.ops[: steps_of(run)[0].ops.stop] if steps_of(run) else run.ops
     if len(ops) > _QUICK_OPS or parameter_count(run) > _QUICK_PARAMETERS:
         return False
     return sum(map(flops_of, ops)) <= _QUICK_FLOPS

@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 import statistics
 
+from tracelab.checks.loops import Point, StepFindings, level
 from tracelab.checks.registry import check
-from tracelab.checks.trends.course import Course, Point, Trends, level
+from tracelab.checks.trends.facts import WatchFacts
 
 _FEWEST_STEPS = 30
 _STEPS_TO_RECOVER = 60  # A new task makes the loss jump too, for a while.
@@ -14,99 +15,103 @@ _FEWEST_NOISY_STEPS = 200  # A slow start is hard to tell from the noise of the 
 
 
 @check("loss-diverges", rank=740, stage="watch")
-def diverges(course: Course) -> Trends:
+def diverges(watch: WatchFacts) -> StepFindings:
     """In reinforcement learning a loss may well grow a hundredfold. A rise alone says little."""
-    losses = course.losses
+    losses = watch.losses
     if len(losses) < 5:
         return
     if min(point.value for point in losses) <= 0:
-        yield from _falls_without_end(course)
+        yield from _falls_without_end(watch)
         return
-    start = max(course.first_loss, min(point.value for point in losses[:3]))
-    changes = [each.matrix_change or 0 for each in course.readings]
-    has_evidence = max(changes) > 0.1 or (course.against_chance or 0) > 2
-    if course.last_loss < start * (3 if has_evidence else 1e4):
-        yield from _loses_what_it_learned(course)
+    start = max(watch.first_loss, min(point.value for point in losses[:3]))
+    changes = [each.matrix_change or 0 for each in watch.readings]
+    has_evidence = max(changes) > 0.1 or (watch.against_chance or 0) > 2
+    if watch.last_loss < start * (3 if has_evidence else 1e4):
+        yield from _loses_what_it_learned(watch)
         return
     above = _final_stretch(losses, 1.5 * start)
-    yield course.finding(
+    yield watch.finding(
         above[0].step if above else losses[-1].step,
         "loss-diverges",
-        course.backward,
+        watch.backward,
         "The loss diverges.",
-        f"It began at {course.first_loss:.3g}, and is near {course.last_loss:.3g} "
+        f"It began at {watch.first_loss:.3g}, and is near {watch.last_loss:.3g} "
         f"at step {losses[-1].step}.",
         "Lower the learning rate, or clip the gradients. If it rises steadily, check its sign.",
     )
 
 
-def _loses_what_it_learned(course: Course) -> Trends:
-    losses, chances = course.losses, [each.chance for each in course.readings if each.chance]
+def _loses_what_it_learned(watch: WatchFacts) -> StepFindings:
+    losses, chances = watch.losses, [each.chance for each in watch.readings if each.chance]
     if len(losses) < _FEWEST_STEPS or not chances:
         return
     chance = statistics.median(chances)
     best = min(level(losses[at : at + 10]) for at in range(0, len(losses) - 9, 5))
-    if best < 0.6 * chance and course.last_loss > 1.2 * chance:
+    if best < 0.6 * chance and watch.last_loss > 1.2 * chance:
         starts = range(len(losses) - 9)
         last_good = max(at for at in starts if level(losses[at : at + 10]) < 0.6 * chance)
         if losses[-1].step - losses[last_good].step < _STEPS_TO_RECOVER:
             return
-        yield course.finding(
+        yield watch.finding(
             next((p.step for p in losses[last_good:] if p.value > chance), losses[-1].step),
             "loss-diverges",
-            course.backward,
+            watch.backward,
             "The loss has jumped, and the model has lost what it had learned.",
-            f"It was down to {best:.3g}, and is near {course.last_loss:.3g} at step "
+            f"It was down to {best:.3g}, and is near {watch.last_loss:.3g} at step "
             f"{losses[-1].step}. A guess that ignores the input would get {chance:.3g}.",
             "See what changed at that step. Lower the learning rate, or clip the gradients.",
         )
 
 
-def _falls_without_end(course: Course) -> Trends:
-    losses, limit = course.losses, -1000 * max(abs(course.first_loss), 1)
-    if course.last_loss < min(limit, 1.5 * level(losses[len(losses) // 2 :][:5])):
-        yield course.finding(
+def _falls_without_end(watch: WatchFacts) -> StepFindings:
+    losses, limit = watch.losses, -1000 * max(abs(watch.first_loss), 1)
+    if watch.last_loss < min(limit, 1.5 * level(losses[len(losses) // 2 :][:5])):
+        yield watch.finding(
             next(point.step for point in losses if point.value < limit / 100),
             "loss-diverges",
-            course.backward,
+            watch.backward,
             "The loss falls without end.",
-            f"It began at {course.first_loss:.3g}, and is near {course.last_loss:.3g} "
+            f"It began at {watch.first_loss:.3g}, and is near {watch.last_loss:.3g} "
             f"at step {losses[-1].step}.",
             "Check its sign: the optimizer makes it smaller, and nothing bounds it below.",
         )
 
 
 @check("loss-stuck", rank=750, stage="watch")
-def stuck(course: Course) -> Trends:
-    losses = course.losses
-    if len(losses) < _FEWEST_STEPS or abs(course.last_loss) < 1e-6:
+def stuck(watch: WatchFacts) -> StepFindings:
+    losses = watch.losses
+    if len(losses) < _FEWEST_STEPS or abs(watch.last_loss) < 1e-6:
         return
     values, steps = [point.value for point in losses], losses[-1].step + 1
     fix = (
         "Check the learning rate, and that each label belongs to its input. "
         "A model that works can learn one small batch by heart."
     )
-    if max(values) - min(values) < 1e-3 * abs(course.last_loss):
-        evidence = f"It stays at {course.last_loss:.4g} for {steps:,} steps."
-        yield course.finding(
-            0, "loss-stuck", course.backward, "The loss never moves.", evidence, fix
-        )
+    if max(values) - min(values) < 1e-3 * abs(watch.last_loss):
+        evidence = f"It stays at {watch.last_loss:.4g} for {steps:,} steps."
+        yield watch.finding(0, "loss-stuck", watch.backward, "The loss never moves.", evidence, fix)
         return
     quarter = len(losses) // 4
     early, late = level(losses[quarter : 2 * quarter]), level(losses[-quarter:])
     if steps < _FEWEST_NOISY_STEPS or abs(early - late) > _noise(losses[-quarter:]):
         return
     # One batch is noisy, so a model that beats a guess only slightly does not in every sample.
-    best = min((each.against_chance or math.inf for each in course.readings[1:]), default=math.inf)
-    if best > 0.95 and course.against_chance is not None and course.against_chance < 2:
+    best = min((each.against_chance or math.inf for each in watch.readings[1:]), default=math.inf)
+    if best > 0.95 and watch.against_chance is not None and watch.against_chance < 2:
         headline = "The loss stays where a guess that ignores the input would put it."
         evidence = f"It is near {late:.3g} after {steps:,} steps, and has stopped falling."
-        yield course.finding(0, "loss-stuck", course.backward, headline, evidence, fix)
+        yield watch.finding(0, "loss-stuck", watch.backward, headline, evidence, fix)
     elif abs(level(losses[:5]) - late) < _noise(losses[-quarter:]):
         evidence = f"It is near {late:.3g} at the start, and after {steps:,} steps."
         fix = f"Had the model converged already? If not: {fix}"
-        yield course.finding(
-            0, "loss-stuck", course.backward, "The loss does not fall.", evidence, fix, "note"
+        yield watch.finding(
+            0,
+            "loss-stuck",
+            watch.backward,
+            "The loss does not fall.",
+            evidence,
+            fix,
+            severity="note",
         )
 
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from tracelab.checks.loops import StepFindings
 from tracelab.checks.registry import check
-from tracelab.checks.trends.course import Course, Trends, place_of
+from tracelab.checks.trends.facts import WatchFacts, place_of
 from tracelab.facts.describe import path_text
 
 # A healthy network has silent units too, and often more as it learns.
@@ -12,22 +13,22 @@ _FEWEST_UNITS = 8
 
 
 @check("dying-units", rank=730, stage="watch")
-def dying_units(course: Course) -> Trends:
-    run = course.newest.run
-    for units in course.newest.silent_units:
+def dying_units(watch: WatchFacts) -> StepFindings:
+    run = watch.newest.run
+    for units in watch.newest.silent_units:
         op = run.ops[units.op]
         place = place_of(run, op)
-        seen = [(r.step, r.silent[place]) for r in course.readings if place in r.silent]
+        seen = [(r.step, r.silent[place]) for r in watch.readings if place in r.silent]
         if len(seen) < 2 or units.count < _FEWEST_UNITS:
             continue
         (first_step, at_first), *later = seen
         dead = frozenset.intersection(*(silent for _, silent in later[-3:]))
         share, first_share = len(dead) / units.count, len(at_first) / units.count
-        is_harmful = share >= _NEARLY_ALL or (share >= _MOST and not course.has_learned)
+        is_harmful = share >= _NEARLY_ALL or (share >= _MOST and not watch.has_learned)
         if is_harmful and share - first_share >= _RISE:
             halfway = (len(dead) + len(at_first)) / 2
             where = f" in {path_text(path)}" if (path := run.path_of(op)) else ""
-            yield course.finding(
+            yield watch.finding(
                 next(step for step, silent in seen if len(silent) >= halfway),
                 "dying-units",
                 op,

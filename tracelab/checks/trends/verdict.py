@@ -9,10 +9,11 @@ from dataclasses import replace
 from tracelab.checks.failures import said
 from tracelab.checks.registry import built_in_checks, rank_of
 from tracelab.checks.runner import findings_of
-from tracelab.checks.trends.course import Course, Reading
+from tracelab.checks.trends.facts import Reading, WatchFacts
 from tracelab.config import settings
 from tracelab.facts.history import History
-from tracelab.records import Failure, FindingRecord, Progress, Run, Sample, WatchFinding
+from tracelab.facts.training import Training
+from tracelab.records import Failure, FindingRecord, ModelState, Run, Sample, WatchFinding
 
 # One step can show these by chance, or at a stage that passes. They count while they last.
 _WHILE_LASTING = ("dead", "vanishing", "exploding", "labels-ignored")
@@ -40,7 +41,7 @@ _COMPILED = FindingRecord(
 )
 
 
-class Verdict:
+class WatchFindings:
     """Keeps `history.findings` up to date. A finding goes again if the run shows that it passed."""
 
     def __init__(self, history: History) -> None:
@@ -96,14 +97,14 @@ class Verdict:
         self._seen = {key: each for key, each in self._seen.items() if each.step < step}
         self._readings = [each for each in self._readings if each.step < step]
 
-    def renew(self, progress: Progress) -> None:
+    def renew(self, training: Training, state: ModelState) -> None:
         seen, trends = list(self._seen.values()), []
         if (newest := self._newest) and self._readings:
-            course = Course(self._history, progress, self._readings, newest)
-            seen = [each for each in seen if _still_holds(each, course)]
+            watch = WatchFacts(self._history, training, state, self._readings, newest)
+            seen = [each for each in seen if _still_holds(each, watch)]
             # A sample's own finding of a kind has the better place.
             kinds = {each.record.kind for each in seen if each.record.severity != "note"}
-            trends = [each for check in built_in_checks("watch") for each in check.run(course)]
+            trends = [each for check in built_in_checks("watch") for each in check.run(watch)]
             starts = {each.record.kind: each.step for each in trends}
             seen = [f._replace(step=min(f.step, starts.get(f.record.kind, f.step))) for f in seen]
             trends = [each for each in trends if each.record.kind not in kinds]
@@ -138,8 +139,8 @@ def _is_about_the_code(record: FindingRecord, sample: Sample) -> bool:
     return record.kind not in _ABOUT_THE_SAMPLE
 
 
-def _still_holds(finding: WatchFinding, course: Course) -> bool:
-    kind, first, last = finding.record.kind, course.readings[0].step, course.readings[-1].step
-    if kind in ("update-too-large", "vanishing", "exploding", "input-scale") and course.has_learned:
+def _still_holds(finding: WatchFinding, watch: WatchFacts) -> bool:
+    kind, first, last = finding.record.kind, watch.readings[0].step, watch.readings[-1].step
+    if kind in ("update-too-large", "vanishing", "exploding", "input-scale") and watch.has_learned:
         return False
     return kind not in _WHILE_LASTING or finding.step == first or finding.step < last

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from tracelab.facts.modules import parameter_count
+from tracelab.facts.steps import steps_of
 from tracelab.records import PassRecord, Run
 from tracelab.storage.schema.common import Real
 from tracelab.storage.schema.view import DepthPoint, Totals
@@ -21,7 +22,9 @@ def totals_of(run: Run) -> Totals:
         frozen += sum(fixed) if module.trainable else module.parameter_count
     frozen += sum(v.numel for v in run.inputs if v.role == "parameter" and not v.requires_grad)
     parameters = parameter_count(run)
-    return Totals(len(run.ops), len(run.calls), parameters, min(frozen, parameters), len(run.steps))
+    return Totals(
+        len(run.ops), len(run.calls), parameters, min(frozen, parameters), len(steps_of(run))
+    )
 
 
 def losses_of(run: Run) -> list[Real]:

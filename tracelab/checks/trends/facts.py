@@ -1,33 +1,25 @@
-"""The course of a run so far, in the terms that the checks of its trends use."""
+"""A watched run so far, in the terms that the checks of its trends use."""
 
 from __future__ import annotations
 
 import math
 import statistics
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from tracelab.capture.training.steps import number_in
-from tracelab.checks.report import report
+from tracelab.checks.loops import LoopFacts, Point, UpdateSeries, has_learned, last_level
 from tracelab.facts.dataflow import Dataflow
 from tracelab.facts.history import History
+from tracelab.facts.training import Training
 from tracelab.ops import Tag, argument, has_tag, operand, spec_of
 from tracelab.records import (
-    Action,
-    EventKind,
-    EventRecord,
+    ModelState,
     OpRecord,
-    Progress,
     Run,
     Sample,
-    Severity,
-    WatchFinding,
     source_of,
 )
-
-Trends = Iterator[WatchFinding]
+from tracelab.records.losses import number_in
 
 
 class Reading(NamedTuple):
@@ -51,22 +43,35 @@ class Reading(NamedTuple):
         return Reading(sample.numbers.step, sample.matrix_change, against_chance, chance, silent)
 
 
-class Point(NamedTuple):
-    step: int
-    value: float
+class WatchFacts(LoopFacts):
+    """The facts of a watched loop. Findings point into the trace of the newest sample."""
 
+    is_watch = True
 
-@dataclass
-class Course:
-    history: History
-    progress: Progress
-    readings: list[Reading]
-    newest: Sample  # Findings point into its trace.
+    def __init__(
+        self,
+        history: History,
+        training: Training,
+        state: ModelState,
+        readings: list[Reading],
+        newest: Sample,
+    ) -> None:
+        super().__init__(Dataflow(newest.run), training)
+        self.history, self.state, self.readings, self.newest = history, state, readings, newest
+        self.traced_step, self.carried = newest.numbers.step, newest.carried
+        self.kept_graphs, self.has_several_groups = state.kept_graphs, len(training.groups) > 1
+
+    @cached_property
+    def series(self) -> list[UpdateSeries]:
+        points = self.history.curve.points
+        changes = [Point(r.step, r.matrix_change) for r in self.readings if r.matrix_change]
+        rates = [Point(p.step, p.learning_rate) for p in points if p.learning_rate is not None]
+        return [UpdateSeries(self.update, changes, self.losses, rates)]
 
     @cached_property
     def losses(self) -> list[Point]:
         """The finite ones. Where two models compete, as in a GAN, no loss is meant to fall."""
-        points = [] if self.progress.has_several_optimizers else self.history.curve.points
+        points = [] if self.has_several_groups else self.history.curve.points
         return [
             Point(p.step, p.loss) for p in points if p.loss is not None and math.isfinite(p.loss)
         ]
@@ -77,52 +82,17 @@ class Course:
 
     @cached_property
     def last_loss(self) -> float:
-        return level(self.losses[-max(3, len(self.losses) // 10) :])
+        return last_level(self.losses)
 
     @property
     def has_learned(self) -> bool:
-        return len(self.losses) > 3 and self.last_loss < self.first_loss / 2
-
-    @cached_property
-    def late_readings(self) -> list[Reading]:
-        return self.readings[len(self.readings) // 2 :]
+        return has_learned(self.losses)
 
     @cached_property
     def against_chance(self) -> float | None:
-        known = [each.against_chance for each in self.late_readings if each.against_chance]
+        late = self.readings[len(self.readings) // 2 :]
+        known = [each.against_chance for each in late if each.against_chance]
         return statistics.median(known) if known else None
-
-    @property
-    def learning_rate(self) -> float | None:
-        points = self.history.curve.points
-        return points[-1].learning_rate if points else None
-
-    @property
-    def update(self) -> EventRecord | None:
-        return next((event for event in self.newest.run.events if event.update), None)
-
-    @property
-    def backward(self) -> EventRecord | None:
-        passes = (e for e in reversed(self.newest.run.events) if e.kind == EventKind.BACKWARD)
-        return next(passes, None)
-
-    def finding(
-        self,
-        step: int,
-        kind: str,
-        blamed: Action | None,
-        headline: str,
-        evidence: str,
-        fix: str,
-        severity: Severity = "warning",
-    ) -> WatchFinding:
-        record = report(self.newest.run, kind, blamed, headline, evidence, fix, severity=severity)
-        return WatchFinding(step, record, self.newest.numbers.step)
-
-
-def level(points: Sequence[Point]) -> float:
-    """The median, which one hard batch does not move."""
-    return statistics.median(point.value for point in points)
 
 
 def place_of(run: Run, op: OpRecord) -> object:

@@ -1,0 +1,195 @@
+"""Cuts a run into the turns of its training loop.
+
+A `StepCounter` says which updates belong together. The source says where a step began: at the
+first line that runs again.
+"""
+
+from __future__ import annotations
+
+import weakref
+from bisect import bisect_right
+from collections.abc import Hashable, Sequence
+from itertools import groupby, pairwise
+
+from tracelab.facts.counter import StepCounter
+from tracelab.facts.training import StepLoss
+from tracelab.records import (
+    Action,
+    CallRecord,
+    EventKind,
+    EventRecord,
+    Run,
+    RunOrder,
+    Stack,
+    StepRecord,
+    ValueRecord,
+    first_op_of,
+)
+from tracelab.records.losses import losses_of, number_in
+
+_CLOSING = (EventKind.ZERO_GRAD, EventKind.SCHEDULE, EventKind.RESCALE, EventKind.CLIP)
+_SETTING_UP = (EventKind.CONSTRUCT, EventKind.LOAD)
+# The steps of each run, with how many ops and events it had when they were found.
+_known: weakref.WeakKeyDictionary[Run, tuple[tuple[int, int], list[StepRecord]]]
+_known = weakref.WeakKeyDictionary()
+
+
+def steps_of(run: Run) -> list[StepRecord]:
+    """They follow from the records, so a run from a file is cut as a new one is."""
+    size = len(run.ops), len(run.events)
+    if run not in _known or _known[run][0] != size:
+        _known[run] = size, _find_steps(run)
+    return _known[run][1]
+
+
+class Groups:
+    """Gives each update of a run a key for its weights, as a `StepCounter` needs."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._by_optimizer: dict[int, Hashable] = {}
+        self._by_hand: list[frozenset[ValueRecord]] = []
+
+    def of(self, event: EventRecord) -> Hashable:
+        """Two optimizers with the same weights are one group."""
+        assert event.update is not None
+        if event.optimizer in self._by_optimizer:
+            return self._by_optimizer[event.optimizer]
+        values = (each.value for each in event.update.parameters if each.value)
+        weights = frozenset(map(self._run.first_version, values))
+        if event.optimizer is not None:
+            return self._by_optimizer.setdefault(event.optimizer, weights or event.optimizer)
+        # An update by hand leaves out the weights that have no gradient in this step.
+        if not (known := next((each for each in self._by_hand if each & weights), None)):
+            self._by_hand.append(weights)
+        return known or weights
+
+
+def _find_steps(run: Run) -> list[StepRecord]:
+    marks = [event for event in run.events if event.kind == EventKind.BACKWARD or event.update]
+    if not marks:
+        return []
+    level = marks[-1].call
+    call = None if level is None else run.calls[level]
+    actions = RunOrder(run).inside(call)
+    places = {action: place for place, action in enumerate(actions)}
+    groups = _group(run, [event for event in marks if event.call == level])
+    cuts = _cuts(actions, [range(places[group[0]], places[group[-1]] + 1) for group in groups])
+    starts = [event.start for event in run.events]
+    calls_before = [event.calls_before for event in run.events]
+
+    def op_at(cut: int) -> int:
+        return (
+            first_op_of(actions[cut]) if cut < len(actions) else call.end if call else len(run.ops)
+        )
+
+    def event_at(cut: int) -> int:
+        if cut == len(actions):
+            return 1 + max(a.index for a in actions if isinstance(a, EventRecord))
+        if isinstance(action := actions[cut], EventRecord):
+            return action.index
+        return bisect_right(
+            calls_before if isinstance(action, CallRecord) else starts, action.index
+        )
+
+    return [
+        StepRecord(range(op_at(a), op_at(b)), range(event_at(a), event_at(b)))
+        for a, b in pairwise(cuts)
+    ]
+
+
+def _group(run: Run, marks: list[EventRecord]) -> list[list[EventRecord]]:
+    """The backward passes and updates of each step. A pass belongs to the next update.
+
+    Where there is no update at all, each line that runs a pass stands for one.
+    """
+    counter, groups = StepCounter(), Groups(run)
+    has_updates = any(event.update for event in marks)
+    highest = {}  # For each update: the highest number that the updates before it can have.
+    for event in (event for event in marks if event.update or not has_updates):
+        group = groups.of(event) if has_updates else event.stack
+        joins = counter.joins(group)
+        counter.add_update(group)
+        highest[event] = counter.number - (not joins)
+    numbers, number, limit = {}, counter.count, counter.count - 1
+    for event in reversed(marks):
+        if event in highest:
+            number, limit = limit, min(limit, highest[event])
+        numbers[event] = number
+    return [list(events) for _, events in groupby(marks, numbers.__getitem__)]
+
+
+def _cuts(actions: Sequence[Action], cores: list[range]) -> list[int]:
+    """Where each step begins, and the last one ends. A core runs from first mark to last."""
+    cuts = [_end_of_setup(actions, cores[0].start)]
+    for core, following in pairwise(cores):
+        head = _sites(actions[cuts[-1] : core.start + 1])
+        again = (at for at in range(core.stop, following.start + 1) if actions[at].stack in head)
+        cuts.append(next(again, None) or _end_of_step(actions, core.stop, following.start, set()))
+    tail: set[Stack] = set()
+    if len(cores) > 1:
+        head = _sites(actions[cuts[1] : cores[1].start + 1])
+        again = (at for at in range(cuts[0], cores[0].start + 1) if actions[at].stack in head)
+        if actions[cores[0].start].stack in head:  # Else the steps were written out one by one.
+            cuts[0] = next(again)
+        tail = _sites(actions[cores[-2].stop : cuts[-1]])
+    return [*cuts, _end_of_step(actions, cores[-1].stop, len(actions), tail)]
+
+
+def _sites(actions: Sequence[Action]) -> set[Stack]:
+    return {action.stack for action in actions if action.stack}
+
+
+def _end_of_setup(actions: Sequence[Action], stop: int) -> int:
+    end = 0
+    for at, action in enumerate(actions[:stop]):
+        if isinstance(action, CallRecord):
+            break
+        if isinstance(action, EventRecord) and action.kind in _SETTING_UP:
+            end = at + 1
+    return end
+
+
+def _end_of_step(actions: Sequence[Action], end: int, stop: int, tail: set[Stack]) -> int:
+    """A step goes on through its closing events, and the lines that ended the one before."""
+    for at in range(end, stop):
+        action = actions[at]
+        if action.stack in tail or (isinstance(action, EventRecord) and action.kind in _CLOSING):
+            end = at + 1
+        elif isinstance(action, CallRecord | EventRecord):
+            break
+    return end
+
+
+def loss_of(run: Run, step: StepRecord) -> float | None:
+    """The loss behind a step's last update."""
+    loss = StepLoss()
+    for event in run.events[step.events.start : step.events.stop]:
+        if event.kind == EventKind.BACKWARD:
+            loss.is_spent |= _starts_afresh(run, event)
+            for number in _weighted_losses(run, event):
+                loss.add(number)
+        elif event.kind == EventKind.UPDATE:
+            loss.is_spent, loss.is_repeat = True, event.update is None
+    return loss.value
+
+
+def _starts_afresh(run: Run, backward: EventRecord) -> bool:
+    """Whether the gradients of the pass before were cleared, as those of an attack are."""
+    for before, own in pairwise(run.gradients.passes):
+        if own.event == backward.index:
+            old, new = (
+                {run.first_version(run.values[leaf]) for leaf in each.fed_by}
+                for each in (before, own)
+            )
+            return not own.accumulated and not old.isdisjoint(new)
+    return False
+
+
+def _weighted_losses(run: Run, backward: EventRecord) -> list[float | None]:
+    """`loss.backward(minus_one)` minimises -loss."""
+    numbers = [number_in(loss) for loss in losses_of(run, backward)]
+    own = next((each for each in run.gradients.passes if each.event == backward.index), None)
+    first = run.grad(backward.values[0], own) if own and len(numbers) == 1 else None
+    weight = number_in(first) if first else None
+    return [n if n is None or weight is None else n * weight for n in numbers]
