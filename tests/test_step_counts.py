@@ -84,7 +84,7 @@ def random_loop(rng):
         clears=is_scaled or rng.random() < 0.7,
         to_none=rng.random() < 0.7,
         parts=rng.choice([1, 1, 2]),
-        is_chained=rng.random() < 0.5,
+        is_chained=rng.random() < 0.5 or "*" in order,  # A critic gets its inputs from the others.
         validates=rng.random() < 0.3,
     )
 

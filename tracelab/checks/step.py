@@ -82,7 +82,7 @@ def _has_foreign_pass(flow: Dataflow, use: Use) -> bool:
     # A trunk that two heads share comes before them. A critic comes after its generator.
     def first_use(weights: set[ValueRecord]) -> int:
         leaves = (leaf for weight, leaf in weights_of(run, first).items() if weight in weights)
-        return min(op for leaf in leaves for op in first.shares[leaf.index] or [0])
+        return int(min(op for leaf in leaves for op in first.shares[leaf.index] or [0]))
 
     return first_use(others) < first_use(own) and not others & usage.trained[last]
 

@@ -10,6 +10,7 @@ import weakref
 from bisect import bisect_right
 from collections.abc import Hashable, Sequence
 from itertools import groupby, pairwise
+from typing import Any
 
 from tracelab.facts.counter import StepCounter
 from tracelab.facts.training import StepLoss
@@ -107,7 +108,7 @@ def _group(run: Run, marks: list[EventRecord]) -> list[list[EventRecord]]:
     has_updates = any(event.update for event in marks)
     highest = {}  # For each update: the highest number that the updates before it can have.
     for event in (event for event in marks if event.update or not has_updates):
-        group = groups.of(event) if has_updates else event.stack
+        group: Any = groups.of(event) if has_updates else event.stack
         joins = counter.joins(group)
         counter.add_update(group)
         highest[event] = counter.number - (not joins)

@@ -68,7 +68,7 @@ class Training:
         self.groups: set[Any] = set()
         self.is_scaled = False  # The gradients still carry a GradScaler's factor.
         self.stale: list[Use] = []  # Those of the first update that read a gradient once more.
-        self.remade: dict[Hashable, Remade] = {}  # By line and group.
+        self.remade: dict[object, Remade] = {}  # By line and group.
         self._gradients: dict[Hashable, _Gradient] = {}
 
     def unread(self) -> dict[Hashable, list[Any]]:

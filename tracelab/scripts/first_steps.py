@@ -121,7 +121,7 @@ class FirstSteps:
         self._process = os.getpid()  # A loader's workers are copies of it, and must go on.
 
     def run(self) -> None:
-        handlers = {
+        handlers: dict[hub.Signal, patches.Handler] = {
             hub.NEW_OPTIMIZER: self._make_optimizer,
             hub.LOAD: self._load,
             hub.MODULE_CALL: self._call,

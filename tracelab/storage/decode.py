@@ -83,7 +83,6 @@ class Decoder:
             "same_as": lambda index: value_at(index).original,
             "stack": partial(_at, stacks),
             "metadata": check_metadata,
-            "ops": partial(_range, self.op_count),
             "checkpoints": _each(partial(_range, self.op_count)),
             "calls_before": partial(_below, self.call_count + 1),
             "position": partial(_below, self.op_count + 1),

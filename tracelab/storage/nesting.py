@@ -8,12 +8,8 @@ from tracelab.records import CallRecord, EventRecord, Run
 
 
 def check_nesting(run: Run) -> None:
-    """Every walk over a run relies on what this checks. It raises ValueError."""
-    _check_calls_and_events(run)
-
-
-def _check_calls_and_events(run: Run) -> None:
-    """They must come in run order, each inside its caller and after what that did before."""
+    """Calls and events must come in run order, each inside its caller and after what that did
+    before. Every walk over a run relies on that. It raises ValueError."""
     if any(a.calls_before > b.calls_before for a, b in pairwise(run.events)):
         raise ValueError("the events are out of order")
     actions: list[CallRecord | EventRecord] = [*run.events, *run.calls]
