@@ -39,7 +39,8 @@ def measure(model, x):
     print(f"30,000 tiny ops with a probe take {unit:.1f} s")
     for name, each in seconds.items():
         peak = statistics.median(megabytes[name])
-        print(f"{name}: {statistics.median(each) / unit:.2f}x, peak +{peak:.0f} MB", flush=True)
+        took = statistics.median(each)
+        print(f"{name}: {took:.1f} s, {took / unit:.2f}x, peak +{peak:.0f} MB", flush=True)
 
 
 def write_to_rows(x):

@@ -29,7 +29,7 @@ def static_picture(tree: Hierarchy) -> str:
             return " ".join(svg[svg.index("<svg") :].splitlines())
         except (ModuleNotFoundError, graphviz.ExecutableNotFound):
             problems.append(f"{name} is not installed")
-        except Exception as error:  # A picture is never worth the user's trace.
+        except Exception as error:  # The output must show, even with no picture.
             problems.append(f"{name} failed ({type(error).__name__}: {one_line(str(error), 100)})")
     raise NoPictureError(f"There is no static picture: {', and '.join(problems)}.")
 

@@ -20,13 +20,15 @@ def write_graph(run: Run, logdir: str | os.PathLike[str]) -> None:
         raise ImportError("to_tensorboard needs TensorBoard: pip install tensorboard") from error
     graph = graph_pb2.GraphDef()
     graph.versions.producer = 22
-    _Graph(run, graph).fill()
+    _GraphFiller(run, graph).fill()
     writer = EventFileWriter(os.fspath(logdir))
     writer.add_event(event_pb2.Event(wall_time=time.time(), graph_def=graph.SerializeToString()))
     writer.close()
 
 
-class _Graph:
+class _GraphFiller:
+    """Adds a node to a `GraphDef` for each op, under the scope of its module call."""
+
     def __init__(self, run: Run, graph: Any) -> None:
         self.run = run
         self.graph = graph

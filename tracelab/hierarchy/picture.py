@@ -17,6 +17,8 @@ _MOST_ROWS = 16  # What fits the explorer's height on a laptop, at a size that c
 
 
 class Link(NamedTuple):
+    """An edge between two nodes that show."""
+
     source: Node
     target: Node
     value: ValueRecord | None  # None where it only says that the target ran next.

@@ -66,7 +66,7 @@ def to_bytes(tensor: Tensor) -> bytes:
 
 @lru_cache(1024)
 def _header(shape: torch.Size, dtype: torch.dtype) -> bytes:
-    """What safetensors writes before the elements. For a small tensor that is most of its work."""
+    """What safetensors writes before the elements. Making it costs more than a small tensor."""
     example = torch.zeros(shape, dtype=dtype, device="cpu")
     whole = safetensors.torch.save({"tensor": example})
     return whole[: len(whole) - example.nbytes]

@@ -35,7 +35,8 @@ class DiffAnswers(Answers):
         self.gradients = {c.a.index: c for c in outcome.backward if c.a} | self.gradients
         self.pairs = {c.a.index: c for c in outcome.forward if c.a}
         self._places = Counterparts(run, other, outcome)
-        self.extras = {  # Each shows at the next op of the first run.
+        # An op that only the second run has is shown at the next op of the first.
+        self.extras = {
             self._place(c): c.b for c in reversed(outcome.forward) if c.a is None and c.b
         }
 
@@ -46,7 +47,7 @@ class DiffAnswers(Answers):
         self.extend_tables(builder)
         ops, pairs = self.run.ops, sorted(self.pairs.items())
         errors = [(op, c.gap.error) for op, c in pairs if c.gap.error is not None]
-        # Of each stretch the largest shows, so that no peak falls between two bars.
+        # Each bar is the largest error of its stretch, so that no peak falls between two bars.
         stride = len(errors) // MOST_POINTS + 1
         stretches = (errors[at : at + stride] for at in range(0, len(errors), stride))
         document.line_shapes = []

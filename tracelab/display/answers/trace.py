@@ -22,6 +22,8 @@ _MOST_HITS = 30  # Of each kind of record.
 
 
 class Reply(NamedTuple):
+    """What a request gets: a row, and the binary data that travels beside it."""
+
     row: Row  # Of the type that `protocol.REPLIES` names for the request.
     buffers: tuple[bytes, ...] = ()
 

@@ -15,7 +15,8 @@ from tracelab.storage.sources import SourceNumbers
 class BackwardOrder:
     """The order in which backward passes reached the ops.
 
-    Each op has one turn, in its own pass, however many autograd nodes it has.
+    An op's turn is its place in that order. It has one, in its own pass, however many autograd
+    nodes it has.
     """
 
     def __init__(self, run: Run) -> None:

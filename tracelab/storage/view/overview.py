@@ -71,6 +71,6 @@ def gradient_flow(run: Run) -> list[DepthPoint]:
 
 
 def _passes_of_one_step(run: Run) -> set[PassRecord]:
-    """In a loop it is the first pass, whose step the first picture shows."""
+    """In a loop that is only the first pass, because the first picture shows the first step."""
     passes = run.gradients.passes
     return {passes[0]} if sum(each.position is not None for each in passes) > 1 else set(passes)
