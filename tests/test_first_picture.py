@@ -16,7 +16,8 @@ import tracelab
 from tracelab.compat import threads
 from tracelab.display.notebook import MIME
 from tracelab.tensors import seals
-from tracelab.tensors.stats import BINS, summarise
+from tracelab.tensors.raw import PLAIN_DTYPES, to_bytes
+from tracelab.tensors.stats import BINS, summarise, summarise_packed
 
 
 @pytest.fixture
@@ -76,6 +77,17 @@ def test_statistics_and_histograms_of_a_mixed_batch_are_torchs(seed):
             bins = ((finite - stats.min) / (stats.max - stats.min) * BINS).long()
             expected = bins.clamp(max=BINS - 1).bincount(minlength=BINS)
             assert list(stats._histogram) == expected.tolist()
+
+
+@pytest.mark.parametrize("dtype", sorted(PLAIN_DTYPES, key=str))
+def test_small_copies_have_the_same_statistics_as_bytes_and_as_tensors(dtype):
+    torch.manual_seed(0)
+    matrix = (torch.randn(700, 100) * 20).relu()
+    matrix[1] = 0
+    if dtype.is_floating_point:
+        matrix[2], matrix[3, :3] = math.nan, torch.tensor([math.nan, math.inf, -math.inf])
+    rows = matrix.to(dtype).unbind()
+    assert summarise_packed([to_bytes(row)[0] for row in rows], dtype) == summarise(rows)
 
 
 def test_an_output_verifies_each_checksum_at_most_once(monkeypatch):

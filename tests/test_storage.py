@@ -197,12 +197,12 @@ def test_the_explorers_types_are_those_of_the_schema():
 
 @pytest.mark.parametrize("failure", [OSError("disk full"), KeyboardInterrupt()])
 def test_a_failed_save_leaves_the_old_file_whole(tmp_path, monkeypatch, failure):
-    def fail(tensor):
+    def fail(value):
         raise failure
 
     t = example_trace()
     before = t.save(tmp_path / "run.tracelab").read_bytes()
-    monkeypatch.setattr(file, "to_bytes", fail)
+    monkeypatch.setattr(file, "member_of", fail)
     with pytest.raises(type(failure)):
         t.save(tmp_path / "run.tracelab")
     t.metadata["notes"] = []

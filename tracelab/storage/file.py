@@ -14,7 +14,7 @@ from tracelab.storage.decode import Decoder
 from tracelab.storage.encode import Encoder, ValueRows, value_row
 from tracelab.storage.members import Members
 from tracelab.storage.schema.file import TraceFile
-from tracelab.storage.tensors import is_storable, member_name, to_bytes
+from tracelab.storage.tensors import member_name, member_of
 from tracelab.storage.view.documents import whole_document
 from tracelab.storage.view.index import RunIndex
 from tracelab.storage.zip_writer import ZipWriter
@@ -44,8 +44,8 @@ def store_values(run: Run, zipped: ZipWriter | None) -> ValueRows:
             continue
         elif zipped is None:
             row.absence = "The file was saved without tensors."
-        elif (tensor := value.tensor) is not None and is_storable(tensor):
-            zipped.add(member_name(value), to_bytes(tensor))
+        elif member := member_of(value):
+            zipped.add(member_name(value), member)
         else:
             row.absence = "A trace file cannot hold this kind of tensor."
     return rows

@@ -14,27 +14,29 @@ from tracelab.compat.torch_internals import is_wrapper
 from tracelab.records import Stats, ValueRecord
 from tracelab.storage.archive import blaming
 from tracelab.storage.members import Members
-from tracelab.tensors.layouts import is_plain
-from tracelab.tensors.raw import as_bytes
+from tracelab.tensors.raw import PLAIN_DTYPES, as_bytes, is_in_host_memory, to_bytes
+from tracelab.tensors.snapshots import SmallCopy
 
 _LAYOUTS = ("sparse_coo", "sparse_csr", "sparse_csc")
-# Every release of safetensors reads these back. Any other dtype is stored as its bytes.
-_PORTABLE = frozenset(
-    getattr(torch, name)
-    for name in "bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64".split()
-)
-_LIKE_NUMPY = _PORTABLE - {torch.bfloat16} if sys.byteorder == "little" else frozenset()
-_SMALL_BYTES = 2**16
-_MOST_NUMPY_AXES = 32
+_SMALL_BYTES = 2**16 if sys.byteorder == "little" else 0  # So few are copied as they lie.
 
 
 def member_name(value: ValueRecord) -> str:
     return f"tensors/{value.original.index}.safetensors"
 
 
-def is_storable(tensor: Tensor) -> bool:
-    if is_plain(tensor):
-        return not tensor.is_quantized
+def member_of(value: ValueRecord) -> bytes | None:
+    """The contents of a value's member. None if a file cannot hold its tensor."""
+    if _SMALL_BYTES and type(value.contents) is SmallCopy and (packed := value.contents.packed()):
+        return _header(value.shape, value.dtype) + packed
+    if (tensor := value.tensor) is None:
+        return None
+    if is_in_host_memory(tensor, _SMALL_BYTES) and tensor.is_contiguous():
+        return _header(tensor.shape, tensor.dtype) + to_bytes(tensor)[0]
+    return _serialised(tensor) if _is_storable(tensor) else None
+
+
+def _is_storable(tensor: Tensor) -> bool:
     layout = str(tensor.layout).removeprefix("torch.")
     if tensor.is_nested:  # It is stored by rows, which do not say that it was transposed.
         is_transposed = layout == "jagged" and type(tensor.shape[1]) is int
@@ -44,10 +46,7 @@ def is_storable(tensor: Tensor) -> bool:
     return not is_wrapper(tensor) and layout in ("strided", *_LAYOUTS) and not tensor.is_quantized
 
 
-def to_bytes(tensor: Tensor) -> bytes:
-    fits_numpy = tensor.dtype in _LIKE_NUMPY and tensor.dim() <= _MOST_NUMPY_AXES
-    if is_plain(tensor) and fits_numpy and tensor.nbytes <= _SMALL_BYTES:
-        return _header(tensor.shape, tensor.dtype) + tensor.numpy(force=True).tobytes()
+def _serialised(tensor: Tensor) -> bytes:
     layout = str(tensor.layout).removeprefix("torch.")
     if tensor.is_nested:
         parts = {f"{layout}.{row}": part for row, part in enumerate(tensor.unbind())}
@@ -59,13 +58,14 @@ def to_bytes(tensor: Tensor) -> bytes:
     for name, part in parts.items():
         part = part.as_subclass(Tensor).cpu().resolve_conj().resolve_neg()
         part = torch.view_as_real(part) if part.is_complex() else part
-        part = part if part.dtype in _PORTABLE else as_bytes(part)
+        # Every release of safetensors reads the plain dtypes. Any other is stored as its bytes.
+        part = part if part.dtype in PLAIN_DTYPES else as_bytes(part)
         parts[name] = part.clone() if len(parts) > 1 and part.is_contiguous() else part.contiguous()
     return safetensors.torch.save(parts)
 
 
 @lru_cache(1024)
-def _header(shape: torch.Size, dtype: torch.dtype) -> bytes:
+def _header(shape: tuple[int, ...], dtype: torch.dtype) -> bytes:
     """What safetensors writes before the elements. Making it costs more than a small tensor."""
     example = torch.zeros(shape, dtype=dtype, device="cpu")
     whole = safetensors.torch.save({"tensor": example})
@@ -78,7 +78,7 @@ def _from_bytes(data: bytes, value: ValueRecord) -> Tensor:
     except safetensors.SafetensorError as error:
         raise ValueError(str(error)) from error
     indices = parts.pop("indices", None)
-    if value.dtype not in _PORTABLE and not value.dtype.is_complex:
+    if value.dtype not in PLAIN_DTYPES and not value.dtype.is_complex:
         parts = {name: _with_dtype(part, value.dtype) for name, part in parts.items()}
     if value.dtype.is_complex:
         parts = {name: torch.view_as_complex(part) for name, part in parts.items()}

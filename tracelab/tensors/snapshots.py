@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import final
 
@@ -17,7 +18,7 @@ from tracelab.tensors.devices import Stream, wait_for
 from tracelab.tensors.layouts import NO_VERSION as NO_VERSION
 from tracelab.tensors.raw import Strides, from_bytes
 from tracelab.tensors.seals import Seal, are_intact
-from tracelab.tensors.stats import rough_norms, summarise
+from tracelab.tensors.stats import SMALL, rough_norms, summarise, summarise_packed
 
 _CHANGED = "It was changed in place after it was recorded."
 
@@ -108,6 +109,13 @@ class SmallCopy(Snapshot):
             self._contents = b""
         return self.data
 
+    def packed(self) -> bytes:
+        """The elements in order, for as long as they are only bytes. Otherwise it is empty."""
+        return self._contents if self._strides is None else b""
+
+    def absence(self) -> str | None:
+        return self.reason if self._contents else super().absence()
+
     def give_up(self, reason: str) -> None:
         super().give_up(reason)
         self._contents = b""
@@ -128,7 +136,18 @@ def verified(snapshots: Iterable[Snapshot]) -> dict[Snapshot, Tensor]:
 @on_one_thread
 def summarise_all(snapshots: Iterable[Snapshot]) -> None:
     """Compute the statistics that are still missing, in one batch."""
-    waiting = verified(snapshot for snapshot in snapshots if snapshot.summary is None)
+    others = []
+    alike: dict[tuple[int, torch.dtype], dict[Snapshot, bytes]] = defaultdict(dict)
+    for each in snapshots:
+        if each.summary is None:
+            if type(each) is SmallCopy and 0 < len(packed := each.packed()) <= SMALL:
+                alike[len(packed), each._dtype][each] = packed  # It need not become a tensor.
+            else:
+                others.append(each)
+    for (_, dtype), group in alike.items():
+        for each, stats in zip(group, summarise_packed(list(group.values()), dtype), strict=True):
+            each.summary = stats
+    waiting = verified(others)
     for snapshot, summary in zip(waiting, summarise(list(waiting.values())), strict=True):
         snapshot.summary = summary
 

@@ -22,7 +22,7 @@ from tracelab.tensors.raw import RAW_DTYPES, as_bytes
 
 BINS = 24
 _WIDE = (torch.float32, torch.float64)
-_SMALL = 2048  # Tensors up to this size are stacked, and summarised together.
+SMALL = 2048  # Tensors up to this size are stacked, and summarised together.
 _CHUNK = 2**18  # Several passes over a chunk find it still in the cache.
 _BATCH = 2**16  # The elements of one stack. It is read many times, as float64.
 _SAMPLE = 4096  # The histogram of a larger tensor counts about this many elements.
@@ -41,6 +41,10 @@ class _Moments(NamedTuple):
     nan: float
     inf: float
     zeros: float
+
+    @property
+    def has_range(self) -> bool:
+        return 0 < self.high - self.low < math.inf
 
 
 @unobserved
@@ -62,6 +66,22 @@ def summarise(tensors: Sequence[Tensor]) -> list[Stats | None]:
         key and _stats(moments[key], histograms.get(key, ()), _implicit_zeros(tensor, key[0]))
         for key, tensor in zip(keys, tensors, strict=True)
     ]
+
+
+@unobserved
+@on_one_thread
+def summarise_packed(rows: Sequence[bytes], dtype: torch.dtype) -> list[Stats]:
+    """`summarise`, for tensors of one size up to `SMALL` that are given as their bytes."""
+    found = []
+    height = _BATCH * dtype.itemsize // len(rows[0])
+    for start in range(0, len(rows), height):
+        batch = rows[start : start + height]
+        flat = torch.frombuffer(bytearray().join(batch), dtype=dtype)
+        table = _exact_moments(matrix := flat.view(len(batch), -1).double())
+        counts = _count_in_bins(matrix, table[:, 1:3]).tolist()
+        for moments, bins in zip(map(_Moments._make, table.tolist()), counts, strict=True):
+            found.append(_stats(moments, tuple(bins) if moments.has_range else (), 0))
+    return found
 
 
 @unobserved
@@ -147,8 +167,8 @@ def _batches(flats: dict[_Key, Tensor]) -> Iterator[tuple[list[_Key], Tensor]]:
 
 def _all_moments(flats: dict[_Key, Tensor]) -> dict[_Key, _Moments]:
     moments = {key: _merge([]) for key in flats if not key[0]}
-    large = {key: flat for key, flat in flats.items() if key[0] > _SMALL}
-    small = {key: flat for key, flat in flats.items() if 0 < key[0] <= _SMALL}
+    large = {key: flat for key, flat in flats.items() if key[0] > SMALL}
+    small = {key: flat for key, flat in flats.items() if 0 < key[0] <= SMALL}
     for dtype in _WIDE:  # Single precision is enough for most, and double for nearly all.
         quick = [key for key in large if key not in moments and key[1].is_floating_point]
         quick = [key for key in quick if key[1].itemsize <= dtype.itemsize]
@@ -251,31 +271,31 @@ def _histograms(
     samples = {
         key: flat if key[0] < 16 * _SAMPLE else _sample(flat)
         for key, flat in flats.items()
-        if 0 < moments[key].high - moments[key].low < math.inf
+        if moments[key].has_range
     }
     order: list[_Key] = []
     tables = []
     for members, matrix in _batches(samples):
         bounds = matrix.new_tensor([moments[key][1:3] for key in members])
-        low, high = bounds[:, :1], bounds[:, 1:]
-        bins = matrix.sub_(low).div_(high - low).mul_(BINS)
-        # The greatest element lands one past the last bin, and NaN and inf go one further.
-        bins.nan_to_num_(BINS + 1, BINS + 1, BINS + 1).clamp_(0, BINS + 1)
-        counts = _counts_by_row(bins.int(), BINS + 2)
-        counts[:, BINS - 1] += counts[:, BINS]
-        tables.append(counts[:, :BINS])
+        tables.append(_count_in_bins(matrix, bounds))
         order += members
     rows = (tuple(row) for table in _read_back(tables) for row in table)
     return dict(zip(order, rows, strict=True))
 
 
-def _counts_by_row(bins: Tensor, width: int) -> Tensor:
-    """`bincount` is the quicker by far on the CPU, but would wait for any other device."""
-    if not bins.is_cpu:
-        counts = bins.new_zeros(len(bins), width)
-        return counts.scatter_add_(1, bins.long(), torch.ones_like(bins))
-    starts = torch.arange(0, len(bins) * width, width, dtype=bins.dtype, device="cpu")
-    return bins.add_(starts[:, None]).view(-1).bincount(minlength=len(bins) * width).view(-1, width)
+def _count_in_bins(matrix: Tensor, bounds: Tensor) -> Tensor:
+    """Each row's histogram, between its two bounds. It overwrites `matrix`."""
+    low, high, height, width = bounds[:, :1], bounds[:, 1:], len(matrix), BINS + 2
+    # The greatest element lands one past the last bin, and NaN and inf go one further.
+    matrix.sub_(low).div_(high - low).mul_(BINS).nan_to_num_(*[BINS + 1] * 3)
+    bins = matrix.clamp_(0, BINS + 1).int()
+    if bins.is_cpu:  # `bincount` is the quicker by far, but would wait for any other device.
+        bins += torch.arange(0, height * width, width, dtype=bins.dtype, device="cpu")[:, None]
+        counts = bins.view(-1).bincount(minlength=height * width).view(height, width)
+    else:
+        counts = bins.new_zeros(height, width).scatter_add_(1, bins.long(), torch.ones_like(bins))
+    counts[:, BINS - 1] += counts[:, BINS]
+    return counts[:, :BINS]
 
 
 def _sample(flat: Tensor) -> Tensor:
