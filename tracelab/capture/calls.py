@@ -17,8 +17,8 @@ from tracelab.capture.modules import is_training, matches
 from tracelab.capture.observers import Args, CallObserver, Kwargs
 from tracelab.capture.results import NewestResult
 from tracelab.capture.stacks import Scope
+from tracelab.capture.values.entries import Alias, Entry
 from tracelab.capture.values.origins import Origins
-from tracelab.capture.values.tracker import Alias, Entry
 from tracelab.compat import torch_internals as internals
 from tracelab.records import BoundaryKey, CallRecord, Stack
 from tracelab.source.names import positional_names

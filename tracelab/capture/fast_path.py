@@ -20,7 +20,7 @@ from torch.nn import Parameter
 from tracelab.capture.direct_calls import DirectCalls
 from tracelab.capture.observers import Args, Editor, Kwargs, OpObserver
 from tracelab.capture.operations import CONSTANTS
-from tracelab.capture.values.tracker import Unlinked
+from tracelab.capture.values.entries import Unlinked
 from tracelab.compat.torch_internals import (
     any_autocast,
     is_view,

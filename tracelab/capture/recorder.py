@@ -22,8 +22,9 @@ from tracelab.capture.operations import Operations
 from tracelab.capture.patches import Patch
 from tracelab.capture.results import NewestResult
 from tracelab.capture.stacks import Scope, Stacks
+from tracelab.capture.values.exposure import EXPOSING_CALLS
 from tracelab.capture.values.origins import Origins
-from tracelab.capture.values.tracker import READS_NODE, SIDE_DOORS, Tracker
+from tracelab.capture.values.tracker import READS_NODE, Tracker
 from tracelab.capture.values.writes import Write
 from tracelab.capture.writer import Writer
 from tracelab.compat import torch_internals as internals
@@ -77,8 +78,8 @@ class Recorder(FastPath):
         if is_torch_tracing():
             return func(*args, **kwargs) if kwargs else func(*args)
         if self.suspension.depth:
-            if func in SIDE_DOORS:
-                self.tracker.note_side_door(args[0])
+            if func in EXPOSING_CALLS:
+                self.tracker.note_unrecorded_exposure(args[0])
             return func(*args, **kwargs) if kwargs else func(*args)
         if self.writer.deferred:
             if internals.is_wrapping_outputs(func, args):

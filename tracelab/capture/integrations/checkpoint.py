@@ -33,7 +33,7 @@ from tracelab.capture.patches import Patch
 from tracelab.capture.recorder import Recorder
 from tracelab.capture.stacks import Scope
 from tracelab.capture.undo import Undo
-from tracelab.capture.values.tracker import Entry
+from tracelab.capture.values.entries import Entry
 from tracelab.capture.writer import Writer
 from tracelab.compat import torch_internals as internals
 from tracelab.ops import OpInfo

@@ -12,7 +12,8 @@ from tracelab.capture.backward.graph import OUTSIDE, Node, walk
 from tracelab.capture.events import Events
 from tracelab.capture.modules import Modules, join
 from tracelab.capture.stacks import user_frames
-from tracelab.capture.values.tracker import Entry, Tracker
+from tracelab.capture.values.entries import Entry
+from tracelab.capture.values.tracker import Tracker
 from tracelab.compat import torch_internals as internals
 from tracelab.records import CallRecord, Role, ValueRecord, source_of
 from tracelab.source.names import closures_in, index_names, variable_name

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import sys
-import weakref
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, is_grad_enabled, nn
@@ -12,16 +10,16 @@ from torch import Tensor, is_grad_enabled, nn
 from tracelab.capture.backward import views
 from tracelab.capture.backward.graph import OUTSIDE, Edge, GraphNotes
 from tracelab.capture.stacks import Stacks
+from tracelab.capture.values.entries import Alias, Entry, TrackedStorage, Unlinked
+from tracelab.capture.values.exposure import Exposure
 from tracelab.capture.values.transfers import Transfers
-from tracelab.capture.values.write_log import LoggedWrite, WriteLog
+from tracelab.capture.values.write_log import LoggedWrite
 from tracelab.capture.writer import Writer
 from tracelab.compat import torch_internals as internals
 from tracelab.compat.references import is_held_by_python
 from tracelab.compat.torch_internals import base_of, is_view, storage_address, version_of
 from tracelab.ops import Tag, data_inputs, has_tag
 from tracelab.records import OpRecord, Role, ValueRecord
-from tracelab.tensors.checksums import are_equal, checksum
-from tracelab.tensors.devices import wait_for
 from tracelab.tensors.layouts import (
     NO_VERSION,
     NOWHERE,
@@ -33,64 +31,10 @@ from tracelab.tensors.layouts import (
 )
 from tracelab.tensors.references import MARK, TensorReference, reference_to
 from tracelab.tensors.snapshots import Snapshot
-from tracelab.tensors.store import BORROW_ABOVE, PRIVATE, Sharing, Storage, Store
+from tracelab.tensors.store import BORROW_ABOVE, PRIVATE, Sharing, Store
 
 _PLAIN_TYPES = (Tensor, nn.Parameter)
-_NO_WRITES = WriteLog()  # Most storages are never written to, and share this one.
-# The calls that give a way to write to a tensor and leave its version counter as it is.
-SIDE_DOORS = (
-    Tensor.data.__get__,  # type: ignore[attr-defined]
-    *(Tensor.numpy, Tensor.__array__, Tensor.__dlpack__),
-    *(Tensor.data_ptr, Tensor.untyped_storage, Tensor.storage),
-)
 READS_NODE = frozenset({"grad_fn", "is_leaf", "repr", "format", "register_hook", "retain_grad"})
-
-
-class TrackedStorage(Storage):
-    """A storage, with every write that the trace has seen to it."""
-
-    __slots__ = ("host_address", "open_to", "tensors", "writes")
-
-    def __init__(self, number: int, sharing: Sharing = PRIVATE) -> None:
-        self.number, self.sharing, self.snapshots, self.charged = number, sharing, [], 0
-        self.is_counted, self.stream = False, None
-        self.host_address = 0  # Set if it is plain memory on the CPU.
-        self.writes = _NO_WRITES
-        self.tensors: list[int] = []  # The `id` of each that has lived in it.
-        # What can write to it unseen: "numpy", or "unknown" for whatever has its address.
-        self.open_to: str | None = None
-
-    def log(self, write: LoggedWrite) -> None:
-        if self.writes is _NO_WRITES:
-            self.writes = WriteLog()
-        self.writes.append(write)
-
-
-class Entry(weakref.ref[Tensor]):
-    """A weak reference to a tracked tensor, with the state in which it was last seen."""
-
-    __slots__ = ("edge", "storage", "value", "version", "writes_seen")
-    edge: Edge | None
-    storage: TrackedStorage
-    value: ValueRecord
-    version: int
-    writes_seen: int
-
-
-class Unlinked(weakref.ref[Tensor]):
-    """A weak reference to a result of the fast path. It gets an `Entry` when one is asked for."""
-
-    __slots__ = ("address", "index", "version")
-    address: int  # Of its storage.
-    index: int  # Of its value.
-    version: int
-
-
-class Alias(NamedTuple):
-    """An op returned this tensor untouched. Until then it was the value `before`."""
-
-    entry: Entry
-    before: ValueRecord
 
 
 class Tracker:
@@ -116,8 +60,7 @@ class Tracker:
         self.has_visitors = False  # See `add_visitor`.
         self.transfers = Transfers(store)
         self.early_nodes = views.EarlyNodes()
-        # By value, for those in storages that are open to unseen writes.
-        self._checksums: dict[ValueRecord, Tensor] = {}
+        self.exposure = Exposure(store, self.entries)
         # By address: the storages of the subclasses and sparse tensors whose elements lie there.
         self._containers: dict[int | None, list[TrackedStorage]] = {}
         # Equal shapes share one object, since the garbage collector visits each.
@@ -155,7 +98,7 @@ class Tracker:
             op = self.add_unseen_op("unseen write", [entry.value], "unknown")
             self.log_write(tensor, entry, op)
             return self.add_version(tensor, entry, op)
-        if entry.storage.open_to and self._has_other_contents(tensor, entry):
+        if entry.storage.open_to and self.exposure.has_changed(tensor, entry):
             op = self.add_unseen_op("unseen write", [entry.value], entry.storage.open_to)
             op.grad_enabled = False
             self.log_write(tensor, entry, op)
@@ -205,7 +148,7 @@ class Tracker:
         else:
             value.contents = self.store.hold(tensor, storage, version)
             if storage.open_to:
-                self._keep_checksum(tensor, entry)
+                self.exposure.remember(tensor, entry)
                 self.store.preserve(storage)
         self.entries[id(tensor)] = entry  # Only now, so that Ctrl-C leaves no half-made entry.
         return entry
@@ -223,7 +166,7 @@ class Tracker:
             entry = self.add(tensor, None, storage)
         is_dense = address is not None and not internals.is_wrapper(tensor)
         if is_dense and tensor.is_cpu and not tensor.untyped_storage().resizable():
-            self._open(storage, "numpy")  # torch fixes the size of what an array shares.
+            self.exposure.open(storage, "numpy")  # torch fixes the size of what an array shares.
         entry.value.role, entry.value.name = role, name
         self.externals[entry.value.index] = tensor
         return entry
@@ -346,7 +289,7 @@ class Tracker:
 
     def expose(self, entry: Entry) -> None:
         """From now on another library can write to this memory."""
-        self._open(entry.storage, "numpy")
+        self.exposure.open(entry.storage, "numpy")
         if entry.storage.sharing is PRIVATE:
             entry.storage.sharing = Sharing.EXPOSED
 
@@ -354,15 +297,15 @@ class Tracker:
     def note_pointer(self, tensor: Tensor) -> None:
         """The code has the address of a tensor's memory, as it needs to launch a Triton kernel."""
         if entry := self.find(tensor):
-            self._open(entry.storage, "unknown")
+            self.exposure.open(entry.storage, "unknown")
 
     def note_node_read(self, tensor: Tensor) -> None:
         """The code has asked for a tensor's `grad_fn`, or has printed it."""
         if entry := self.find(tensor):
             self.early_nodes.use([entry.value])
 
-    def note_side_door(self, tensor: Tensor) -> None:
-        """One of `SIDE_DOORS` is called unrecorded. A custom Function can reach any tensor."""
+    def note_unrecorded_exposure(self, tensor: Tensor) -> None:
+        """One of `EXPOSING_CALLS` is called unrecorded. A custom Function can reach any tensor."""
         newest = self.run.ops[-1] if self.run.ops else None
         if newest and newest.opaque == "function" and not newest.outputs:
             with self.writer:
@@ -429,27 +372,6 @@ class Tracker:
         self.entries[id(tensor)] = entry
         del self.unlinked[id(tensor)]
         return entry
-
-    def _open(self, storage: TrackedStorage, writer: str) -> None:
-        """Prepare for writes that nothing announces: copy now, and compare at each later use."""
-        if storage.open_to or storage.sharing is Sharing.BORROWED:  # A large weight has its seal.
-            return
-        storage.open_to = writer
-        for entry in map(self.entries.get, set(storage.tensors)):
-            if entry and entry.storage is storage and (tensor := entry()) is not None:
-                self._keep_checksum(tensor, entry)
-        self.store.preserve(storage)
-
-    def _keep_checksum(self, tensor: Tensor, entry: Entry) -> None:
-        if entry.value.contents:
-            wait_for(entry.storage.stream, tensor.device)
-            self._checksums[entry.value.original] = checksum(tensor)
-
-    def _has_other_contents(self, tensor: Tensor, entry: Entry) -> bool:
-        if (before := self._checksums.get(entry.value.original)) is None:
-            return False
-        wait_for(entry.storage.stream, tensor.device)
-        return not are_equal([(before, checksum(tensor))])[0]
 
     @internals.unobserved
     def _note_container(self, tensor: Tensor, storage: TrackedStorage) -> None:

@@ -6,10 +6,11 @@ tracelab never waits for one: the other ranks may be waiting for what this rank 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 from torch import Tensor
 
+from tracelab.capture.values.entries import Entry
 from tracelab.compat import torch_internals as internals
 from tracelab.compat.torch_internals import unobserved
 from tracelab.records import OpRecord, ValueRecord
@@ -20,21 +21,13 @@ from tracelab.tensors.store import Store
 _UNFINISHED = "A collective was still writing to it."
 
 
-class Tracked(Protocol):
-    """What is needed here of the tracker's entry for a tensor."""
-
-    storage: Any
-    value: ValueRecord
-    version: int
-
-
 @dataclass(eq=False)
 class _Transfer:
     """The collectives that write to one storage, and the values that wait for them."""
 
     works: list[Any] = field(default_factory=list)  # torch's handles, until `wait` returns.
     is_functional: bool = False  # Such a collective gives out no handle.
-    waiting: list[tuple[Tensor, Tracked, ValueRecord]] = field(default_factory=list)
+    waiting: list[tuple[Tensor, Entry, ValueRecord]] = field(default_factory=list)
 
     def is_done(self) -> bool:
         if self.is_functional and not internals.are_functional_collectives_done():
@@ -68,7 +61,7 @@ class Transfers:
                 self.running.setdefault(address, _Transfer()).is_functional = True
 
     @unobserved
-    def postpone(self, tensor: Tensor, entry: Tracked) -> bool:
+    def postpone(self, tensor: Tensor, entry: Entry) -> bool:
         """If the tensor is being filled, let its new value wait for that."""
         transfer = next(filter(None, map(self.running.get, _addresses(tensor))), None)
         if transfer:

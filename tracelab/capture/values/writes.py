@@ -8,8 +8,9 @@ from torch import Tensor
 
 from tracelab.capture.backward import views
 from tracelab.capture.observers import Args, Kwargs
+from tracelab.capture.values.entries import Entry
 from tracelab.capture.values.origins import Origins
-from tracelab.capture.values.tracker import Entry, Tracker, is_seen_by_autograd
+from tracelab.capture.values.tracker import Tracker, is_seen_by_autograd
 from tracelab.compat.torch_internals import is_view, version_of
 from tracelab.ops import OpInfo
 from tracelab.ops.effects import written_by
