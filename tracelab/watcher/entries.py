@@ -28,7 +28,7 @@ from tracelab.tensors.layouts import version_or_none
 from tracelab.tensors.references import MARK
 
 Position = tuple[CodeType, dict[str, Any], int]  # The user's code, its globals, and an offset.
-Writes = Mapping[int | None, Sequence["Entry"]]  # By the address of a storage, oldest first.
+Writes = Mapping[int | None, Sequence["TapeEntry"]]  # By the address of a storage, oldest first.
 
 
 def position_of(frame: Any, is_in_model: bool = False) -> Position | None:
@@ -44,19 +44,19 @@ def position_of(frame: Any, is_in_model: bool = False) -> Position | None:
     return code, frame.f_globals, frame.f_lasti
 
 
-class Place:
+class TensorPlace:
     """A tensor as the result of an entry. It stays valid when the tensor is gone."""
 
     __slots__ = ("address", "entry", "is_simple", "number", "reference", "serial")
 
     def __init__(
-        self, tensor: Tensor, entry: Entry | None, number: int | None, serial: int
+        self, tensor: Tensor, entry: TapeEntry | None, number: int | None, serial: int
     ) -> None:
         self.reference = ref(tensor, MARK)
         self.entry = entry
         self.number = number  # Among the entry's results. None stands for all of them.
         self.serial = serial  # Writes after this entry are not in the result.
-        # A custom Function may return what an op made without gradients. `Places.of` finds out.
+        # A custom Function may return what an op made without gradients. `PlaceIndex.of` finds out.
         self.is_simple = entry is None or entry.grad_enabled
         try:
             self.address: int | None = storage_address(tensor)
@@ -64,7 +64,7 @@ class Place:
             self.address = None
 
 
-class Outside(Place):
+class Outside(TensorPlace):
     """A tensor that no entry made, with the numbers that it had when an entry first took it."""
 
     __slots__ = ("copy", "tensor", "version")
@@ -78,13 +78,13 @@ class Outside(Place):
         return self.copy is None and version_or_none(self.tensor) != self.version
 
 
-class Cut(Place):
+class Cut(TensorPlace):
     """The result of a custom Function. Only the user's code can take a gradient through it."""
 
     __slots__ = ()
 
 
-class Alike(Place):
+class Alike(TensorPlace):
     """One of the results of compiled code, which cannot be seen. `likeness` tells which."""
 
     __slots__ = ("likeness",)
@@ -95,7 +95,7 @@ class Nested(NamedTuple):
     """An argument with tensors in it that is no list, tuple or dict, such as a named tuple."""
 
     build: Callable[[list[Tensor]], Any]
-    places: list[Place]
+    places: list[TensorPlace]
 
 
 @dataclass(eq=False, slots=True)
@@ -108,13 +108,13 @@ class ModuleCall:
     kwargs: Kwargs
     position: Position | None
     serial: int  # Of the last entry before it.
-    # The serial and the number of each result. A Place would lead back here, and form a cycle.
+    # The serial and the number of each result. Its place would lead back here, and form a cycle.
     results: tuple[tuple[int, int | None], ...] = ()
 
 
 @dataclass(eq=False, slots=True)
-class Entry:
-    """One op. Its arguments have a Place for each tensor."""
+class TapeEntry:
+    """One op. Its arguments have a TensorPlace for each tensor."""
 
     serial: int
     func: Callable[..., Any]
@@ -132,19 +132,19 @@ class Entry:
 
 
 @dataclass(eq=False, slots=True)
-class CodeEntry(Entry):
+class CodeEntry(TapeEntry):
     """A call of a watched model or of compiled code, as a whole. It follows its own ops."""
 
     start: int = 0  # The serial at which it took its arguments.
     call: ModelCall | None = None
-    returned: list[Place] | None = None  # Set if the tape has its ops.
+    returned: list[TensorPlace] | None = None  # Set if the tape has its ops.
 
 
 _NOTHING = torch.empty(0)
 
 
-def results_of(entry: Entry) -> Place:
-    return Place(_NOTHING, entry, None, entry.serial)
+def results_of(entry: TapeEntry) -> TensorPlace:
+    return TensorPlace(_NOTHING, entry, None, entry.serial)
 
 
 class Ancestry:
@@ -153,11 +153,11 @@ class Ancestry:
     With `opens_calls` a model's call is its ops. Otherwise it is one entry.
     """
 
-    def __init__(self, ends: Iterable[Place], writes: Writes, opens_calls: bool) -> None:
+    def __init__(self, ends: Iterable[TensorPlace], writes: Writes, opens_calls: bool) -> None:
         self.opens_calls = opens_calls
-        self.places: list[Place] = []
-        found: set[Entry | ModuleCall] = set()
-        waiting: list[tuple[Place, float]] = [(end, math.inf) for end in ends]
+        self.places: list[TensorPlace] = []
+        found: set[TapeEntry | ModuleCall] = set()
+        waiting: list[tuple[TensorPlace, float]] = [(end, math.inf) for end in ends]
         while waiting:
             place, read_at = waiting.pop()
             self.places.append(place)
@@ -170,15 +170,16 @@ class Ancestry:
                 if isinstance(entry, CodeEntry):
                     is_open = opens_calls and entry.returned is not None
                     taken, at = (entry.returned, at) if is_open else (taken, entry.start)
-                waiting += ((each, at) for each in leaves(taken, Place))
+                waiting += ((each, at) for each in leaves(taken, TensorPlace))
                 call = entry.inside
                 while call and call not in found:
                     found.add(call)
                     waiting += (
-                        (each, call.serial + 1) for each in leaves([call.args, call.kwargs], Place)
+                        (each, call.serial + 1)
+                        for each in leaves([call.args, call.kwargs], TensorPlace)
                     )
                     call = call.parent
-        self.entries = sorted((e for e in found if isinstance(e, Entry)), key=_serial_of)
+        self.entries = sorted((e for e in found if isinstance(e, TapeEntry)), key=_serial_of)
 
     @property
     def outsides(self) -> list[Outside]:
@@ -188,7 +189,7 @@ class Ancestry:
 _serial_of = attrgetter("serial")
 
 
-def _last_write(place: Place, read_at: float, writes: Writes) -> Sequence[Entry]:
+def _last_write(place: TensorPlace, read_at: float, writes: Writes) -> Sequence[TapeEntry]:
     """The tensor was alive from its birth to the read, so no other storage had its address then.
 
     That write has read the storage itself, and so leads to those before it.
@@ -199,17 +200,17 @@ def _last_write(place: Place, read_at: float, writes: Writes) -> Sequence[Entry]
     return [each for each in all_writes[max(count - 1, 0) : count] if each.serial > place.serial]
 
 
-def calls_behind(ends: Iterable[Place], writes: Writes) -> list[ModelCall]:
+def calls_behind(ends: Iterable[TensorPlace], writes: Writes) -> list[ModelCall]:
     """The calls of watched models that a gradient from these places reaches, oldest first."""
-    found: set[Entry] = set()
-    waiting: list[tuple[Place, float]] = [(end, math.inf) for end in ends]
+    found: set[TapeEntry] = set()
+    waiting: list[tuple[TensorPlace, float]] = [(end, math.inf) for end in ends]
     while waiting:
         place, read_at = waiting.pop()
         for entry in (place.entry, *_last_write(place, read_at, writes)):
             if entry and entry.has_graph and entry not in found:
                 found.add(entry)
                 waiting += (
-                    (each, entry.serial) for each in leaves([entry.args, entry.kwargs], Place)
+                    (each, entry.serial) for each in leaves([entry.args, entry.kwargs], TensorPlace)
                 )
     calls = (entry.call for entry in found if isinstance(entry, CodeEntry) and entry.call)
     return sorted(calls, key=_serial_of)

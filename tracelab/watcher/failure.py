@@ -33,7 +33,7 @@ from tracelab.ops.catalogue import entry_of
 from tracelab.records import Run
 from tracelab.tensors.layouts import is_plain
 from tracelab.tensors.snapshots import non_finite
-from tracelab.watcher.entries import Ancestry, CodeEntry, Cut, Entry, Place, Writes
+from tracelab.watcher.entries import Ancestry, CodeEntry, Cut, TapeEntry, TensorPlace, Writes
 from tracelab.watcher.playback import Playback
 
 _WAITING = (
@@ -56,7 +56,7 @@ class FailedStep:
         self,
         title: str,
         models: Mapping[str, nn.Module],
-        ends: Sequence[Place],
+        ends: Sequence[TensorPlace],
         writes: Writes,
         losses: Sequence[Tensor],
         error: BaseException | None,
@@ -175,7 +175,7 @@ def _is_whole(played: Ancestry) -> bool:
     return not any(each.is_lost() for each in played.outsides)
 
 
-def _is_harmless(entry: Entry) -> bool:
+def _is_harmless(entry: TapeEntry) -> bool:
     """Whether it can run in the middle of the training, and leave no mark."""
     if entry.is_code:
         return isinstance(entry, CodeEntry) and entry.returned is not None
@@ -188,7 +188,7 @@ def _is_harmless(entry: Entry) -> bool:
     return True
 
 
-def _roots_of(entries: list[Entry], models: Mapping[str, nn.Module]) -> list[Any]:
+def _roots_of(entries: list[TapeEntry], models: Mapping[str, nn.Module]) -> list[Any]:
     called = ([entry.func, entry.args, entry.kwargs] for entry in entries if entry.is_code)
     return [*models.values(), *called, *hooks.global_tables()]
 

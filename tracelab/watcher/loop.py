@@ -27,7 +27,7 @@ from tracelab.compat.tracers import is_torch_tracing
 from tracelab.errors import fault_note
 from tracelab.facts.counter import ModelCall
 from tracelab.tensors.stats import are_finite
-from tracelab.watcher.entries import Place, calls_behind, results_of
+from tracelab.watcher.entries import TensorPlace, calls_behind, results_of
 from tracelab.watcher.failure import FailedStep
 from tracelab.watcher.follower import Follower
 from tracelab.watcher.sampler import Sampler
@@ -59,7 +59,7 @@ class Loop:
         self._stop = stop
         self._step_starts: deque[int] = deque(maxlen=_REMEMBERED_STEPS)
         self._ended_since_clear: set[Follower] = set()
-        self._losses: list[Place] = []  # Of the newest pass.
+        self._losses: list[TensorPlace] = []  # Of the newest pass.
         self._unused_calls: set[int] = set()  # No pass has run through these, by serial.
         self._bad_losses = 0  # In a row, under a GradScaler.
         self._calls_models = False  # Else the loop uses their parameters itself.
@@ -286,7 +286,7 @@ class Loop:
         self.tape.clear()
         self._losses = []
 
-    def newest_places(self) -> list[Place]:
+    def newest_places(self) -> list[TensorPlace]:
         entry = self.tape.running or self.tape.newest
         return [results_of(entry)] if entry else []
 
@@ -326,7 +326,7 @@ class Loop:
         self._is_checked = True
         self.tape.end_pass()
 
-    def _check(self, doubtful: list[Tensor], ends: list[Place], losses: list[Tensor]) -> None:
+    def _check(self, doubtful: list[Tensor], ends: list[TensorPlace], losses: list[Tensor]) -> None:
         """A failing step is traced now, before the optimizer spoils the weights."""
         for follower in self.followers:
             if not follower.has_failed and not are_finite(
@@ -389,7 +389,7 @@ class Loop:
     def _fail(
         self,
         follower: Follower,
-        ends: list[Place],
+        ends: list[TensorPlace],
         losses: list[Any],
         error: BaseException | None = None,
     ) -> None:

@@ -21,7 +21,7 @@ from tracelab.tensors.leaves import detached, is_leaf
 from tracelab.tensors.nesting import ATOMS, tensors_in
 from tracelab.tensors.raw import copy_of
 from tracelab.tensors.snapshots import storage_bytes
-from tracelab.watcher.entries import Alike, Ancestry, Cut, Entry, Nested, Outside, Place
+from tracelab.watcher.entries import Alike, Ancestry, Cut, Nested, Outside, TapeEntry, TensorPlace
 
 PLAIN = frozenset({Tensor, Parameter})
 _TORCH_LITERALS = {torch.dtype, torch.device, torch.Size, torch.memory_format, torch.layout}
@@ -32,7 +32,7 @@ _COPIED_BYTES = 64 * 2**20  # In one step.
 _MOST_ENTRIES = 200_000  # Between two sweeps.
 
 
-class Places:
+class PlaceIndex:
     """It holds results weakly. What came from outside it holds for one step, up to a limit.
 
     A running total, as in `correct += hits.sum()`, depends on every batch so far. So whenever
@@ -41,16 +41,16 @@ class Places:
     """
 
     def __init__(self) -> None:
-        self.known: dict[int, Place] = {}  # By the `id` of the tensor. That may be gone.
-        self.writes: dict[int | None, list[Entry]] = defaultdict(list)
+        self.known: dict[int, TensorPlace] = {}  # By the `id` of the tensor. That may be gone.
+        self.writes: dict[int | None, list[TapeEntry]] = defaultdict(list)
         self.spoiled: dict[int | None, int] = {}  # By address: when a write was left off the tape.
         self.serial = 0  # Of the newest entry.
         self.is_in_model = False
-        self.compiled: Entry | None = None  # The newest call of a compiled function.
+        self.compiled: TapeEntry | None = None  # The newest call of a compiled function.
         self._outsides: dict[int | None, list[Outside]] = defaultdict(list)  # Not yet copied.
         self._held_bytes = self._copied_bytes = self._last_sweep = 0
 
-    def find(self, tensor: Tensor) -> Place | None:
+    def find(self, tensor: Tensor) -> TensorPlace | None:
         place = self.known.get(id(tensor))
         if place is None or place.reference() is not tensor:
             return None
@@ -58,7 +58,7 @@ class Places:
             None if self.spoiled and self.spoiled.get(place.address, -1) >= place.serial else place
         )
 
-    def of(self, tensor: Tensor) -> Place:
+    def of(self, tensor: Tensor) -> TensorPlace:
         """The place of any tensor."""
         place = self.find(tensor) if id(tensor) in self.known else None
         if place is not None and place.is_simple:
@@ -93,7 +93,7 @@ class Places:
         return place
 
     def taped(self, items: Iterable[Any], others: list[Any], holds_data: bool = False) -> list[Any]:
-        """A copy of some arguments, with a Place for each tensor. Every op comes here.
+        """A copy of some arguments, with a TensorPlace for each tensor. Every op comes here.
 
         others: gets the generators, the functions, and the tensors whose class runs their ops.
         holds_data: a tensor without a graph is held itself, and not as the ops that made it.

@@ -24,12 +24,12 @@ from tracelab.watcher.entries import (
     Alike,
     CodeEntry,
     Cut,
-    Entry,
     ModuleCall,
     Nested,
     Outside,
-    Place,
     Position,
+    TapeEntry,
+    TensorPlace,
 )
 
 
@@ -41,13 +41,13 @@ def _stop_at_backward(recorder: Any, info: Any, func: Any, args: Args, kwargs: K
     raise _ReachedBackward(tensors_in(args[0]))
 
 
-class Playback(Interpreter[Entry, Any]):
+class Playback(Interpreter[TapeEntry, Any]):
     """With `opens_calls` a model's call is played as its ops. Otherwise the model itself is called.
 
     The recorder is told of each module call around the ops, so the trace looks like any other.
     """
 
-    value_type = Place | Nested
+    value_type = TensorPlace | Nested
 
     def __init__(self, recorder: Recorder, opens_calls: bool) -> None:
         self._recorder, self._opens_calls = recorder, opens_calls
@@ -56,7 +56,7 @@ class Playback(Interpreter[Entry, Any]):
         self._open: list[tuple[ModuleCall, OpenCall | None]] = []
         recorder.handlers[Kind.BACKWARD] = _stop_at_backward
 
-    def play(self, entries: list[Entry], ends: Sequence[Place]) -> Any:
+    def play(self, entries: list[TapeEntry], ends: Sequence[TensorPlace]) -> Any:
         """Returns the tensors at `ends`."""
         self._frame = sys._getframe()
         try:
@@ -69,7 +69,7 @@ class Playback(Interpreter[Entry, Any]):
             del self._frame, self._recorder, self._results, self._stand_ins
         return found[0] if len(found) == 1 else found
 
-    def run_op(self, op: Entry) -> None:
+    def run_op(self, op: TapeEntry) -> None:
         self._go_into(op.inside)
         if self._opens_calls and isinstance(op, CodeEntry) and op.returned is not None:
             return self.store(op, self.fetch_all(op.returned))
@@ -83,10 +83,10 @@ class Playback(Interpreter[Entry, Any]):
         finally:
             scope.stack = around
 
-    def modes_of(self, op: Entry) -> Modes:
+    def modes_of(self, op: TapeEntry) -> Modes:
         return exactly({GRAD: op.grad_enabled, **(op.autocast or {})})
 
-    def fetch(self, value: Place | Nested) -> Any:
+    def fetch(self, value: TensorPlace | Nested) -> Any:
         if isinstance(value, Nested):
             return value.build(self.fetch_all(value.places))
         tensor = self._candidates(value)[0]
@@ -94,7 +94,7 @@ class Playback(Interpreter[Entry, Any]):
             self._stand_ins[value] = tensor.detach().requires_grad_()
         return self._stand_ins[value] if isinstance(value, Cut) else tensor
 
-    def store(self, op: Entry, result: Any) -> None:
+    def store(self, op: TapeEntry, result: Any) -> None:
         results = self._results[op.serial] = result_tensors(result)
         if not op.is_code and Tag.UNINITIALISED in entry_of(describe(op.func).qualified).spec.tags:
             # A kernel that no mode sees may have filled it. Garbage must not pass for its NaN.
@@ -118,7 +118,7 @@ class Playback(Interpreter[Entry, Any]):
             args, kwargs = self.fetch_all((each.args, each.kwargs))
             self._open.append((each, calls.begin(each.module, self._frame, stack, args, kwargs)))
 
-    def _candidates(self, place: Place) -> list[Tensor]:
+    def _candidates(self, place: TensorPlace) -> list[Tensor]:
         if isinstance(place, Outside):
             return [self._from_outside(place)]
         assert place.entry is not None

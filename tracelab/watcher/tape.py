@@ -1,6 +1,6 @@
 """Remembers the ops of a training step cheaply, so that they can run again if the step goes wrong.
 
-The tape keeps no activation. It keeps what each op was given, with a `Place` for each tensor.
+The tape keeps no activation. It keeps what each op was given, with a `TensorPlace` for each tensor.
 """
 
 from __future__ import annotations
@@ -30,13 +30,13 @@ from tracelab.tensors.leaves import detached, is_leaf
 from tracelab.tensors.nesting import result_tensors, tensors_in
 from tracelab.watcher.entries import (
     CodeEntry,
-    Entry,
     ModuleCall,
-    Place,
     Position,
+    TapeEntry,
+    TensorPlace,
     position_of,
 )
-from tracelab.watcher.places import LITERALS, PLAIN, Places
+from tracelab.watcher.places import LITERALS, PLAIN, PlaceIndex
 
 _MOST_EXAMINED = 16
 
@@ -45,7 +45,7 @@ class Raised(NamedTuple):
     """The entry at which an exception began. The exception's frames may fill a device, so it is
     known only by its `id` and its type."""
 
-    entry: Entry
+    entry: TapeEntry
     error: tuple[int, type]
 
     def is_behind(self, error: BaseException) -> bool:
@@ -91,18 +91,18 @@ class Tape(OwnMode):
 
     def __init__(self, on_fault: Callable[[Exception], None]) -> None:
         self.is_on = False
-        self.places = Places()
+        self.places = PlaceIndex()
         self.devices: set[torch.device] = set()  # The accelerators that the models are on.
         self.running: CodeEntry | None = None  # A call of a model that has not returned.
         self.raised: Raised | None = None
-        self.newest: Entry | None = None  # The newest outside the models that made a graph.
+        self.newest: TapeEntry | None = None  # The newest outside the models that made a graph.
         self.unused_result: Tensor | None = None  # Its result, until a backward pass comes.
         # Scalars with a graph that the loop has looked at, as it must to skip a bad loss.
-        self.examined: deque[tuple[Place, Tensor]] = deque(maxlen=_MOST_EXAMINED)
+        self.examined: deque[tuple[TensorPlace, Tensor]] = deque(maxlen=_MOST_EXAMINED)
         self.has_read = False  # Numbers have reached Python, so a device has been waited for.
         self._on_fault = on_fault
         self._inside: ModuleCall | None = None
-        self._last: Entry | None = None  # The newest of all.
+        self._last: TapeEntry | None = None  # The newest of all.
 
     def __torch_function__(
         self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
@@ -125,7 +125,7 @@ class Tape(OwnMode):
             raise
         try:
             if type(result) is Tensor and self.running and not entry.is_code:
-                self.places.known[id(result)] = Place(result, entry, 0, entry.serial)
+                self.places.known[id(result)] = TensorPlace(result, entry, 0, entry.serial)
             else:
                 self._put_results(entry, tensors_in(result))
         except Exception as error:
@@ -212,7 +212,7 @@ class Tape(OwnMode):
                 call.results += ((place.entry.serial, place.number),)
         return result
 
-    def place_of(self, tensor: Tensor) -> Place | None:
+    def place_of(self, tensor: Tensor) -> TensorPlace | None:
         """Where a tensor comes from, if an entry made it."""
         place = self.places.find(tensor)
         if place is None:
@@ -241,7 +241,7 @@ class Tape(OwnMode):
 
     def _begin_op(
         self, how: _Treatment, func: Any, args: Args, kwargs: Kwargs | None
-    ) -> Entry | None:
+    ) -> TapeEntry | None:
         """None for a call that is left off the tape. Its results then count as from outside."""
         places, is_special, is_running = self.places, how.is_special, self.running is not None
         if is_special and how.is_read:
@@ -270,7 +270,7 @@ class Tape(OwnMode):
         places.serial += 1
         inside, autocast = self._inside, self._autocast() if any_autocast() else None
         position = position_of(_getframe(2), is_running and inside is not None)
-        entry = Entry(
+        entry = TapeEntry(
             places.serial, func, given, named, position, inside, is_grad_enabled(), autocast
         )
         if is_special or others:
@@ -283,18 +283,18 @@ class Tape(OwnMode):
         self._last = entry
         return entry
 
-    def _put_results(self, entry: Entry, results: list[Tensor]) -> None:
+    def _put_results(self, entry: TapeEntry, results: list[Tensor]) -> None:
         with no_torch_function():
             with_graph = [tensor for tensor in results if tensor.requires_grad]
             has_graph = entry.grad_enabled and bool(with_graph or not results)
             if entry.is_code and not has_graph and not isinstance(entry, CodeEntry):
                 return  # Its results are as good as data.
             for number, tensor in enumerate(results):
-                self.places.known[id(tensor)] = Place(tensor, entry, number, entry.serial)
+                self.places.known[id(tensor)] = TensorPlace(tensor, entry, number, entry.serial)
             if self.running:
                 return
             entry.has_graph, entry.oldest, taken = has_graph, entry.serial, []
-            for place in leaves([entry.args, entry.kwargs], Place):
+            for place in leaves([entry.args, entry.kwargs], TensorPlace):
                 if place.entry:
                     entry.oldest = min(entry.oldest, place.entry.oldest)
                     taken.append(place.reference())
