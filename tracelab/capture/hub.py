@@ -156,6 +156,10 @@ SCALE = Signal("A step's loss is the one before scaling.", Wrap(GradScaler, "sca
 UNSCALE = Signal("Gradients are in true units only after it.", Wrap(GradScaler, "unscale_"))
 SCALER_STEP = Signal("An update that it skips reaches no hook.", Wrap(GradScaler, "step"))
 RESCALE = Signal("Its ops are one event.", Wrap(GradScaler, "update"))
+FIRST_OPTIMIZER = Signal(
+    "Updates and schedulers are patched only once there is an optimizer.",
+    Wrap(Optimizer, internals.PREPARE_OPTIMIZER),
+)
 NEW_OPTIMIZER = Signal("`tracelab check` begins to record there.", Wrap(Optimizer, "__init__"))
 TENSOR_BACKWARD = Signal("A watch or a script's driver may have no mode.", Wrap(Tensor, "backward"))
 AUTOGRAD_BACKWARD = Signal(TENSOR_BACKWARD.reason, Wrap(torch.autograd, "backward"))

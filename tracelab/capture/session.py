@@ -20,7 +20,6 @@ from tracelab.capture.backward.user_passes import UserPasses
 from tracelab.capture.block import Block
 from tracelab.capture.conditions import GRAD, Conditions
 from tracelab.capture.integrations import (
-    amp,
     checkpoint,
     distributed,
     offloading,
@@ -34,7 +33,7 @@ from tracelab.capture.recorder import Recorder, is_traced_by_user
 from tracelab.capture.results import Template
 from tracelab.capture.stacks import Scope, user_frames
 from tracelab.capture.tracebacks import failure_of
-from tracelab.capture.training import construction, loop, updates
+from tracelab.capture.training import construction, loop
 from tracelab.capture.training.summary import record_training
 from tracelab.capture.undo import Undo
 from tracelab.capture.writer import Writer
@@ -95,9 +94,8 @@ class Session:
         self.caller_stack = top.stack
 
     def start(self) -> None:
-        training = [*loop.patches(), *construction.PATCHES, *updates.PATCHES, *amp.PATCHES]
         integrations = [*torchscript.PATCHES, *offloading.patches(), *distributed.patches()]
-        interception.attach(self.recorder, self.undo, [*integrations, *training])
+        interception.attach(self.recorder, self.undo, [*integrations, *loop.patches()])
 
     def call(self, function: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         """Record one call of a function. However that ends, torch is as it was afterwards."""

@@ -539,6 +539,14 @@ def body_cell(clip: Any) -> CellType:
     return clip.__closure__[clip.__code__.co_freevars.index("func")]  # type: ignore[no-any-return]
 
 
+PREPARE_OPTIMIZER = "_patch_step_function"  # Each optimizer calls it as it is made or unpickled.
+
+
+def has_been_made(optimizer_class: Any) -> bool:
+    """Whether an optimizer of this class has ever been made in this process."""
+    return getattr(optimizer_class.step, "hooked", False)
+
+
 def is_being_constructed(scheduler: object) -> bool:
     """A scheduler's constructor takes a first step, to set the first learning rate."""
     return getattr(scheduler, "_step_count", None) == 0

@@ -5,13 +5,15 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
-import torch
+from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from tracelab.capture import hub
 from tracelab.capture.events import Label
-from tracelab.capture.patches import Patch
-from tracelab.capture.recorder import Recorder
+from tracelab.capture.integrations import amp
+from tracelab.capture.patches import Patch, Subscription, hold
+from tracelab.capture.recorder import Recorder, running_recorder
+from tracelab.capture.training import construction, updates
 from tracelab.capture.training.updates import rates_text, updates_of
 from tracelab.capture.training.wrapping import run_as_event
 from tracelab.compat import torch_internals as internals
@@ -46,7 +48,7 @@ def _zero_grad(original: Any, owner: Any, /, *args: Any, **kwargs: Any) -> Any:
     __tracebackhide__ = True
 
     def complete(recorder: Recorder, event: EventRecord, _: Any) -> None:
-        if isinstance(owner, torch.optim.Optimizer):
+        if isinstance(owner, Optimizer):
             event.optimizer = updates_of(recorder).number_of(owner)
 
     name, body = f"{type(owner).__name__}.zero_grad", partial(original, owner, *args, **kwargs)
@@ -72,7 +74,7 @@ def _schedule(original: Any, scheduler: LRScheduler, /, *args: Any, **kwargs: An
         return body()
 
     def complete(recorder: Recorder, event: EventRecord, _: Any) -> None:
-        if isinstance(optimizer := getattr(scheduler, "optimizer", None), torch.optim.Optimizer):
+        if isinstance(optimizer := getattr(scheduler, "optimizer", None), Optimizer):
             event.optimizer = updates_of(recorder).number_of(optimizer)
             event.summary = rates_text(optimizer)
 
@@ -80,9 +82,27 @@ def _schedule(original: Any, scheduler: LRScheduler, /, *args: Any, **kwargs: An
 
 
 def patches() -> list[Patch]:
-    return [
-        *hub.FETCH.to(_fetch),
-        *hub.ZERO_GRAD.to(_zero_grad),
-        *hub.CLIP.to(_clip),
-        *hub.SCHEDULE.to(_schedule),
-    ]
+    """All that a recording needs to hear a training loop."""
+    has_optimizer = any(map(internals.has_been_made, hub.family(Optimizer)))
+    more = _optimizer_patches() if has_optimizer else hub.FIRST_OPTIMIZER.to(_make_optimizer)
+    return [*_PATCHES, *more]
+
+
+def _optimizer_patches() -> list[Subscription]:
+    return [*updates.PATCHES, *hub.SCHEDULE.to(_schedule)]
+
+
+def _make_optimizer(original: Any, optimizer: Optimizer, /) -> None:
+    __tracebackhide__ = True
+    if recorder := running_recorder():
+        hold(recorder, *_optimizer_patches())
+    original(optimizer)
+
+
+_PATCHES = (
+    *hub.FETCH.to(_fetch),
+    *hub.ZERO_GRAD.to(_zero_grad),
+    *hub.CLIP.to(_clip),
+    *construction.PATCHES,
+    *amp.PATCHES,
+)
