@@ -18,6 +18,7 @@ import numpy
 import torch
 from torch import Tensor
 
+from tracelab.capture import hub
 from tracelab.capture.observers import Args, Kwargs, OpObserver
 from tracelab.capture.recorder import Recorder, listening
 from tracelab.compat.torch_internals import constant_node, no_torch_function
@@ -145,7 +146,7 @@ Symbol.__rdivmod__ = _method(divmod, guard=True, reflected=True)  # type: ignore
 
 def _is_read_by_torch() -> bool:
     """torch's layers compute with sizes as users do. The rest of torch expects real numbers."""
-    module = sys._getframe(3).f_globals.get("__name__", "")
+    module = hub.caller().f_globals.get("__name__", "")
     return bool(module.startswith("torch.") and not module.startswith("torch.nn."))
 
 
