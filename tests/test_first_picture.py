@@ -1,4 +1,4 @@
-"""The first picture: its statistics, the threads that compute them, and the snapshot after it."""
+"""What the explorer is sent: the first picture, its statistics, and the snapshot after it."""
 
 import base64
 import gzip
@@ -6,6 +6,7 @@ import json
 import math
 import threading
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -14,7 +15,12 @@ from torch import nn
 
 import tracelab
 from tracelab.compat import threads
+from tracelab.display.answers import offered_edits
 from tracelab.display.notebook import MIME
+from tracelab.storage.schema.protocol import EditRow
+from tracelab.storage.view.documents import whole_document
+from tracelab.storage.view.index import RunIndex
+from tracelab.storage.view.numbers import rule_view
 from tracelab.tensors import seals
 from tracelab.tensors.raw import PLAIN_DTYPES, to_bytes
 from tracelab.tensors.stats import BINS, summarise, summarise_packed
@@ -114,3 +120,35 @@ def test_a_large_trace_shows_its_first_picture_and_then_saves_the_whole_snapshot
     assert first["open"] == last["open"] and len(first["values"]) < len(last["values"])
     assert all(last["values"][key] == row for key, row in first["values"].items())
     assert all("stats" in row for row in last["values"].values())
+
+
+def test_a_rule_is_shared_only_by_ops_that_have_the_same_one():
+    def function(x, fixed):
+        for turn in range(20):
+            y = x * (fixed if turn % 2 else x) + x[: 1 + turn % 2 * 2]
+            x = y.softmax(turn % 2) ** (turn % 3) + y.sum(turn % 2)
+        return x
+
+    run = tracelab.trace(function, (torch.rand(3, 3, requires_grad=True), torch.rand(3, 3)))._run
+    shown = {at: row.rule for at, row in whole_document(RunIndex(run)).ops.items() if row.autograd}
+    assert shown == {at: rule_view(run, run.ops[at], with_numbers=True) for at in shown}
+    assert len(list(filter(None, shown.values()))) > 60
+
+
+@pytest.mark.parametrize("kind", ["zero", "mean", "scale", "noise", "patch"])
+def test_an_offered_edit_and_its_copied_code_do_what_their_name_says(kind):
+    x, other = torch.randn(3, 4), torch.randn(3, 4)
+    part, expected = x[1:, :2], x.clone()
+    noise = torch.randn(2, 2, generator=torch.Generator().manual_seed(0))
+    expected[1:, :2] = {
+        "zero": 0,
+        "mean": part.clone().mean(),
+        "scale": -2 * part,
+        "noise": part + -2 * x.std(correction=0) * noise,
+        "patch": other[1:, :2],
+    }[kind]
+    edit, is_patch = EditRow(0, kind, -2.0, starts=[1, 0], counts=[2, 2]), kind == "patch"
+    names = {"torch": torch, "t": SimpleNamespace(rerun=dict), "v": SimpleNamespace(tensor=other)}
+    exec(offered_edits.code_of(edit, "t", "0", "v" if is_patch else None), names)
+    for function in (names["edit"], offered_edits.function_of(edit, other if is_patch else None)):
+        assert torch.equal(function(x.clone()), expected)
