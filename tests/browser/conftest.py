@@ -1,7 +1,7 @@
-"""Loading JupyterLab takes longer than most tests, so they share a page, and a file has one kernel.
+"""Opening a page and loading JupyterLab take longer than most tests, so the tests share pages.
 
-`open_notebook` gives a test a new notebook there, with an empty namespace. `export` shows a trace
-with no Jupyter at all, and `page` is an empty page of the test's own.
+`open_notebook` gives a test a new notebook in JupyterLab, on its file's kernel with the variables
+and traces removed. `page` is a blank page, and `export` shows a trace there with no Jupyter at all.
 """
 
 from contextlib import contextmanager
@@ -39,6 +39,12 @@ def checked_page(browser):
         page.on("pageerror", on_error)
         page.on("request", on_request)
         yield page, problems
+
+
+def assert_no_problem(problems):
+    """Empties the list, so that the next test is not blamed too."""
+    found, problems[:] = problems.copy(), []
+    assert not found
 
 
 class SharedLab:
@@ -117,16 +123,24 @@ def open_notebook(lab_of_file, request):
     failures = request.session.testsfailed
     yield lab_of_file.open
     lab_of_file.end_test(has_failed=request.session.testsfailed > failures)
-    problems = lab_of_file.problems.copy()
-    lab_of_file.problems.clear()
-    assert not problems
+    assert_no_problem(lab_of_file.problems)
+
+
+@pytest.fixture(scope="session")
+def page_of_session(browser):
+    with checked_page(browser) as opened:
+        yield opened
 
 
 @pytest.fixture
-def page(browser):
-    with checked_page(browser) as (page, problems):
-        yield page
-    assert not problems
+def page(page_of_session):
+    page, problems = page_of_session
+    yield page
+    page.goto("about:blank")
+    page.set_viewport_size(LAPTOP)
+    page.context.set_offline(False)
+    page.context.clear_cookies()
+    assert_no_problem(problems)
 
 
 @pytest.fixture
