@@ -1,4 +1,5 @@
 import os
+from collections import Counter
 
 import pytest
 import torch
@@ -8,6 +9,21 @@ from tracelab.checks import registry
 
 # A fault in tracelab must fail a test, not become a note. Kernels and subprocesses inherit this.
 os.environ["TRACELAB_STRICT"] = "1"
+
+# These have few tests for the time that they take. Begun late, one would keep a worker waiting.
+SLOW = ("browser/", "test_notebooks.py", "test_simulated_gpu.py", "trainers.py", "test_distributed")
+
+
+def pytest_configure(config):
+    config.option.loadscopereorder = False  # xdist would sort files only by their number of tests.
+
+
+def pytest_collection_modifyitems(config, items):
+    """Workers take the slow files first, and then those with the most tests."""
+    if hasattr(config, "workerinput"):
+        counts = Counter(item.path for item in items)
+        slow = {path for path in counts if any(part in path.as_posix() for part in SLOW)}
+        items.sort(key=lambda item: (item.path not in slow, -counts[item.path], item.path))
 
 
 @pytest.fixture(autouse=True)

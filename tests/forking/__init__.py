@@ -17,6 +17,8 @@ import tempfile
 from pathlib import Path
 
 HERE = Path(__file__).parent
+# It is read before any test can change it. A pool of threads would not survive a fork.
+ENVIRONMENT = os.environ | {"OMP_NUM_THREADS": "1"}
 
 
 @functools.cache
@@ -33,8 +35,7 @@ def forked_python():
             [sys.executable, HERE / "server.py", str(listener.fileno())],
             stdin=subprocess.PIPE,
             pass_fds=[listener.fileno()],
-            # A pool of threads would not survive a fork.
-            env=os.environ | {"OMP_NUM_THREADS": "1"},
+            env=ENVIRONMENT,
             start_new_session=True,
         )
     atexit.register(folder.cleanup)
