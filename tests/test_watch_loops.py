@@ -271,8 +271,9 @@ def test_both_models_of_a_gan():
 
 @pytest.mark.parametrize(("watched", "count"), [(slice(1), 8), (slice(1, 2), 24), (slice(2), 8)])
 def test_a_critic_that_steps_more_often(watched, count):
-    w, _ = gan(lambda *models: tracelab.watch(models[watched], every=1), critic_steps=3)
+    w, losses = gan(lambda *models: tracelab.watch(models[watched], every=1), critic_steps=3)
     assert w.steps == list(range(count))
+    assert count == 24 or w.losses == pytest.approx(losses)
     assert not alarms(w)
 
 

@@ -31,12 +31,13 @@ def train(
     steps=60,
     clears=True,
     is_new_each_step=False,
+    every=None,
 ):
     torch.manual_seed(0)
     model = network()
     optimizer = make_optimizer(model)
     scheduler = schedule and schedule(optimizer)
-    with tracelab.watch(model, every=steps // 6) as w:
+    with tracelab.watch(model, every=every or steps // 6) as w:
         for step in range(steps):
             optimizer = make_optimizer(model) if is_new_each_step else optimizer
             x, labels = data()
@@ -202,6 +203,16 @@ def test_the_report_leads_with_the_verdict_and_survives_in_a_file(tmp_path):
     loaded = tracelab.load(w.save(tmp_path / "run.tracelab"))
     assert (str(loaded), loaded.losses) == (str(w), w.losses)
     assert loaded.findings[0].op.index == w.findings[0].op.index
+
+
+@pytest.mark.parametrize("name", ["no zero_grad", "a new optimizer"])
+def test_a_trace_and_a_watch_word_a_finding_alike(name, monkeypatch):
+    kind, _, options = FAULTS[name]
+    (watched,) = (f for f in train(**options, steps=6, every=50).findings if f.kind == kind)
+    monkeypatch.setattr(tracelab, "watch", lambda *_, **__: tracelab.record())
+    (traced,) = (f for f in train(**options, steps=6).findings if f.kind == kind)
+    assert (watched.source, watched.fix) == (traced.source, traced.fix)
+    assert watched._record.headline.endswith(traced._record.headline)
 
 
 def test_a_finding_shows_while_the_loop_runs():

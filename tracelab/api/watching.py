@@ -5,11 +5,11 @@ from __future__ import annotations
 import os
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from torch import nn
 
@@ -18,21 +18,20 @@ from tracelab.api.traces import Trace, trace_of
 from tracelab.capture import self_test
 from tracelab.capture.integrations.groups import has_other_ranks
 from tracelab.capture.integrations.wrappers import innermost
-from tracelab.capture.tracebacks import failure_in, hide_own_frames
+from tracelab.capture.session import Session
+from tracelab.capture.tracebacks import hide_own_frames
 from tracelab.capture.undo import ExitMethod, Undo
-from tracelab.checks.trends.verdict import WatchFindings, without_graph
+from tracelab.checks.trends.verdict import without_graph
 from tracelab.compat.ipython import ipython_shell
 from tracelab.compat.python import caller_of_with
 from tracelab.display.text import watch as watch_text
 from tracelab.display.text.encoding import for_stdout
 from tracelab.facts.history import History
-from tracelab.facts.training import Training
-from tracelab.records import FindingRecord, ModelState, Run, Sample
+from tracelab.records import Run
 from tracelab.source.names import variable_name
-from tracelab.tensors.store import keep_only_statistics
 from tracelab.watcher import hooks
-from tracelab.watcher.failure import FailedStep
 from tracelab.watcher.follower import Follower
+from tracelab.watcher.log import WatchLog
 from tracelab.watcher.loop import Loop
 
 if TYPE_CHECKING:
@@ -45,7 +44,7 @@ class Watch:
     def __init__(self, models: Mapping[str, nn.Module], history: History) -> None:
         self._models = models
         self._history = history
-        self._writer = _HistoryWriter(history)
+        self._log = WatchLog(history, _failed_trace)
         self._running: tuple[Loop, Follower] | None = None
         self._undo = Undo()
 
@@ -88,10 +87,10 @@ class Watch:
         Where recorded ops cannot show it, as in compiled code, to read this runs that step's code.
         """
         if self._running:
-            self._running[0].aside(self._writer.run_failed_code)
+            self._running[0].aside(self._log.run_failed_code)
         else:
-            self._writer.run_failed_code()
-        return self._writer.failure
+            self._log.run_failed_code()
+        return cast(Trace | None, self._log.failure)
 
     @property
     def failure_step(self) -> int | None:
@@ -129,14 +128,14 @@ class Watch:
         from tracelab.storage.history import decode
 
         loaded = cls({}, history := decode(manifest, members))
-        loaded._writer.failure = history.failure and Trace._load(history.failure)
+        loaded._log.failure = history.failure and Trace._load(history.failure)
         return loaded
 
     def __enter__(self) -> Watch:
         if not self._models:
             raise RuntimeError("A Watch runs once. Start another with tracelab.watch(model).")
         self_test.doubt()
-        follower, self._models = Follower(self._models, self._writer.training, self._writer), {}
+        follower, self._models = Follower(self._models, self._log), {}
         if getattr(ipython_shell(), "kernel", None):
             self._ipython_display_()
         elif (marimo := sys.modules.get("marimo")) and marimo.running_in_notebook():
@@ -159,8 +158,8 @@ class Watch:
         self._undo.after(partial(loop.finish, follower, error))
         with loop:
             if not has_other_ranks():  # The code might wait for ranks that are elsewhere by now.
-                loop.aside(self._writer.run_failed_code)
-            self._writer.renew(follower.model_state(), is_important=True)
+                loop.aside(self._log.run_failed_code)
+            self._log.renew(follower.model_state(), is_important=True)
         if error is not None:
             hide_own_frames(error)
         elif not self._history.step_count and not loop.is_broken:
@@ -181,7 +180,7 @@ class Watch:
         from tracelab.display.views import WatchView, throttled
 
         if notebook.is_running():
-            self._writer.on_change = throttled(notebook.show(WatchView(self._history, trace_of)))
+            self._log.on_change = throttled(notebook.show(WatchView(self._history, trace_of)))
         else:
             print(self)
 
@@ -191,78 +190,14 @@ class Watch:
         from tracelab.display.views import WatchView, throttled
 
         widget = marimo_cell.widget_for(WatchView(self._history, trace_of))
-        self._writer.on_change = throttled(lambda is_important: widget.refresh())
+        self._log.on_change = throttled(lambda is_important: widget.refresh())
         return widget
 
 
-class _HistoryWriter:
-    """Puts what a Follower learns into the history, has it judged, and tells the display."""
-
-    def __init__(self, history: History) -> None:
-        self.history = history
-        self.failure: Trace | None = None
-        self.on_change: Callable[[bool], None] | None = None
-        self.is_due, self.step_ended = history.is_due, history.add_step
-        self._failed: tuple[FailedStep | None, BaseException | None] = None, None
-        self._findings = WatchFindings(history)
-        self.training, self._state = Training(), ModelState()
-
-    def sampled(self, sample: Sample, state: ModelState) -> None:
-        self._findings.add_sample(sample)
-        keep_only_statistics([*sample.run.values, *sample.run.gradients.values])
-        self.history.add_sample(sample)
-        self.renew(state)
-
-    def rewound(self, step: int) -> None:
-        self.history.forget_from(step)
-        self._findings.forget_from(step)
-
-    def failed(self, step: int, traced: FailedStep | None, error: BaseException | None) -> None:
-        if traced and traced.is_waiting and error is not None and not has_other_ranks():
-            traced.run_code()  # The run has ended.
-        if self.history.failure_step is None:
-            self.history.failure_step, self._failed = step, (traced, error)
-            self._keep_trace()
-        raised = None if error is None else failure_in(error)
-        session = traced.session if traced else None
-        self._findings.add_failure(
-            step, session and session.run, raised, traced.why if traced else ""
-        )
-        self.renew(self._state)
-
-    def run_failed_code(self) -> None:
-        """Make the trace of the failing step, if that has had to wait."""
-        (traced, error), step = self._failed, self.history.failure_step
-        if traced and traced.is_waiting and step is not None:
-            traced.run_code()
-            self._keep_trace()
-            if error is None:
-                self.failed(step, traced, None)
-
-    def _keep_trace(self) -> None:
-        traced, error = self._failed
-        if session := traced and traced.session:
-            self.history.failure, self.failure = session.run, Trace(session.run, session)
-            self.failure.error = error
-            self.failure.output = session.probe and session.probe.result
-        if traced and not traced.is_waiting:
-            self._failed = None, None
-
-    def noted(self, step: int, note: FindingRecord) -> None:
-        self._findings.add_note(step, note)
-        self.renew(self._state)
-
-    def renew(self, state: ModelState, is_important: bool = False) -> None:
-        """A new error or warning shows at once."""
-        before = self._alarms()
-        self._state = state
-        self._findings.renew(self.training, state)
-        self.history.thin_graphs()
-        if self.on_change:
-            self.on_change(is_important or not self._alarms() <= before)
-
-    def _alarms(self) -> set[str]:
-        return {f.record.kind for f in self.history.findings if f.record.severity != "note"}
+def _failed_trace(session: Session, error: BaseException | None) -> Trace:
+    trace = Trace(session.run, session)
+    trace.error, trace.output = error, session.probe and session.probe.result
+    return trace
 
 
 def watch(

@@ -155,7 +155,7 @@ def shared_code() -> list[CodeType]:
 
 
 @dataclass(eq=False)
-class _Layer:
+class _WrapperLayer:
     """One wrapper, and what it lies over."""
 
     below: Any  # None if the owner only inherits the attribute.
@@ -173,7 +173,7 @@ class Wrap(PatchPoint):
     def __init__(self, owner: Any, name: str, binding: Binding = "function") -> None:
         super().__init__(owner, name)
         self.binding = binding
-        self._layer: _Layer | None = None
+        self._layer: _WrapperLayer | None = None
 
     def refresh(self) -> None:
         if self.subscriptions and (self._layer is None or self._layer.chain.is_empty):
@@ -208,8 +208,8 @@ class Wrap(PatchPoint):
         if not layers:
             _layers.pop(key, None)
 
-    def _make_layer(self, below: Any) -> _Layer:
-        layer = _Layer(below, _Chain(self._original(below)))
+    def _make_layer(self, below: Any) -> _WrapperLayer:
+        layer = _WrapperLayer(below, _Chain(self._original(below)))
         entries = layer.chain.entries
 
         def wrapper(*args: Any, **kwargs: Any) -> Any:
@@ -303,7 +303,7 @@ def _do_nothing(*_: object) -> None:
 
 
 _DESCRIPTORS = {"classmethod": classmethod, "staticmethod": staticmethod, "property": property}
-_layers: dict[tuple[int, str], set[_Layer]] = {}  # The wrappers that lie on each attribute.
+_layers: dict[tuple[int, str], set[_WrapperLayer]] = {}  # The wrappers that lie on each attribute.
 
 
 @dataclass(eq=False)

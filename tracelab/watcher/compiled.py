@@ -19,6 +19,8 @@ from tracelab.compat import torch_internals as internals
 
 
 class Observer(NamedTuple):
+    """What to call before and after each outermost call of compiled code."""
+
     begins: Callable[[Any, Args, Kwargs], None]  # It gets the function as it was written.
     ends: Callable[[], None]
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, Protocol
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import nn
@@ -12,35 +13,16 @@ from torch import nn
 from tracelab.capture.training.updates import learning_rates
 from tracelab.facts.counter import ModelCall
 from tracelab.facts.steps import steps_of
-from tracelab.facts.training import StepLoss, Training
-from tracelab.records import FindingRecord, ModelState, Sample, StepNumbers
-from tracelab.watcher.failure import FailedStep
+from tracelab.facts.training import StepLoss
+from tracelab.records import ModelState, Sample, StepNumbers
+from tracelab.watcher.log import WatchLog
 from tracelab.watcher.memory import Survivors, memory_in_use
-from tracelab.watcher.sampler import Recording
+from tracelab.watcher.sampler import Excerpt
 from tracelab.watcher.weights import WatchedWeights, Weights
 
 _MEMORY_EVERY = 8
 # To see that gradients are zero takes a scan of them all, so later only the samples look.
 _STEPS_WITH_SCAN = 3
-
-
-class WatchLog(Protocol):
-    """Whoever keeps what a Follower learns."""
-
-    def is_due(self, step: int) -> bool:
-        """Whether this step should be sampled."""
-
-    def step_ended(self, numbers: StepNumbers) -> None: ...
-
-    def sampled(self, sample: Sample, state: ModelState) -> None: ...
-
-    def rewound(self, step: int) -> None:
-        """This step is still running. What was said of it and of later ones does not hold."""
-
-    def failed(self, step: int, traced: FailedStep | None, error: BaseException | None) -> None:
-        """Something was not finite, or `error` ended the run."""
-
-    def noted(self, step: int, note: FindingRecord) -> None: ...
 
 
 class Follower:
@@ -49,14 +31,14 @@ class Follower:
     When `has_ended` is set, the loop calls `end_step` as soon as it can.
     """
 
-    def __init__(self, models: Mapping[str, nn.Module], training: Training, log: WatchLog) -> None:
-        self.log, self.training, self.counter = log, training, training.counter
+    def __init__(self, models: Mapping[str, nn.Module], log: WatchLog) -> None:
+        self.log, self.training, self.counter = log, log.training, log.training.counter
         self.weights = WatchedWeights(models)
         self.survivors = Survivors()
         self.has_ended = False
         self.failed_at: int | None = None
-        self.is_sampling = log.is_due(0)
-        self.recording: Recording | None = None  # Of the running step.
+        self.is_sampling = log.history.is_due(0)
+        self.recording: Excerpt | None = None  # Of the running step.
         # The watched weights of each optimizer that has stepped.
         self._groups = weakref.WeakKeyDictionary[torch.optim.Optimizer, Weights]()
         self._loss = StepLoss()
@@ -143,11 +125,11 @@ class Follower:
             # An optimizer may yet follow. So the first step ends when its call comes round again.
             self.has_ended &= bool(self.counter.number or not self.counter.step.calls)
 
-    def offer(self, recording: Recording) -> None:
+    def offer(self, recording: Excerpt) -> None:
         """Another watch may cut a step into several recordings. The last with a pass is kept."""
-        if self.is_sampling and (self.recording is None or recording.session.run.losses):
-            recording.session.run.follows_update = self._follows_update
-            self.recording = recording
+        if self.is_sampling and (self.recording is None or recording.run.losses):
+            run = replace(recording.run, follows_update=self._follows_update)
+            self.recording = recording._replace(run=run)
         self._follows_update = False
 
     def end_step(self) -> None:
@@ -156,7 +138,7 @@ class Follower:
         memory = memory_in_use(self.weights.devices) if is_read else None
         loss = self._update_loss if counter.step.updates else self._loss.value
         self._ended = numbers = StepNumbers(counter.number, loss, self._rate, memory)
-        self.log.step_ended(numbers)
+        self.log.history.add_step(numbers)
         self._follows_update = bool(counter.step.updates)
         counter.end_step()
         if self.recording:
@@ -164,7 +146,7 @@ class Follower:
         if self._loss.is_spent or not self._follows_update:  # Else its passes began the next step.
             self._loss = StepLoss()
         self.has_ended, self.recording = False, None
-        self.is_sampling = self.log.is_due(counter.number)
+        self.is_sampling = self.log.history.is_due(counter.number)
 
     def end_loop(self) -> None:
         number = self.counter.number
@@ -220,15 +202,15 @@ class Follower:
         and it is the step before that has taken in several."""
         self.log.rewound(number)
         if is_from_start and self._ended:
-            self.log.step_ended(self._ended._replace(step=number - 1))
+            self.log.history.add_step(self._ended._replace(step=number - 1))
         # If its start is not recorded, the next step stands in.
-        self.is_sampling &= is_from_start and self.log.is_due(number)
+        self.is_sampling &= is_from_start and self.log.history.is_due(number)
 
-    def _sample(self, recording: Recording, numbers: StepNumbers) -> Sample:
-        run = recording.session.run
-        run.title = f"step {numbers.step}"
+    def _sample(self, recording: Excerpt, numbers: StepNumbers) -> Sample:
+        run = recording.run
         # What a part of a step lacks must not count against the code.
-        run.truncated |= not any(event.update for event in run.events) and len(steps_of(run)) < 2
+        is_part = not any(event.update for event in run.events) and len(steps_of(run)) < 2
+        run = replace(run, title=f"step {numbers.step}", truncated=run.truncated or is_part)
         known = self.weights.paths
         paths = {record: known[key] for key, record in recording.records.items() if key in known}
         changes = self.weights.changes_in_step()

@@ -130,12 +130,12 @@ class Loop:
         call = ModelCall((id(callee), is_in_training, *offsets), self.tape.places.serial + 1)
         owners = [each for each in self.followers if id(callee) in each.weights.paths]
         owners = owners or self.followers  # A compiled function may call any of the models.
-        self._check_examined_losses()
+        self._check_skipped_loss()
         if not self.closure_passes:
             for follower in owners:
                 follower.before_call(call, self._has_bad_unused_loss)
                 if follower.has_ended and not follower.counter.step.updates:
-                    self._check_unused_result(follower)
+                    self._check_skipped_loss(follower)
             self._needs_new_sampler |= bool(self.sampler and self.sampler.is_wasted)
             self.settle()
         for follower in owners:
@@ -192,7 +192,7 @@ class Loop:
 
     def before_update(self, optimizer: Optimizer, has_closure: bool) -> None:
         with self:
-            self._check_examined_losses()
+            self._check_skipped_loss()
             for follower in self.followers:
                 follower.before_update(optimizer)
             # A closure calls the model inside the update, which is too late to start a sampler.
@@ -200,9 +200,8 @@ class Loop:
             if has_closure or any(follower.has_ended for follower in self.followers):
                 self.settle()
             if not (has_closure or self._is_checked or self.is_in_scaler or self.is_in_pass):
-                self._check(
-                    [], self.newest_places(), []
-                )  # The gradients come from `autograd.grad`.
+                # No pass was heard, so the gradients come from `autograd.grad`.
+                self._check([], self.newest_places(), [])
             self._set_taping(has_closure and not self._calls_models)
         self.closure_passes = 0
 
@@ -229,7 +228,7 @@ class Loop:
         self._skipped_updates = self._skipped_updates if is_skipped else 0
         self.closure_passes, self._is_checked = None, False
         with self:
-            self._check_examined_losses()  # A closure may have given up.
+            self._check_skipped_loss()  # A closure may have given up.
             self.tape.places.forget_weights()
             for follower in self.followers:
                 self._needs_new_sampler |= not follower.after_update(optimizer)
@@ -268,9 +267,7 @@ class Loop:
             # Ctrl-C may have struck in the middle of a record.
             is_whole = not isinstance(error, KeyboardInterrupt)
             self._end_sampler(is_whole, error if is_error else None)
-            self._check_examined_losses()
-            if not step.updates:
-                self._check_unused_result(follower)
+            self._check_skipped_loss(None if step.updates else follower)
             if error is not None and is_error:
                 self._report_error(follower, error, sampler)
             if follower.is_worth_a_step:
@@ -334,41 +331,28 @@ class Loop:
             ):
                 self._fail(follower, ends, losses)
 
-    def _check_examined_losses(self) -> None:
-        """The loop has looked at a loss, and goes on without a backward pass through it."""
-        tape = self.tape
-        if not (tape.has_read and tape.examined and self._unused_calls):
-            return
-        examined, tape.has_read = list(tape.examined), False
-        tape.examined.clear()
-        for place, loss in reversed(examined):
-            if (number := _number(loss)) is None or math.isfinite(number):
-                continue
+    def _check_skipped_loss(self, leaving: Follower | None = None) -> None:
+        """The loop goes on without a backward pass through a loss that is not finite.
+
+        That shows where it has looked at the loss, or where `leaving` has come to its step's end.
+        """
+        tape, suspects = self.tape, []
+        if tape.has_read and tape.examined and self._unused_calls:
+            suspects = [(place, loss, self.followers) for place, loss in reversed(tape.examined)]
+            tape.has_read = False
+            tape.examined.clear()
+        if leaving and tape.newest and tape.unused_result is not None:
+            leaving.note_unused_loss(_number(tape.unused_result))
+            suspects.append((results_of(tape.newest), tape.unused_result, [leaving]))
+        for place, loss, followers in (each for each in suspects if _is_bad(each[1])):
             calls = calls_behind([place], tape.places.writes)
-            if any(call.serial in self._unused_calls for call in calls):
-                for follower in self.followers:
-                    if not follower.has_failed:
-                        follower.note_unused_loss(number)
-                        self._fail(follower, [place], [loss])
+            if loss is tape.unused_result or any(c.serial in self._unused_calls for c in calls):
+                for follower in (each for each in followers if not each.has_failed):
+                    follower.note_unused_loss(_number(loss))
+                    self._fail(follower, [place], [loss])
 
     def _has_bad_unused_loss(self) -> bool:
-        result = self.tape.unused_result
-        return result is not None and _number(result) is not None and not are_finite([result])
-
-    @internals.unobserved
-    def _unused_result_is_bad(self) -> bool:
-        """Masked scores are meant to hold -inf, so only a loss counts as bad for an inf."""
-        result = self.tape.unused_result
-        if result is None or result.numel() == 1:
-            return self._has_bad_unused_loss()
-        return not are_finite([result]) and bool(result.isnan().any())
-
-    def _check_unused_result(self, follower: Follower) -> None:
-        """The loop has left a step before its backward pass."""
-        if (result := self.tape.unused_result) is not None:
-            follower.note_unused_loss(_number(result))
-        if not follower.has_failed and self._unused_result_is_bad():
-            self._fail(follower, self.newest_places(), [result])
+        return not math.isfinite(_number(self.tape.unused_result) or 0)
 
     def _report_error(
         self, follower: Follower, error: BaseException, sampler: Sampler | None
@@ -473,6 +457,12 @@ class Loop:
         for follower in self.followers:
             with suppress(Exception):  # The fault may lie in the display.
                 follower.log.noted(follower.counter.number, note)
+
+
+@internals.unobserved
+def _is_bad(result: Tensor) -> bool:
+    """Masked scores are meant to hold -inf, so only a loss counts as bad for an inf."""
+    return not are_finite([result]) and (result.numel() == 1 or bool(result.isnan().any()))
 
 
 @internals.unobserved

@@ -35,6 +35,8 @@ def _resident_bytes() -> int:
 
 
 class _Survivor(NamedTuple):
+    """A result that was alive when its step ended."""
+
     tensor: TensorReference
     step: int
     position: Position

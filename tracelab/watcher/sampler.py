@@ -26,8 +26,10 @@ _FEWEST_ROWS = 16  # In fewer, a healthy unit is often silent.
 _STEPS_IN_A_CHAIN = 5
 
 
-class Recording(NamedTuple):
-    session: Session
+class Excerpt(NamedTuple):
+    """The stretch of a loop that a Sampler has recorded."""
+
+    run: Run
     records: dict[int, ModuleRecord]  # By the `id` of the module.
     silent_units: list[SilentUnits]
     carried: ValueRecord | None
@@ -88,7 +90,7 @@ class Sampler:
 
         return resume
 
-    def end(self, step_starts: Sequence[int], error: BaseException | None = None) -> Recording:
+    def end(self, step_starts: Sequence[int], error: BaseException | None = None) -> Excerpt:
         """`step_starts` has the number of the first autograd node of each recent step."""
         session, recorder = self.session, self.recorder
         session.end(None, error, probe=False)
@@ -97,7 +99,9 @@ class Sampler:
         chained = (index for index, tensor in outside if _is_chained(tensor, step_starts))
         carried = next((session.run.values[index] for index in chained), None)
         records, silent = recorder.modules.records, self._units.result()
-        return Recording(session, records, silent, carried, self._has_compiled_code, self._is_late)
+        return Excerpt(
+            session.run, records, silent, carried, self._has_compiled_code, self._is_late
+        )
 
 
 class _UnitCounter(OpObserver):

@@ -24,12 +24,16 @@ _DEVICE_SHARE = 40  # A device may be nearly full, so the copies are one part in
 
 
 class Weight(NamedTuple):
+    """A watched parameter."""
+
     path: str  # Of its module.
     module: nn.Module
     tensor: Tensor
 
 
 class Changes(NamedTuple):
+    """The norm of a step's change, over that of the weights."""
+
     by_module: dict[str, float]
     of_matrices: float | None  # The median. A bias starts near 0, so its change says little.
 

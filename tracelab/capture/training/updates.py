@@ -25,12 +25,16 @@ _STATE = Label("buffer", "optimizer state")
 
 
 class _Watched(NamedTuple):
+    """A parameter as an update found it."""
+
     record: ParameterUpdate
     baseline: Baseline
 
 
 @dataclass(eq=False)
 class _RunningUpdate:
+    """A step of an optimizer, from its first hook to its second."""
+
     optimizer: Optimizer
     frame: FrameType  # That of torch's wrapper, which calls both hooks.
     parameters: list[_Watched] = field(default_factory=list)

@@ -1,0 +1,87 @@
+"""Keeps what a watch learns: its history, its findings and its failing step."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from tracelab.capture.integrations.groups import has_other_ranks
+from tracelab.capture.session import Session
+from tracelab.capture.tracebacks import failure_in
+from tracelab.checks.trends.verdict import WatchFindings
+from tracelab.facts.history import History
+from tracelab.facts.training import Training
+from tracelab.records import FindingRecord, ModelState, Sample
+from tracelab.tensors.store import keep_only_statistics
+from tracelab.watcher.failure import FailedStep
+
+
+class WatchLog:
+    """Puts what a Follower learns into the history, has it judged, and tells the display."""
+
+    def __init__(
+        self, history: History, make_trace: Callable[[Session, BaseException | None], Any]
+    ) -> None:
+        self.history, self._make_trace = history, make_trace
+        self.failure: Any = None  # What `make_trace` gave for the failing step.
+        self.on_change: Callable[[bool], None] | None = None
+        self._failed: tuple[FailedStep | None, BaseException | None] = None, None
+        self._findings = WatchFindings(history)
+        self.training, self._state = Training(), ModelState()
+
+    def sampled(self, sample: Sample, state: ModelState) -> None:
+        self._findings.add_sample(sample)
+        keep_only_statistics([*sample.run.values, *sample.run.gradients.values])
+        self.history.add_sample(sample)
+        self.renew(state)
+
+    def rewound(self, step: int) -> None:
+        """What was said of this step and of later ones does not hold."""
+        self.history.forget_from(step)
+        self._findings.forget_from(step)
+
+    def failed(self, step: int, traced: FailedStep | None, error: BaseException | None) -> None:
+        """Something was not finite, or `error` ended the run."""
+        if traced and traced.is_waiting and error is not None and not has_other_ranks():
+            traced.run_code()  # The run has ended.
+        if self.history.failure_step is None:
+            self.history.failure_step, self._failed = step, (traced, error)
+            self._keep_trace()
+        raised = None if error is None else failure_in(error)
+        session = traced.session if traced else None
+        self._findings.add_failure(
+            step, session and session.run, raised, traced.why if traced else ""
+        )
+        self.renew(self._state)
+
+    def run_failed_code(self) -> None:
+        """Make the trace of the failing step, if that has had to wait."""
+        (traced, error), step = self._failed, self.history.failure_step
+        if traced and traced.is_waiting and step is not None:
+            traced.run_code()
+            self._keep_trace()
+            if error is None:
+                self.failed(step, traced, None)
+
+    def _keep_trace(self) -> None:
+        traced, error = self._failed
+        if session := traced and traced.session:
+            self.history.failure, self.failure = session.run, self._make_trace(session, error)
+        if traced and not traced.is_waiting:
+            self._failed = None, None
+
+    def noted(self, step: int, note: FindingRecord) -> None:
+        self._findings.add_note(step, note)
+        self.renew(self._state)
+
+    def renew(self, state: ModelState, is_important: bool = False) -> None:
+        """A new error or warning shows at once."""
+        before = self._alarms()
+        self._state = state
+        self._findings.renew(self.training, state)
+        self.history.thin_graphs()
+        if self.on_change:
+            self.on_change(is_important or not self._alarms() <= before)
+
+    def _alarms(self) -> set[str]:
+        return {f.record.kind for f in self.history.findings if f.record.severity != "note"}
