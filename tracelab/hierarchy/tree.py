@@ -236,8 +236,9 @@ class Hierarchy:
         return group
 
     def _span(self, key: str, kind: NodeKind, items: Sequence[Item]) -> Node:
-        first, last = self._node(items[0]), self._node(items[-1])
-        node = Node(key, kind, first.label, range(first.ops.start, last.ops.stop), items=items)
+        first, last = self._node(items[0]), items[-1]
+        stop = last.index + 1 if isinstance(last, OpRecord) else self._node(last).ops.stop
+        node = Node(key, kind, first.label, range(first.ops.start, stop), items=items)
         if nested := [self._node(item) for item in items if not isinstance(item, OpRecord)]:
             node.label = next((each for each in nested if each.calls), first).label
             node.calls = covering([each.calls for each in nested])

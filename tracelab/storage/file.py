@@ -23,12 +23,14 @@ from tracelab.tensors.snapshots import prepare_stats
 
 @without_collector()
 def save(path: Path, run: Run, tensors: bool) -> None:
-    """The manifest is written and freed before the view is built, to keep the peak low."""
+    """Each set of rows is freed as soon as it has served, to keep the peak of memory low."""
     check_metadata(run.metadata)  # Before the tensors, which may take long.
     with archive.writing(path) as zipped:
         values = store_values(run, zipped if tensors else None)
         archive.add_manifest(zipped, Encoder(run, values).manifest())
-        archive.add_view(zipped, whole_document(RunIndex(run), values, tensors))
+        view = whole_document(RunIndex(run), values, tensors)
+        del values
+        archive.add_view(zipped, view)
 
 
 def store_values(run: Run, zipped: ZipWriter | None) -> ValueRows:

@@ -34,6 +34,9 @@ class SourceTables:
 
     def stack(self, stack: Stack) -> int | None:
         """Only the frames that no earlier stack shares are looked at."""
+        if stack and (caller := self._known.get(id(stack[2]))):  # Most ops of a loop end here.
+            if (index := self._frames.get((id(stack[0]), stack[1], caller[1]))) is not None:
+                return index
         frames = []
         while stack and id(stack) not in self._known:
             frames.append(stack)
