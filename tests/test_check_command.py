@@ -129,6 +129,21 @@ def test_bad_use(command, words):
     assert raised.value.code == 2
 
 
+def test_an_update_by_hand_from_autograd_grad_counts(check):
+    text = """
+import torch
+model = torch.nn.Linear(4, 1)
+for _ in range(9):
+    weights = list(model.parameters())
+    loss = model(torch.randn(8, 4)).square().mean()
+    for weight, gradient in zip(weights, torch.autograd.grad(loss, weights)):
+        weight.data -= 0.01 * gradient
+    print("one step")
+"""
+    code, output = check(text)
+    assert (code, output.count("one step")) == (0, 3) and "3 training steps" in output
+
+
 def test_a_loop_of_bare_updates_is_stopped(check):
     text = """
 import torch

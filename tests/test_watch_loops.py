@@ -277,6 +277,20 @@ def test_a_critic_that_steps_more_often(watched, count):
     assert not alarms(w)
 
 
+@pytest.mark.parametrize("bad_turn", [2, 3, 7])
+def test_a_failure_in_a_critics_turn_has_the_number_of_its_generators_step(bad_turn):
+    models = nn.Linear(4, 4), Net()
+    optimizers = [torch.optim.SGD(model.parameters(), 0.01) for model in models]
+    with tracelab.watch(models) as w:
+        for turn in range(12):
+            for optimizer in [optimizers[1], *[optimizers[0]] * (turn % 3 == 2)]:
+                optimizer.zero_grad()
+                models[1](models[0](batch(turn == bad_turn))).sum().backward()
+                optimizer.step()
+    assert w.failure_step == w.findings[0].step == bad_turn // 3
+    assert w.findings[0].op in w.failure.ops
+
+
 def test_a_watch_for_each_model():
     inner = []
 

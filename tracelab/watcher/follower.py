@@ -70,7 +70,7 @@ class Follower:
                 self.training.clear(group)
         counter.add_pass(fed_by, have_gradients)
         if counter.number < number:
-            self._rewind(counter.number, is_from_start=False)
+            self._rewind(number, is_from_start=False)
         if self.is_sampling and counter.step.passes == 1:
             self.weights.read()
             self.weights.note_before_step()
@@ -152,7 +152,7 @@ class Follower:
         number = self.counter.number
         self.counter.end_loop()
         if self.counter.number < number:
-            self._rewind(self.counter.number, is_from_start=True)
+            self._rewind(number, is_from_start=True)
 
     @property
     def is_worth_a_step(self) -> bool:
@@ -191,16 +191,20 @@ class Follower:
             self.log.rewound(counter.number + 1)
             self.is_sampling, self.recording = False, None
         elif counter.number < number:
-            self._rewind(counter.number, is_from_start=not is_first)
+            self._rewind(number, is_from_start=not is_first)
         # In the first round nothing says yet which updates will come, but no weight may be left.
         is_all = is_new and not self.weights.trainable.difference(*training.groups)
         self.has_ended = is_all or counter.is_complete
         return not is_late
 
-    def _rewind(self, number: int, is_from_start: bool) -> None:
-        """The running step is this one after all. `is_from_start`: it began where it seemed to,
-        and it is the step before that has taken in several."""
+    def _rewind(self, old: int, is_from_start: bool) -> None:
+        """The running step had the number `old`, and has a lower one now. `is_from_start`: it began
+        where it seemed to, and it is the step before that has taken in several."""
+        number = self.counter.number
         self.log.rewound(number)
+        if self.failed_at is not None and self.failed_at >= number:
+            self.failed_at = number - (is_from_start and self.failed_at < old)
+            self.log.move_failure(self.failed_at)
         if is_from_start and self._ended:
             self.log.history.add_step(self._ended._replace(step=number - 1))
         # If its start is not recorded, the next step stands in.

@@ -40,6 +40,11 @@ class WatchLog:
         self.history.forget_from(step)
         self._findings.forget_from(step)
 
+    def move_failure(self, step: int) -> None:
+        """The failing step has turned out to have this number."""
+        self._findings.move_failure(self.history.failure_step, step)
+        self.history.failure_step = step
+
     def failed(self, step: int, traced: FailedStep | None, error: BaseException | None) -> None:
         """Something was not finite, or `error` ended the run."""
         if traced and traced.is_waiting and error is not None and not has_other_ranks():

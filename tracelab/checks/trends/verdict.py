@@ -90,6 +90,15 @@ class WatchFindings:
             self._unexplained = WatchFinding(step, record, step)
             self._fixed.append(self._unexplained)
 
+    def move_failure(self, old: int | None, new: int) -> None:
+        moved = {
+            id(each): WatchFinding(new, each.record, None if each.traced_step is None else new)
+            for each in self._fixed
+            if each.step == old
+        }
+        self._fixed = [moved.get(id(each), each) for each in self._fixed]
+        self._unexplained = moved.get(id(self._unexplained))
+
     def add_note(self, step: int, note: FindingRecord) -> None:
         self._fixed.append(WatchFinding(step, note))
 
