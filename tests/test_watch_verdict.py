@@ -174,6 +174,18 @@ def test_a_loop_without_an_update(clears):
     assert [finding.kind for finding in w.findings] == ["gradients-unused"]
 
 
+@pytest.mark.parametrize(("skipped", "kinds"), [({4}, []), (range(6), ["gradients-unused"])])
+def test_one_sample_without_a_backward_pass_is_no_loop_without_one(skipped, kinds):
+    optimizer = SGD((model := network()).parameters(), 0.1)
+    with tracelab.watch(model, every=2) as w:
+        for step in range(6):
+            optimizer.zero_grad()
+            loss = F.cross_entropy(model(data()[0]), data()[1])
+            step in skipped or loss.backward()
+            optimizer.step()
+    assert [finding.kind for finding in w.findings] == kinds
+
+
 def test_gradients_that_are_cleared_while_they_accumulate():
     optimizer = SGD((model := network()).parameters(), 0.1)
     with tracelab.watch(model) as w:

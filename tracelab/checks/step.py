@@ -220,9 +220,10 @@ def _is_meant_to_train(flow: Dataflow, events: list[EventRecord]) -> bool:
 
 @check("gradients-unused")
 def no_backward(flow: Dataflow) -> Findings:
+    """Among the samples of a watch only the first counts. A later one may be a skipped batch."""
     run = flow.run
     has_pass = flow.shared(usage_of).passes or any(map(run.grad, run.losses))
-    if run.calls and _shows_all_updates(run) and not has_pass:
+    if run.calls and _shows_all_updates(run) and not has_pass and not run.follows_update:
         if event := next(filter(_finds_no_gradient, run.events), None):
             headline = f"{event.name} finds no gradients, so the weights never change."
             fix = "Call loss.backward() before it, with its brackets."
