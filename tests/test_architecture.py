@@ -1,10 +1,12 @@
 """The rules of docs/architecture.md, checked on the source."""
 
 import ast
+import dataclasses
 import graphlib
 from pathlib import Path
 
 import pytest
+from example import training_trace
 
 import tracelab
 
@@ -118,9 +120,13 @@ def test_private_apis_are_used_only_in_compat():
             assert not list(foreign_private_names(tree, own)), name
 
 
-def test_only_the_writer_adds_records_to_a_run():
-    for name, tree in SOURCES.items():
-        if name.startswith("tracelab.capture") and name != "tracelab.capture.writer":
-            for node in ast.walk(tree):
-                if isinstance(node, ast.Attribute) and node.attr in ("append", "extend", "pop"):
-                    assert "run." not in ast.unparse(node.value), (name, node.lineno)
+@pytest.mark.parametrize("is_loaded", [False, True])
+def test_a_run_is_frozen_when_its_recording_ends(is_loaded, tmp_path):
+    t = training_trace()
+    run = (tracelab.load(t.save(tmp_path / "t")) if is_loaded else t)._run
+    assert run.ops and run.calls and run.events
+    for field in dataclasses.fields(run):
+        assert not isinstance(getattr(run, field.name), list | set), field.name
+        with pytest.raises(dataclasses.FrozenInstanceError):
+            setattr(run, field.name, None)
+    assert not hasattr(run.ops, "append")

@@ -392,7 +392,7 @@ def test_attention_inside_a_fused_layer(norm_first):
 
 def test_labels_are_checked_and_saved(tmp_path):
     t = trace(torch.neg, X, labels=[["a", "\ud83d", 3]])
-    assert tracelab.load(t.save(tmp_path / "run"))._run.labels == ["a", "?", "3"]
+    assert tracelab.load(t.save(tmp_path / "run"))._run.labels == ("a", "?", "3")
     with pytest.raises(TypeError, match="a string for each position"):
         trace(torch.neg, X, labels="the cat")
 

@@ -17,7 +17,7 @@ from oracle import assert_bit_equal
 from torch import nn
 
 import tracelab
-from tracelab.checks.runner import findings_of
+from tracelab.checks.runner import experiments_of, findings_of
 from tracelab.facts.steps import steps_of
 from tracelab.records import FindingRecord, Place, Run, ValueRecord, sources_of
 from tracelab.storage import file, zip_writer
@@ -117,7 +117,8 @@ def plain(item, is_owned=False):
         if isinstance(item, ValueRecord):
             fields |= {"name": None, "shape": tuple(item.shape), "stats": item.stats}
         if isinstance(item, Run):
-            fields |= {"ops": list(item.ops), "values": list(item.values)}
+            fields |= {name: tuple(fields[name]) for name in ("ops", "values", "labels")}
+            del fields["revision"]
         if "stack" in fields:
             fields["stack"] = sources_of(fields["stack"])
         owns = not hasattr(item, "stack")
@@ -127,7 +128,7 @@ def plain(item, is_owned=False):
         return {key: plain(each) for key, each in item.items()}
     if isinstance(item, list | tuple):
         return type(item), [plain(each, is_owned) for each in item]
-    return {plain(each) for each in item} if isinstance(item, set) else item
+    return {plain(each) for each in item} if isinstance(item, set | frozenset) else item
 
 
 def awkward_trace():
@@ -148,8 +149,9 @@ def test_every_field_of_every_record_survives(tmp_path, make):
     first = before.ops[0]
     place = Place(sources_of(first.stack)[-1], "the start")
     own = FindingRecord("mine", "note", "a", "b", 0, "c", place.source, "d", (place,), (1,), 0)
-    before.findings = [*findings_of(before), own]
-    after = tracelab.load(t.save(tmp_path / "run"))._run
+    done = experiments_of(before)
+    before = dataclasses.replace(before, findings=(*findings_of(before), own), experiments=done)
+    after = tracelab.load(tracelab.Trace(before).save(tmp_path / "run"))._run
     assert plain(after) == plain(before) and steps_of(after) == steps_of(before)
     assert plain(after.gradients.passes) == plain(before.gradients.passes) != plain([])
 

@@ -62,6 +62,19 @@ def parse_labels(labels: Any) -> list[str]:
     raise TypeError(f"labels must be a list with a string for each position, not {labels!r:.60}.")
 
 
+class Metadata(dict[str, Any]):
+    """A dict that refuses what a trace file could not hold."""
+
+    def __init__(self, items: Any = ()) -> None:
+        super().__init__(check_metadata({} if items == () or items is None else items))
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        self.update({key: value})
+
+    def update(self, *args: Any, **kwargs: Any) -> None:
+        super().update(check_metadata(dict(*args, **kwargs)))
+
+
 def check_metadata(metadata: Any, owner: str = "metadata") -> dict[str, Any]:
     """A copy of `metadata`, if JSON can hold all of it."""
     if not isinstance(metadata, Mapping):

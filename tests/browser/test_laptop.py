@@ -1,5 +1,6 @@
 """What fits on a screen of 1366×768, and what a page without a kernel says about itself."""
 
+import dataclasses
 import re
 
 import pytest
@@ -150,8 +151,8 @@ def test_a_finding_selects_its_event_and_leads_to_its_places(show):
     loss = Place(source_of(run.ops[run.losses[1].producer].stack), "the loss")
     details = {"evidence": "It is odd.", "places": (loss,), "event": update.index}
     source = source_of(update.stack)
-    run.findings = [FindingRecord("mine", "warning", "Look.", "Mend it.", source=source, **details)]
-    root = show(t)
+    finding = FindingRecord("mine", "warning", "Look.", "Mend it.", source=source, **details)
+    root = show(tracelab.Trace(dataclasses.replace(run, findings=[finding])))
     card = root.locator('[data-panel="finding"]')
     expect(card).to_contain_text(re.compile("Look.*It is odd.*the loss.*Fix: Mend it", re.DOTALL))
     expect(card.locator("mark")).to_have_text("optimizer.step()")

@@ -11,7 +11,7 @@ from typing import Any, Generic, Self, TypeVar
 from torch import Size, Tensor
 
 from tracelab.compat.torch_internals import unobserved
-from tracelab.config import check_metadata
+from tracelab.config import Metadata
 from tracelab.display.text.encoding import for_stdout
 from tracelab.facts.attention import attention_of
 from tracelab.facts.dataflow import Dataflow
@@ -76,19 +76,6 @@ class Handle(Generic[Record]):
 
     def _gradient(self, record: ValueRecord | None) -> Value | None:
         return record and Value._of(self._owner, record)
-
-
-class Metadata(dict[str, Any]):
-    """A dict that refuses what a trace file could not hold."""
-
-    def __init__(self, items: Any = ()) -> None:
-        super().__init__(check_metadata({} if items == () or items is None else items))
-
-    def __setitem__(self, key: str, value: Any) -> None:
-        self.update({key: value})
-
-    def update(self, *args: Any, **kwargs: Any) -> None:
-        super().update(check_metadata(dict(*args, **kwargs)))
 
 
 class Value(Handle[ValueRecord]):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from tracelab.api.handles import Handle, Op
 from tracelab.display.text.encoding import for_stdout
 from tracelab.facts.steps import loss_of
@@ -95,7 +97,7 @@ class Step(Handle[StepRecord]):
         return loss_of(self._owner.run, self._record)
 
     @property
-    def _events(self) -> list[EventRecord]:
+    def _events(self) -> Sequence[EventRecord]:
         span = self._record.events
         return self._owner.run.events[span.start : span.stop]
 

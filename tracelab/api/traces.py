@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any, final
 
 from tracelab.api import what_if
 from tracelab.api.findings import Finding, raise_for
-from tracelab.api.handles import Call, Metadata, Op, Owner, Value
+from tracelab.api.handles import Call, Op, Owner, Value
 from tracelab.api.steps import Step
 from tracelab.api.tables import to_pandas
 from tracelab.api.what_if import Sweep
 from tracelab.capture.modules import matches
 from tracelab.checks.runner import findings_of
-from tracelab.config import suggest
+from tracelab.config import Metadata, suggest
 from tracelab.display.text import trace as trace_text
 from tracelab.display.text.encoding import for_stdout
 from tracelab.errors import ReplayError
@@ -47,7 +47,6 @@ class Trace:
         self._run = run
         self._session = session
         self._lists: dict[str, list[Any]] = {}
-        run.metadata = Metadata(run.metadata)
         self.output: Any = None
         """What the traced code returned. None for a block, and for a trace from a file."""
         self.error: BaseException | None = None
@@ -104,7 +103,9 @@ class Trace:
 
     @metadata.setter
     def metadata(self, items: dict[str, Any]) -> None:
-        self._run.metadata = Metadata(items)
+        checked = Metadata(items)
+        self._run.metadata.clear()
+        self._run.metadata.update(checked)
 
     def __getitem__(self, key: str | tuple[str, int]) -> Call:
         """`t["encoder.0"]` is that module's first call, and `t["cell", 2]` is its third.

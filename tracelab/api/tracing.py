@@ -15,21 +15,20 @@ from typing import Any
 from torch import Tensor, nn
 
 from tracelab.api.breaking import Breaker, BreakOn
-from tracelab.api.handles import Metadata
 from tracelab.api.traces import Trace
 from tracelab.capture import self_test
 from tracelab.capture.block import Block
+from tracelab.capture.options import Options
 from tracelab.capture.recipe import Recipe
 from tracelab.capture.session import Session
 from tracelab.capture.state.keeper import StateChanges
-from tracelab.capture.symbols import Symbols, plain
+from tracelab.capture.symbols import plain
 from tracelab.capture.tracebacks import hide_own_frames
 from tracelab.capture.undo import ExitMethod, Undo
 from tracelab.checks.experiments.runner import diagnose as run_experiments
 from tracelab.checks.experiments.runner import is_quick
 from tracelab.compat.python import locals_of
-from tracelab.config import parse_keep, parse_kinds, parse_labels, settings, suggest
-from tracelab.records import Run
+from tracelab.config import suggest
 from tracelab.source.names import closure_of
 from tracelab.source.ranges import is_decorating
 
@@ -38,38 +37,10 @@ _newest: Trace | None = None
 
 
 class Recording:
-    """The options of one trace, checked before any of the user's code runs.
+    """What `record` returns. It makes one Trace, and runs what the options ask for at its end."""
 
-    With `diagnose=None`, the experiments run if they are quick.
-    """
-
-    def __init__(
-        self,
-        backward: bool = True,
-        keep: Keep = "auto",
-        metadata: Mapping[str, Any] | None = None,
-        symbolic: bool = False,
-        break_on: BreakOn | None = None,
-        ignore: str | Iterable[str] = (),
-        diagnose: bool | None = False,
-        labels: Sequence[str] | None = None,
-    ) -> None:
-        if not (break_on is None or isinstance(break_on, str) or callable(break_on)):
-            raise TypeError('break_on must be "nan", a module path glob, or a function of an Op.')
-        self._keep = parse_keep(keep)
-        if break_on == "nan" and self._keep == "shapes":
-            raise ValueError(
-                'To stop at a NaN tracelab must read the tensors, so keep cannot be "shapes".'
-            )
-        self._backward, self._symbolic, self._break_on = backward, symbolic, break_on
-        if diagnose and self._keep in ("shapes", "stats"):
-            raise ValueError(
-                f"The experiments need the tensors, so with diagnose keep cannot be {keep!r}."
-            )
-        self._diagnose = diagnose
-        self._labels = parse_labels(labels)
-        self._metadata = Metadata(metadata)
-        self._ignore = settings.ignore | parse_kinds(ignore)
+    def __init__(self, options: Options) -> None:
+        self._options = options
         self._trace: Trace | None = None
         self._undo = Undo()
 
@@ -104,16 +75,13 @@ class Recording:
     ) -> Trace:
         global _newest
         doubt = self_test.doubt()
-        run = Run(title, ignore=self._ignore, labels=self._labels, metadata=self._metadata)
-        self._session = Session(run, self._keep, stop, caller, namespaces, self._undo)
+        self._session = Session(title, self._options, stop, caller, namespaces, self._undo)
         if doubt:
             self._session.writer.add_note(doubt)
         # This frees the trace before, whose memory the new one can then use.
-        self._trace = _newest = Trace(run, self._session)
-        if self._symbolic:
-            Symbols().join(self._session.recorder)
-        if self._break_on:
-            self._session.recorder.op_observers.append(Breaker(self._trace._owner, self._break_on))
+        self._trace = _newest = Trace(self._session.run, self._session)
+        if condition := self._options.break_on:
+            self._session.recorder.op_observers.append(Breaker(self._trace._owner, condition))
         return self._trace
 
     def _run(
@@ -127,12 +95,7 @@ class Recording:
         __tracebackhide__ = True
         with self._session.writer:
             recipe = recipe or Recipe(function, args, kwargs)
-            self._session.recipe = replace(
-                recipe,
-                backward=self._backward,
-                symbolic=self._symbolic,
-                changes=StateChanges(recipe.roots()),
-            )
+            self._session.recipe = replace(recipe, changes=StateChanges(recipe.roots()))
         try:
             result = self._session.call(function, args, kwargs)
         except BaseException as error:
@@ -142,25 +105,22 @@ class Recording:
         return result
 
     def _end(self, result: Any, error: BaseException | None) -> None:
-        trace, session = self._trace, self._session
+        trace, session, options = self._trace, self._session, self._options
         assert trace is not None
         self._trace = None
         del self._session
-        trace.output, trace.error = plain(result) if self._symbolic else result, error
+        trace.output, trace.error = plain(result) if options.symbolic else result, error
         breakers = [each for each in session.recorder.op_observers if isinstance(each, Breaker)]
         with session.writer:
             if session.recipe and session.recipe.changes:
                 session.recipe.changes.end()
-        session.end(result, error, self._backward)
+        session.end(result, error)
         if error is not None:
             hide_own_frames(error)
             return
-        globs = [*self._keep] if isinstance(self._keep, tuple) else []
-        if isinstance(self._break_on, str) and self._break_on != "nan":
-            globs.append(self._break_on)
-        session.note_unmatched(globs)
-        if self._diagnose or (self._diagnose is None and is_quick(session.run)):
-            run_experiments(session.run, is_asked_for=bool(self._diagnose))
+        session.note_unmatched()
+        if options.diagnose or (options.diagnose is None and is_quick(session.run)):
+            run_experiments(session.run, is_asked_for=bool(options.diagnose))
         for breaker in breakers if session.run.gradients.kind == "probe" else ():
             breaker.backward_ended(sys._getframe())
 
@@ -202,8 +162,15 @@ def trace(
     assert fn is not None
     arguments = (args,) if isinstance(args, Tensor) else tuple(args)
     keywords = dict(kwargs or {})
-    recording = Recording(
-        backward, keep, metadata, symbolic, break_on, ignore, bool(diagnose), labels
+    recording = record(
+        bool(backward),
+        keep,
+        metadata,
+        symbolic=symbolic,
+        break_on=break_on,
+        ignore=ignore,
+        diagnose=diagnose,
+        labels=labels,
     )
     namespaces = [closure_of(fn), getattr(fn, "__globals__", caller.f_globals)]
     result = recording._begin(title, sys._getframe(), caller, namespaces)
@@ -263,7 +230,18 @@ def record(
     """`with tracelab.record() as t:` traces a block. Options and errors are as for `trace`."""
     if callable(backward):
         raise TypeError("record is not a decorator. Write: with tracelab.record() as t: ...")
-    return Recording(backward, keep, metadata, symbolic, break_on, ignore, bool(diagnose), labels)
+    return Recording(
+        Options.parse(
+            keep,
+            metadata,
+            ignore,
+            labels,
+            backward=backward,
+            symbolic=symbolic,
+            break_on=break_on,
+            diagnose=bool(diagnose),
+        )
+    )
 
 
 def last() -> Trace | None:

@@ -91,7 +91,7 @@ def sweep(
     title = count_text(done, "run") + (
         "" if done == len(cells) else f" of {len(cells):,}, interrupted"
     )
-    columns = None if dim is None else run.labels if len(run.labels) == max(sizes) else []
+    columns = None if dim is None else [*run.labels] if len(run.labels) == max(sizes) else []
     level = math.nan if baseline is None else float(baseline)
     plot = SweepPlot(title, [short_name(run, v) for v in values], columns, table.tolist(), level)
     return Sweep(table[:, 0] if dim is None else table, level, done == len(cells), plot)

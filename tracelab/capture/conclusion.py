@@ -18,13 +18,16 @@ from tracelab.tensors.nesting import MOST_NUMBERS, flatten, numbers_in
 
 
 def record_outputs(recorder: Recorder, result: Any, returned: Any) -> None:
-    run = recorder.writer.run
     tensors: list[Tensor] = []
-    flatten(result, "output", tensors, run.output_names)
+    names: list[str] = []
+    flatten(result, "output", tensors, names)
     if not tensors:
-        flatten(getattr(result, "__dict__", None), "output", tensors, run.output_names)
-    run.outputs = [recorder.origins.entry(tensor).value for tensor in tensors]
-    run.output_numbers = dict(islice(numbers_in(returned, "output"), MOST_NUMBERS))
+        flatten(getattr(result, "__dict__", None), "output", tensors, names)
+    recorder.writer.set(
+        outputs=[recorder.origins.entry(tensor).value for tensor in tensors],
+        output_names=names,
+        output_numbers=dict(islice(numbers_in(returned, "output"), MOST_NUMBERS)),
+    )
 
 
 def name_owned_tensors(recorder: Recorder) -> None:
@@ -51,7 +54,8 @@ def name_owned_tensors(recorder: Recorder) -> None:
         if value.earlier is not None:
             if (first := run.first_version(value)) in made_here or value.role != "result":
                 value.role, value.name = first.role, first.name
-    run.inputs = [v for v in run.inputs if not modules.owner(tracker.externals[v.index])]
+    inputs = [v for v in run.inputs if not modules.owner(tracker.externals[v.index])]
+    recorder.writer.set(inputs=inputs)
 
 
 def await_later_passes(recorder: Recorder, listener: Listener) -> list[Tensor]:

@@ -17,7 +17,6 @@ from tracelab.capture.integrations.swapping import ALLOW_SWAPS
 from tracelab.capture.patches import Patch
 from tracelab.capture.recorder import (
     FailedCall,
-    OwnMode,
     Recorder,
     listening,
     recorders,
@@ -25,7 +24,7 @@ from tracelab.capture.recorder import (
 )
 from tracelab.capture.undo import Undo
 from tracelab.compat import torch_internals as internals
-from tracelab.compat.tracers import is_torch_tracing
+from tracelab.compat.tracers import OwnMode, is_torch_tracing
 from tracelab.ops import Kind, OpInfo
 
 

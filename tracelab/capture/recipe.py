@@ -78,8 +78,6 @@ class Recipe:
     function: Callable[..., Any]
     args: Args = ()
     kwargs: Kwargs = field(default_factory=dict)
-    backward: bool = True
-    symbolic: bool = False
     edits: tuple[Any, ...] = ()  # Those that this run makes, if it is a rerun itself.
     changes: StateChanges | None = None  # What the traced run itself changed.
 

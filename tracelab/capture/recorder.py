@@ -19,6 +19,7 @@ from tracelab.capture.fast_path import FastPath
 from tracelab.capture.modules import Modules
 from tracelab.capture.observers import Args, Kwargs
 from tracelab.capture.operations import Operations
+from tracelab.capture.options import Options
 from tracelab.capture.patches import Patch
 from tracelab.capture.results import NewestResult
 from tracelab.capture.stacks import Scope, Stacks
@@ -29,7 +30,6 @@ from tracelab.capture.values.writes import Write
 from tracelab.capture.writer import Writer
 from tracelab.compat import torch_internals as internals
 from tracelab.compat.torch_internals import in_transform, mode_count, no_torch_function
-from tracelab.compat.tracers import OwnMode as OwnMode
 from tracelab.compat.tracers import is_torch_tracing
 from tracelab.errors import message_of
 from tracelab.ops import Kind, OpInfo, Tag, describe
@@ -55,17 +55,16 @@ class Recorder(FastPath):
         notes: GraphNotes,
         top: Scope,
         namespaces: list[Mapping[str, Any]],
+        options: Options,
     ) -> None:
         stacks, self.modules = Stacks(top), Modules(writer)
         tracker = Tracker(writer, store, notes, stacks)
-        self.origins = Origins(tracker, self.modules, Events(writer, stacks), namespaces)
+        self.origins = Origins(tracker, self.modules, Events(writer, stacks), namespaces, options)
         super().__init__(DirectCalls(Calls(self.origins, NewestResult())))
         self.operations = Operations(self.origins, self.op_observers)
         # The second run of a checkpoint needs all its notes, to renumber them.
         self._has_fast_path = notes.outer is None and store.keep in ("auto", "all", "shapes")
-        # A watch's recorder. It gives way to a trace, leaves compiled code compiled, and records
-        # an optimizer's step as one op.
-        self.is_background = False
+        self.is_background = options.is_background
         # By Kind, or by class of autograd.Function: what runs such a call in place of `record`.
         self.handlers: dict[object, Callable[[Recorder, OpInfo, Any, Args, Kwargs], Any]] = {}
         self.failed: FailedOp | None = None

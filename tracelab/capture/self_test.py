@@ -12,9 +12,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from tracelab.capture.options import Options
 from tracelab.capture.session import Session
 from tracelab.errors import message_of
-from tracelab.records import FindingRecord, Run, one_line
+from tracelab.records import FindingRecord, one_line
 
 TESTED = ((2, 6), (2, 14))  # The oldest and the newest version of torch.
 
@@ -53,9 +54,9 @@ def compare_with_hooks() -> None:
         module.register_full_backward_hook(partial(remember, path))
     twin(x.clone().requires_grad_()).backward()
 
-    model, run = _Model(), Run()
-    session = Session(run, "all", sys._getframe(), None, [])
-    session.record(lambda x: model(x).backward(), (x.clone().requires_grad_(),), {}, probe=False)
+    model, session = _Model(), Session("", Options(keep="all"), sys._getframe(), None, [])
+    session.record(lambda x: model(x).backward(), (x.clone().requires_grad_(),), {})
+    run = session.run
     if [op.name for op in run.ops].count("_Round") != 2:
         raise AssertionError("A custom autograd.Function is not recorded.")
     calls = {call.module.path: call for call in run.calls}

@@ -28,17 +28,19 @@ from tracelab.capture.integrations import (
 )
 from tracelab.capture.modules import matches
 from tracelab.capture.observers import Args, Kwargs
+from tracelab.capture.options import Options
 from tracelab.capture.recipe import Recipe
 from tracelab.capture.recorder import Recorder, is_traced_by_user
 from tracelab.capture.results import Template
 from tracelab.capture.stacks import Scope, user_frames
+from tracelab.capture.symbols import Symbols
 from tracelab.capture.tracebacks import failure_of
 from tracelab.capture.training import construction, loop
 from tracelab.capture.training.summary import record_training
 from tracelab.capture.undo import Undo
 from tracelab.capture.writer import Writer
 from tracelab.compat import torch_internals as internals
-from tracelab.config import suggest
+from tracelab.config import Metadata, suggest
 from tracelab.ops import Kind
 from tracelab.records import Run, Signature, Stack
 from tracelab.source.ranges import CallerCode
@@ -58,25 +60,29 @@ class Session:
 
     def __init__(
         self,
-        run: Run,
-        keep: str | tuple[str, ...],
+        title: str,
+        options: Options,
         stop: FrameType | None,
         caller: FrameType | None,
         namespaces: list[Mapping[str, Any]],
         undo: Undo | None = None,
-        is_background: bool = False,
     ) -> None:
         if is_traced_by_user():
             raise RuntimeError(
                 "A trace is already running, and traces cannot be nested. "
                 "Remove the inner one: the outer one records that code too."
             )
-        self.run = run
-        self.writer = Writer(run)
-        self.store = Store(keep)
+        self.options = options
+        metadata = Metadata(options.metadata)
+        self.writer = Writer(
+            Run(title, ignore=options.ignore, labels=options.labels, metadata=metadata)
+        )
+        self.run = run = self.writer.run
+        self.store = Store(options.keep)
         self.undo = undo or Undo()
         self.conditions = Conditions(run)
         self.probe: Probe | None = None
+        self.probes_at_end = options.backward
         self.recipe: Recipe | None = None  # None for a `with` block.
         self.block: Block | None = None
         notes, globs = GraphNotes(), self.store.globs
@@ -84,14 +90,17 @@ class Session:
         self.listener = Listener(self.writer, notes, PassContext(run, self.store, is_kept, []))
         self._user_passes = UserPasses(self.listener)
         top = Scope(stop, None)
-        self.recorder = recorder = Recorder(self.writer, self.store, notes, top, namespaces)
-        recorder.is_background = is_background
+        self.recorder = recorder = Recorder(
+            self.writer, self.store, notes, top, namespaces, options
+        )
         recorder.handlers[Kind.BACKWARD] = recorder.handlers[Kind.GRAD] = self._user_passes.run
         recorder.calls.observers.append(distributed.ShardedModules(recorder.origins))
         checkpoint.install(recorder, self.listener, [*torchscript.PATCHES, *construction.PATCHES])
         with self.writer:
             top.stack = _stack_of(caller)
         self.caller_stack = top.stack
+        if options.symbolic:
+            Symbols().join(recorder)
 
     def start(self) -> None:
         integrations = [*torchscript.PATCHES, *offloading.patches(), *distributed.patches()]
@@ -108,15 +117,15 @@ class Session:
 
         return self.undo.after(recorded)
 
-    def record(self, function: Callable[..., Any], args: Args, kwargs: Kwargs, probe: bool) -> Any:
+    def record(self, function: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         """`call`, and then `end`."""
         __tracebackhide__ = True
         try:
             result = self.call(function, args, kwargs)
         except BaseException as error:
-            self.end(None, error, probe)
+            self.end(None, error)
             raise
-        self.end(result, None, probe)
+        self.end(result, None)
         return result
 
     def read_arguments(self, function: Any, args: Args, kwargs: Kwargs) -> None:
@@ -126,10 +135,10 @@ class Session:
             if isinstance(owner, nn.Module):
                 self.recorder.modules.adopt_root(owner, sys._getframe())
             found = self.recorder.calls.read_arguments(function, args, kwargs)
-            self.run.signature = Signature([entry.value for entry in found.entries], found.names)
+            self.writer.set(signature=Signature([e.value for e in found.entries], found.names))
 
-    def end(self, result: Any, error: BaseException | None, probe: bool) -> None:
-        """`error` is what the traced code raised. With `probe`, run one if the code ran no pass."""
+    def end(self, result: Any, error: BaseException | None) -> None:
+        """`error` is what the traced code raised. If it ran no backward pass, the probe may."""
         self.undo.run()
         recorder = self.recorder
         del self.recorder
@@ -151,8 +160,9 @@ class Session:
             with self.writer:
                 self._conclude(recorder, result, error is None)
         recorder.close()
+        self.writer.freeze()
         self._user_passes.error = None
-        if probe and self.probe and not self.listener.context.positions:
+        if self.probes_at_end and self.probe and not self.listener.context.positions:
             self.probe.run()
         if self.probe:
             self.probe.may_meet_node_hooks = True  # From now on no mode sees who reads a `grad_fn`.
@@ -160,9 +170,9 @@ class Session:
             self.store.drop_unwanted()
             self.store.leave_devices()
 
-    def note_unmatched(self, globs: list[str]) -> None:
+    def note_unmatched(self) -> None:
         paths = {call.module.path for call in self.run.calls}
-        for glob in globs:
+        for glob in self.options.globs:
             if not any(matches(path, (glob,)) for path in paths):
                 self.writer.note(
                     "empty", f"No module that ran matches {glob!r}.{suggest(glob, paths)}"
@@ -183,7 +193,7 @@ class Session:
         if not recorder.is_background:  # Nobody replays a watch's sample.
             self.conditions.read(recorder)
         swapping.allow_while_alive(self.store, recorder.tracker.externals.values())
-        run.held = recorder.tracker.protect_reachable()
+        self.writer.set(held=recorder.tracker.protect_reachable())
         retaining = recorder.retaining + conclusion.await_later_passes(recorder, self.listener)
         if is_whole:
             modules = list(recorder.modules.live.values())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from types import TracebackType
 from typing import Any
 
@@ -29,6 +30,8 @@ from tracelab.records import (
 from tracelab.tensors.store import give_up_failed_devices
 
 STILL_RUNNING = 2**62  # The `end` of a call that has not returned. It is later than any op.
+_APPENDED = ("calls", "modules", "inputs", "losses", "checkpoints", "events")
+_OF_LATER_PASSES = {"gradients", "failures", "notes", "failed_devices", "truncated"}
 
 
 class Suspension:
@@ -52,20 +55,32 @@ class Suspension:
 
 
 class Writer:
-    """Appends records to a Run, and numbers them. Nothing else in `capture` appends to a Run.
+    """Appends records to a Run, and numbers them. Nothing else changes a Run.
 
     It also keeps tracelab's own faults from the user. Bookkeeping runs in `with writer:`, and an
     exception there ends the recording with a note, while the user's code runs on.
     """
 
-    def __init__(self, run: Run) -> None:
-        self.run = run
+    def __init__(self, empty: Run) -> None:
+        """`empty` has the title and the like. `run` is a copy of it that gains the records."""
         self.log = Log()
-        run.ops, run.values = self.log.ops, self.log.values
+        self._lists: dict[str, list[Any]] = {name: [] for name in _APPENDED}
+        self.run = replace(empty)
+        self._is_frozen = False
+        self.set(ops=self.log.ops, values=self.log.values, **self._lists)
         self.suspension = Suspension()
         self.max_ops = settings.max_ops
         # Work on the newest op that must wait until torch has finished with its results.
         self.deferred: Callable[[], None] | None = None
+
+    def set(self, **fields: Any) -> None:
+        assert not self._is_frozen or fields.keys() <= _OF_LATER_PASSES
+        vars(self.run).update(fields, revision=self.run.revision + 1)
+
+    def freeze(self) -> None:
+        self.set()
+        self.run.freeze()
+        self._is_frozen = True
 
     def add_op(
         self, name: str, call: CallRecord | None, stack: Stack, inputs: list[ValueRecord]
@@ -94,74 +109,73 @@ class Writer:
         return value
 
     def add_input(self, value: ValueRecord) -> None:
-        self.run.inputs.append(value)
+        self._lists["inputs"].append(value)
 
     def add_module(self, module: ModuleRecord) -> None:
-        self.run.modules.append(module)
+        self._lists["modules"].append(module)
 
     def add_call(
         self, module: ModuleRecord, parent: CallRecord | None, stack: Stack, training: bool
     ) -> CallRecord:
-        calls, start = self.run.calls, len(self.run.ops)
+        calls, start = self._lists["calls"], len(self.run.ops)
         around = parent and parent.index
-        calls.append(CallRecord(len(calls), module, around, stack, start, STILL_RUNNING, training))
-        return calls[-1]
+        call = CallRecord(len(calls), module, around, stack, start, STILL_RUNNING, training)
+        calls.append(call)
+        return call
 
     def add_event(self, kind: str, name: str, call: CallRecord | None, stack: Stack) -> EventRecord:
         run, at = self.run, len(self.run.ops)
         around = call and call.index
-        run.events.append(
+        self._lists["events"].append(
             EventRecord(len(run.events), kind, name, around, stack, at, at, len(run.calls))
         )
         return run.events[-1]
 
     def drop_newest_event(self) -> None:
-        self.run.events.pop()
+        self._lists["events"].pop()
 
     def merge_newest_events(self) -> None:
         """Let the newest event take in the one before it."""
         before, newest = self.run.events[-2:]
         newest.index, newest.start = before.index, before.start
-        self.run.events[-2:] = [newest]
+        self._lists["events"][-2:] = [newest]
 
     def insert_events(self, inferred: list[EventRecord]) -> None:
         """Add events that could be told only afterwards. Each must hold an op."""
-        run, old = self.run, self.run.events
-        run.events = sorted([*old, *inferred], key=lambda event: event.start)
+        run, old = self.run, list(self.run.events)
+        self._lists["events"][:] = sorted([*old, *inferred], key=lambda event: event.start)
         for index, event in enumerate(run.events):
             event.index = index
         for each in run.gradients.passes:
             each.event = None if each.event is None else old[each.event].index
 
     def note_unseen_update(self) -> None:
-        self.run.has_unseen_updates = True
+        self.set(has_unseen_updates=True)
         self.note(
             "unseen", "An optimizer steps inside the backward pass, where updates are not recorded."
         )
 
     def add_checkpoint(self, ops: range) -> None:
-        self.run.checkpoints.append(ops)
+        self._lists["checkpoints"].append(ops)
 
     def add_losses(self, losses: list[ValueRecord]) -> None:
-        self.run.losses.extend(losses)
+        self._lists["losses"].extend(losses)
 
     def add_pass(self, new: PassRecord, replaced: list[PassRecord]) -> None:
         run = self.run
         if replaced:
             kept = [old for old in run.gradients.passes if old not in replaced]
-            run.gradients = Gradients()
+            self.set(gradients=Gradients())
             for old in kept:
                 run.gradients.add(old, run.calls)
         run.gradients.add(new, run.calls)
         self.forget_backward_failures()
 
     def add_failure(self, failure: Failure) -> None:
-        self.run.failures.append(failure)
-        self.run.findings = None
+        self.set(failures=(*self.run.failures, failure))
 
     def forget_backward_failures(self) -> None:
-        self.run.failures = [f for f in self.run.failures if f.during == "forward"]
-        self.run.findings = None
+        self.set(failures=tuple(f for f in self.run.failures if f.during == "forward"))
 
     def note(
         self, kind: str, message: str, fix: str = "", source: SourceRange | None = None
@@ -171,8 +185,7 @@ class Writer:
     def add_note(self, note: FindingRecord) -> None:
         """Say something that the ops do not show. The same note is kept once."""
         if note not in self.run.notes[-100:]:
-            self.run.notes.append(note)
-            self.run.findings = None
+            self.set(notes=(*self.run.notes, note))
 
     def run_deferred(self) -> None:
         deferred, self.deferred = self.deferred, None
@@ -207,12 +220,12 @@ class Writer:
 
     def note_failed_devices(self) -> bool:
         """An asynchronous error shows at the next use of the device, which may be tracelab's."""
-        self.run.failed_devices = [str(device) for device in give_up_failed_devices()]
+        self.set(failed_devices=tuple(map(str, give_up_failed_devices())))
         return bool(self.run.failed_devices)
 
     def _stop(self) -> None:
         self.suspension.begin()  # It never ends.
-        self.run.truncated = True
+        self.set(truncated=True)
 
     def __enter__(self) -> None:
         pass

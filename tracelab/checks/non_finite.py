@@ -6,6 +6,7 @@ Once a step has gone wrong every later one does too, so only the first is report
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from tracelab.checks.domains import backward_cause, forward_cause
@@ -87,7 +88,7 @@ def non_finite_sources(run: Run, backward: PassRecord) -> list[NonFiniteSource]:
     return sources
 
 
-def _in_forward(flow: Dataflow, ends: list[ValueRecord]) -> list[FindingRecord]:
+def _in_forward(flow: Dataflow, ends: Sequence[ValueRecord]) -> list[FindingRecord]:
     harmed = non_finite(dict.fromkeys(ends))
     carriers: dict[ValueRecord, list[ValueRecord]] = {}
 

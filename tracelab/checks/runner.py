@@ -23,41 +23,55 @@ from tracelab.facts.dataflow import Dataflow
 from tracelab.facts.describe import count_text, listing
 from tracelab.facts.steps import steps_of
 from tracelab.ops import Tag, has_tag
-from tracelab.records import FindingRecord, Run, one_line
+from tracelab.records import Experiments, FindingRecord, Run, one_line
 from tracelab.tensors.seals import reading_once
 
 
 class _Result(NamedTuple):
     """The findings of a run, with all that they were made from."""
 
+    revision: int
     built_in: list[FindingRecord]
     checks: list[Check]
     findings: list[FindingRecord]
 
 
 _results: weakref.WeakKeyDictionary[Run, _Result] = weakref.WeakKeyDictionary()
+_experiments: weakref.WeakKeyDictionary[Run, Experiments] = weakref.WeakKeyDictionary()
+
+
+def experiments_of(run: Run) -> Experiments:
+    return _experiments.get(run, run.experiments)
+
+
+def add_experiments(run: Run, results: Experiments) -> None:
+    _experiments[run] = results
+    _results.pop(run, None)
 
 
 def findings_of(run: Run) -> list[FindingRecord]:
     """The most serious first. They are worked out again when the run or the registry changes.
 
-    `run.findings` has those of the built-in checks, or those that a loaded file came with.
+    A loaded run has those that its file came with, in place of the built-in checks' own.
     """
-    flow, checks = Dataflow(run), own_checks()
-    if run.findings is None:
-        found = [*run.notes, *_run_built_in(flow), *run.experiments.findings]
-        run.findings = without_consequences(_in_order(run, found))
-    built_in, known = run.findings, _results.get(run)
-    if known and known.built_in is built_in and known.checks == checks:
-        return known.findings
+    flow, checks, known, revision = Dataflow(run), own_checks(), _results.get(run), run.revision
+    if known and known.revision == revision:
+        if known.checks == checks:
+            return known.findings
+        built_in = known.built_in
+    elif run.findings is None:
+        found = [*run.notes, *_run_built_in(flow), *experiments_of(run).findings]
+        built_in = without_consequences(_in_order(run, found))
+    else:
+        built_in = list(run.findings)
     # A user's check may read `t.findings`, and must not start the checks again.
-    _results[run] = _Result(built_in, checks, built_in)
+    _results[run] = _Result(revision, built_in, checks, built_in)
     try:
         own = [f for check in checks for f in _run(check, flow)]
     finally:
-        del _results[run]
+        _results[run] = _Result(revision, built_in, [], built_in)
     findings = _in_order(run, [*built_in, *own]) if own else built_in
-    _results[run] = _Result(built_in, checks, findings)
+    _results[run] = _Result(revision, built_in, checks, findings)
     return findings
 
 
@@ -68,7 +82,8 @@ def checked_text(run: Run) -> str:
     done = ["NaN and inf"] * has_numbers + ["axes and broadcasts", "dataflow"]
     done += ["modes"] * bool(run.calls) + ["gradients"] * bool(run.gradients.passes)
     done += ["the loss"] * any(has_tag(op, Tag.LOSS) for op in run.ops)
-    done += [count_text(len(steps_of(run)), "training step")] * has_update + run.experiments.tested
+    done += [count_text(len(steps_of(run)), "training step")] * has_update
+    done += experiments_of(run).tested
     missing = (
         "" if has_update or not run.modules else " Trace a whole training step to check that too."
     )

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from tracelab.checks.loops import LoopFacts, StepFindings, loop_check
 from tracelab.checks.models import names_text
 from tracelab.checks.registry import check
@@ -210,7 +212,7 @@ def no_update(loop: LoopFacts) -> StepFindings:
         )
 
 
-def _is_meant_to_train(flow: Dataflow, events: list[EventRecord]) -> bool:
+def _is_meant_to_train(flow: Dataflow, events: Sequence[EventRecord]) -> bool:
     """A trace may hold passes that only look at a model. `events` begin with the first pass."""
     run, passes = flow.run, list(flow.shared(usage_of).passes.values())
     has_optimizer = bool(run.in_idle_optimizer) or any(e.optimizer is not None for e in events)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -90,6 +91,6 @@ def other_function(a: OpRecord | None, b: OpRecord | None) -> Comparison:
     return Comparison(a, b, "op", f"the first runs {first}, and the second {second}")
 
 
-def results_of(run: Run) -> list[ValueRecord]:
+def results_of(run: Run) -> Sequence[ValueRecord]:
     """What a run is judged by. A block of code may return nothing but its losses."""
     return run.losses if run.losses and not run.signature else run.outputs

@@ -100,7 +100,7 @@ class NodeFlow:
         """A batch is drawn as its fetch. A data set and an optimizer's state are not drawn."""
         run = self.run
         if not run.events:
-            return run.inputs
+            return list(run.inputs)
         by_events: set[ValueRecord] = set()
         by_others = {value for call in run.calls for value in call.inputs}
         for op in self.ops:

@@ -18,6 +18,7 @@ from IPython.core.magic import (
 
 from tracelab.api.traces import Trace
 from tracelab.api.tracing import Recording
+from tracelab.capture.options import Options
 from tracelab.capture.recorder import running_recorder
 from tracelab.capture.tracebacks import hide_own_frames
 from tracelab.compat.ipython import add_completer
@@ -97,7 +98,7 @@ class TraceMagics(Magics):
             options["labels"] = _labels(options["labels"], shell.user_ns, namespace)
         try:
             options.setdefault("diagnose", None)
-            recording = Recording(**options)
+            recording = Recording(Options.parse(**options))
         except (TypeError, ValueError) as error:
             raise UsageError(str(error)) from None
         program = Program(

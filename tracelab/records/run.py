@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any, final
 
@@ -14,41 +14,53 @@ from tracelab.records.values import ValueRecord
 
 
 @final
-@dataclass(eq=False)
+@dataclass(eq=False, frozen=True)
 class Run:
-    """Everything that was recorded. In each list, a record's index is its place."""
+    """Everything that was recorded. In each sequence, a record's index is its place.
+
+    Only capture's `Writer` changes it. Once the recording has ended, that is only to add a later
+    backward pass, with its failures and notes. What is worked out from a run is kept beside it.
+    """
 
     title: str = ""
-    ops: Sequence[OpRecord] = field(default_factory=list)
-    calls: list[CallRecord] = field(default_factory=list)
-    values: Sequence[ValueRecord] = field(default_factory=list)
-    modules: list[ModuleRecord] = field(default_factory=list)
-    inputs: list[ValueRecord] = field(default_factory=list)
-    outputs: list[ValueRecord] = field(default_factory=list)
-    output_names: list[str] = field(default_factory=list)
+    ops: Sequence[OpRecord] = ()
+    calls: Sequence[CallRecord] = ()
+    values: Sequence[ValueRecord] = ()
+    modules: Sequence[ModuleRecord] = ()
+    inputs: Sequence[ValueRecord] = ()
+    outputs: Sequence[ValueRecord] = ()
+    output_names: Sequence[str] = ()
     # The first Python numbers in the result, as text, under names like those of the outputs.
-    output_numbers: dict[str, str] = field(default_factory=dict)
+    output_numbers: Mapping[str, str] = field(default_factory=dict)
     signature: Signature | None = None
-    losses: list[ValueRecord] = field(default_factory=list)  # Where backward() was called.
-    checkpoints: list[range] = field(default_factory=list)  # Ops that get their graph later.
-    held: set[int] = field(default_factory=set)  # Storages that the code kept after its end.
-    events: list[EventRecord] = field(default_factory=list)
+    losses: Sequence[ValueRecord] = ()  # Where backward() was called.
+    checkpoints: Sequence[range] = ()  # Ops that get their graph later.
+    held: Set[int] = frozenset()  # Storages that the code kept after its end.
+    events: Sequence[EventRecord] = ()
     gradients: Gradients = field(default_factory=Gradients)
     # The first versions of weights that belong to an optimizer which took no step in this run.
-    in_idle_optimizer: set[ValueRecord] = field(default_factory=set)
+    in_idle_optimizer: Set[ValueRecord] = frozenset()
     has_unseen_updates: bool = False  # An optimizer stepped inside a backward pass.
     follows_update: bool = False  # It began after an update, and before any later backward pass.
-    failed_devices: list[str] = field(default_factory=list)  # An error sticks to these.
-    failures: list[Failure] = field(default_factory=list)
-    notes: list[FindingRecord] = field(default_factory=list)  # What capture could not see.
-    experiments: Experiments = field(default_factory=Experiments)
+    failed_devices: Sequence[str] = ()  # An error sticks to these.
+    failures: Sequence[Failure] = ()
+    notes: Sequence[FindingRecord] = ()  # What capture could not see.
     truncated: bool = False
     ignore: frozenset[str] = frozenset()
-    labels: list[str] = field(default_factory=list)  # Names for the positions of a sequence.
-    metadata: dict[str, Any] = field(default_factory=dict)
-    findings: list[FindingRecord] | None = None  # Filled on first use.
+    labels: Sequence[str] = ()  # Names for the positions of a sequence.
+    metadata: dict[str, Any] = field(default_factory=dict)  # The user may add to it at any time.
+    revision: int = 0  # It rises with each change that could change the findings.
+    # What a file came with. For any run, ask `findings_of` and `experiments_of`.
+    findings: Sequence[FindingRecord] | None = None
+    experiments: Experiments = field(default_factory=Experiments)
 
     _first_versions: dict[ValueRecord, ValueRecord] = field(default_factory=dict)
+
+    def freeze(self) -> None:
+        """Turn the lists and sets in which it was put together into tuples and frozen sets."""
+        for name, item in vars(self).items():
+            if isinstance(item, list | set):
+                vars(self)[name] = tuple(item) if isinstance(item, list) else frozenset(item)
 
     def producer(self, value: ValueRecord) -> OpRecord | None:
         """None for a value that came from outside."""

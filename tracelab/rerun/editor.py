@@ -13,11 +13,12 @@ from typing import Any
 from torch import Tensor, nn
 
 from tracelab.capture.observers import Args, Kwargs
-from tracelab.capture.recorder import OwnMode, Recorder, running_recorder
+from tracelab.capture.recorder import Recorder, running_recorder
 from tracelab.capture.results import replace_tensors
 from tracelab.capture.stacks import user_frames
 from tracelab.capture.undo import Undo
 from tracelab.compat import torch_internals as internals
+from tracelab.compat.tracers import OwnMode
 from tracelab.ops import Kind, OpInfo, describe
 from tracelab.records import OpRecord
 from tracelab.rerun.edits import Address, Addresses, Edit, OpSite, expression_at

@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 from torch import Tensor, nn
 
 from tracelab.capture.observers import Args, Kwargs, OpObserver
+from tracelab.capture.options import Options
 from tracelab.capture.recipe import Statements
 from tracelab.capture.recorder import Recorder, running_recorder
 from tracelab.capture.results import replace_tensors
@@ -55,12 +56,11 @@ def _follow(path: _PathCheck, code: Callable[[], Any]) -> Any:
     __tracebackhide__ = True
     session = None
     if (recorder := running_recorder()) is None or recorder.is_background:
-        session = Session(Run(), "shapes", sys._getframe(), None, [])
+        session = Session("", Options(False, "shapes", is_partial=True), sys._getframe(), None, [])
         recorder = session.recorder
-        recorder.origins.is_quiet = True
     call = partial(path.follow, recorder, code)
     try:
-        return session.record(call, (), {}, probe=False) if session else call()
+        return session.record(call, (), {}) if session else call()
     except BaseException as error:
         hide_own_frames(error)
         raise

@@ -12,14 +12,16 @@ import torch
 
 from tracelab.capture.session import Session
 from tracelab.capture.state.barrier import Refusal
-from tracelab.capture.symbols import Symbols, plain
+from tracelab.capture.symbols import plain
+from tracelab.config import Metadata
 from tracelab.facts.describe import listing
-from tracelab.records import FindingRecord, Run
+from tracelab.records import FindingRecord
 from tracelab.rerun.control import changed_weights
 from tracelab.rerun.editor import CodeEditor
 from tracelab.rerun.edits import Edit
 from tracelab.rerun.start import Start, lasting_change
 
+_CAUSED_BY_EDITS = {"dead", "vanishing", "constant-term"}
 _IN_CHECKPOINT = (
     "An edit lies in a checkpointed block, which the backward pass would run again without it."
 )
@@ -47,8 +49,9 @@ def rerun(
         note, control = done.note, None
     if edits:
         if note and not done.error:
-            with recorded(start, []) as control:
-                control.session.run.title += ", with the present weights"
+            title = f"{original.run.title}, with the present weights"
+            with recorded(start, [], title=title) as control:
+                pass
         with recorded(start, edits, differentiate and "auto", differentiate) as done:
             done.note, done.control = note, control
     if done.error:
@@ -86,27 +89,26 @@ def recorded(
     edits: Sequence[Edit],
     keep: str | None = None,
     differentiate: Callable[[], Any] | None = None,
+    title: str | None = None,
 ) -> Iterator[Rerun]:
     """The block runs before the state is restored. With `keep`, the run gets no trial pass."""
     __tracebackhide__ = True
     original, old = start.session, start.session.run
     recipe = replace(start.recipe, edits=(*start.recipe.edits, *edits))
-    title = old.title if not edits or start.recipe.edits else f"{old.title}, edited"
-    run = Run(title, ignore=old.ignore, labels=old.labels, metadata=dict(old.metadata))
-    run.metadata.pop("time", None)
-    if edits:
-        run.ignore |= {"dead", "vanishing", "constant-term"}  # An edit may well cause these.
+    title = title or (old.title if not edits or start.recipe.edits else f"{old.title}, edited")
+    options = replace(
+        original.options,
+        keep=keep or original.options.keep,
+        metadata=Metadata({key: item for key, item in old.metadata.items() if key != "time"}),
+        ignore=old.ignore | _CAUSED_BY_EDITS if edits else old.ignore,
+        is_partial=True,
+    )
     # To leave inference mode also turns gradients on.
     with start.prepared(), torch.inference_mode(False) if differentiate else nullcontext():
-        session = Session(
-            run, keep or original.store.keep, sys._getframe(), None, recipe.namespaces()
-        )
-        session.recipe, recorder = recipe, session.recorder
+        session = Session(title, options, sys._getframe(), None, recipe.namespaces())
+        session.recipe, session.probes_at_end, recorder = recipe, False, session.recorder
         session.caller_stack = recorder.stacks.scopes[0].stack = original.caller_stack
-        recorder.origins.is_quiet = True
         recorder.editor = editor = start.editor(edits)
-        if recipe.symbolic:
-            Symbols().join(recorder)
         if not recipe.statements:
             session.read_arguments(recipe.function, recipe.args, recipe.kwargs)
         del recorder
@@ -117,17 +119,17 @@ def recorded(
             return differentiate() if differentiate and not editor.waiting else result
 
         try:
-            result = session.record(call, (), {}, probe=False)
+            result = session.record(call, (), {})
         except Refusal:
             raise
         except Exception as error:
             yield Rerun(session, None, error)
             return
-        if reason := lasting_change(run):
+        if reason := lasting_change(session.run):
             raise Refusal(reason)
         editor.require_all_made()
-        _add_gradients(session, editor, bool(differentiate) or (recipe.backward and not keep))
-        result = start.spared(plain(result) if recipe.symbolic else result)
+        _add_gradients(session, editor, bool(differentiate) or (options.backward and not keep))
+        result = start.spared(plain(result) if options.symbolic else result)
         yield Rerun(session, result, None, min((editor.made_at[e] for e in edits), default=None))
 
 

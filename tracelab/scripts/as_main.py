@@ -41,6 +41,5 @@ class Script:
         trace = recording._begin(
             os.path.basename(self.name), frames[-1].f_back if frames else None, None, []
         )
-        recording._session.recorder.origins.is_quiet = True
         recording._session.start()
         return trace

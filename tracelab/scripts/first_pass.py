@@ -12,6 +12,7 @@ from torch import nn
 from tracelab.api.traces import Trace
 from tracelab.api.tracing import Recording
 from tracelab.capture import hub, patches
+from tracelab.capture.options import Options
 from tracelab.capture.patches import Level
 from tracelab.capture.recorder import running_recorder
 from tracelab.scripts.as_main import Script
@@ -38,7 +39,7 @@ class _FirstPass:
             return original(module, *args, **kwargs)
         if next(module.parameters(), None) is None:  # A data transform, not the model.
             return original(module, *args, **kwargs)
-        self.recording = recording = Recording(keep=self.keep)
+        self.recording = recording = Recording(Options.parse(self.keep, is_partial=True))
         self.trace = self.script.begin(recording)
         result = original(module, *args, **kwargs)
         if not torch.is_grad_enabled():

@@ -18,6 +18,7 @@ from tracelab.api.findings import Finding
 from tracelab.api.traces import Trace
 from tracelab.api.tracing import Recording
 from tracelab.capture import hub, patches
+from tracelab.capture.options import Options
 from tracelab.capture.patches import Level
 from tracelab.capture.recorder import Recorder, listening, running_recorder
 from tracelab.capture.tracebacks import hide_own_frames
@@ -154,7 +155,7 @@ class FirstSteps:
 
     def _begin(self) -> None:
         if not self.trace and not running_recorder() and os.getpid() == self._process:
-            self._recording = Recording(diagnose=True)
+            self._recording = Recording(Options(diagnose=True, is_partial=True))
             self.trace = self.script.begin(self._recording)
             self._stretch = _Stretch(self.trace._run)
 
@@ -233,7 +234,7 @@ class FirstSteps:
         """Only its findings on events stay. The others might be wrong without the training."""
         assert self.trace and self._recording and self._stretch
         recorder.writer.stop_at_limit()
-        self._recording._session.end(None, None, probe=False)
+        self._recording._session.end(None, None)
         if any(event.keys for event in self.trace._run.events):
             self.setup_findings += [f for f in self.trace.findings if f._record.event is not None]
         self._awaits_pass, self._warm_up_began = self._stretch.has_graph, time.monotonic()

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from tracelab.config import check_metadata
+from tracelab.config import Metadata
 from tracelab.records import (
     BoundaryKey,
     CallRecord,
@@ -82,7 +82,7 @@ class Decoder:
             "device": cache(arguments.device_named),
             "same_as": lambda index: value_at(index).original,
             "stack": partial(_at, stacks),
-            "metadata": check_metadata,
+            "metadata": Metadata,
             "checkpoints": _each(partial(_range, self.op_count)),
             "calls_before": partial(_below, self.call_count + 1),
             "position": partial(_below, self.op_count + 1),
@@ -126,6 +126,7 @@ class Decoder:
             experiments=record(Experiments, done, have_run=True) if done else Experiments(),
         )
         check_nesting(run)
+        run.freeze()
         return run
 
     def _value(self, index: int, row: rows.ValueRow) -> ValueRecord:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
-from tracelab.checks.runner import findings_of
+from tracelab.checks.runner import experiments_of, findings_of
 from tracelab.config import check_metadata
 from tracelab.facts.describe import dtype_text, variable_of
 from tracelab.facts.steps import steps_of
@@ -110,7 +110,7 @@ class Encoder:
             failures=[row(rows.FailureRow, f, site=sources.site(f.source)) for f in run.failures],
             findings=list(map(sources.finding, findings_of(run))),
             experiments=row(rows.ExperimentsRow, done)
-            if (done := run.experiments).have_run
+            if (done := experiments_of(run)).have_run
             else None,
         )
         # The rows above have filled these tables, in the order of their indices.

@@ -18,6 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from tracelab.capture.integrations.wrappers import is_sharded
+from tracelab.capture.options import Options
 from tracelab.capture.session import Session
 from tracelab.capture.stacks import user_frames
 from tracelab.capture.state.barrier import WriteBarrier
@@ -30,8 +31,8 @@ from tracelab.compat.python import locals_of
 from tracelab.config import settings
 from tracelab.ops import Tag, describe
 from tracelab.ops.catalogue import entry_of
-from tracelab.records import Run
 from tracelab.tensors.layouts import is_plain
+from tracelab.tensors.nesting import tensors_in
 from tracelab.tensors.snapshots import non_finite
 from tracelab.watcher.entries import Ancestry, CodeEntry, Cut, TapeEntry, TensorPlace, Writes
 from tracelab.watcher.playback import Playback
@@ -113,19 +114,29 @@ class FailedStep:
         """Whether the trace shows what went wrong."""
         frame, undo = sys._getframe(), Undo()
         variables = [locals_of(each) for each in islice(user_frames(frame), 3)]
-        run = Run(self._title, ignore=settings.ignore | _ABOUT_THE_WHOLE)
-        session = Session(run, "auto", frame, frame, variables)
-        session.recorder.origins.is_quiet = session.recorder.origins.is_in_background = True
+        ignored = settings.ignore | _ABOUT_THE_WHOLE
+        options = Options(wants_probe, ignore=ignored, is_partial=True, searches_objects=False)
+        session = Session(self._title, options, frame, frame, variables)
         with internals.no_torch_function():
             for name, model in self._models.items():
                 session.recorder.modules.adopt_root(model, None, name)
         playback = Playback(session.recorder, played.opens_calls)
         del variables, frame
 
+        def play() -> Any:
+            __tracebackhide__ = True
+            found = playback.play(played.entries, self._ends)
+            with session.writer, internals.no_torch_function():
+                ends = [session.recorder.origins.entry(each).value for each in tensors_in(found)]
+                session.writer.add_losses(
+                    [end for end in ends if end.numel == 1][: len(self._ends)]
+                )
+            return found
+
         def record() -> Any:
             self._prepare(played, undo)
             with suppress(Exception), torch.enable_grad():  # The trace holds the error.
-                return session.record(playback.play, (played.entries, self._ends), {}, wants_probe)
+                return session.record(play, (), {})
 
         with internals.with_torch_function(), internals.outside_inference_mode():
             found = internals.without_dispatch_modes(partial(undo.after, record))
@@ -162,7 +173,6 @@ class FailedStep:
             self.why = _NOT_REPEATED
             return False
         self.session = session
-        run.losses = [value for value in run.outputs if value.numel == 1][: len(self._ends)]
         if non_finite([*run.outputs, *run.gradients.newest.values()]):
             return True
         session.writer.note("unseen", _WAS_FINITE)

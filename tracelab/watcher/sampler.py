@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from tracelab.capture.observers import OpObserver
+from tracelab.capture.options import Options
 from tracelab.capture.session import Session
 from tracelab.capture.values.tracker import Tracker
 from tracelab.compat import torch_internals as internals
@@ -44,13 +45,14 @@ class Sampler:
         self, models: Mapping[str, nn.Module], stop: FrameType | None, is_late: bool
     ) -> None:
         self._is_late = is_late
-        run = Run(ignore=settings.ignore)
-        self.session = session = Session(run, "stats", stop, None, [], is_background=True)
+        options = Options(
+            False, "stats", is_partial=True, searches_objects=False, is_background=True
+        )
+        self.session = session = Session("", options, stop, None, [])
         self.recorder = recorder = session.recorder
         self.has_training_call = self._has_compiled_code = False
         session.store.room_for_small = int(min(settings.memory_budget / 8, _SMALL_TENSORS_BYTES))
         session.writer.max_ops = min(_MOST_OPS_BEFORE, settings.max_ops)
-        recorder.origins.is_quiet = recorder.origins.is_in_background = True
         recorder.origins.first_node = internals.next_node_number()
         self._units = _UnitCounter(recorder.tracker)
         recorder.op_observers.append(self._units)
@@ -93,7 +95,7 @@ class Sampler:
     def end(self, step_starts: Sequence[int], error: BaseException | None = None) -> Excerpt:
         """`step_starts` has the number of the first autograd node of each recent step."""
         session, recorder = self.session, self.recorder
-        session.end(None, error, probe=False)
+        session.end(None, error)
         session.probe = None  # It would hold the step's graph.
         outside = recorder.tracker.externals.items()
         chained = (index for index, tensor in outside if _is_chained(tensor, step_starts))

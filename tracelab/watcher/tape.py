@@ -15,11 +15,11 @@ from torch import Tensor, is_grad_enabled, nn
 
 from tracelab.capture.observers import Args, Kwargs
 from tracelab.capture.operations import autocast_state
-from tracelab.capture.recorder import OwnMode, is_traced_by_user, recorders
+from tracelab.capture.recorder import is_traced_by_user, recorders
 from tracelab.capture.state.keeper import random_state
 from tracelab.compat import torch_internals as internals
 from tracelab.compat.torch_internals import any_autocast, in_transform, no_torch_function
-from tracelab.compat.tracers import is_torch_tracing
+from tracelab.compat.tracers import OwnMode, is_torch_tracing
 from tracelab.facts.counter import ModelCall
 from tracelab.ops import Kind, OpInfo, Tag, describe
 from tracelab.ops.catalogue import entry_of

@@ -35,12 +35,12 @@ def _step(original: Any, scaler: GradScaler, /, optimizer: Any, *args: Any, **kw
     if recorder is None or not scaler.is_enabled() or recorder.events.is_inside(sys._getframe()):
         return original(scaler, optimizer, *args, **kwargs)
     run = recorder.writer.run
-    first_op, first_event, was_quiet = len(run.ops), len(run.events), recorder.origins.is_quiet
-    recorder.origins.is_quiet = True
+    first_op, first_event, was_quiet = len(run.ops), len(run.events), recorder.origins.is_in_scaler
+    recorder.origins.is_in_scaler = True
     try:
         result = original(scaler, optimizer, *args, **kwargs)
     finally:
-        recorder.origins.is_quiet = was_quiet
+        recorder.origins.is_in_scaler = was_quiet
     with recorder.writer, internals.no_torch_function():
         if not run.truncated and not any(event.update for event in run.events[first_event:]):
             _add_skipped_update(recorder, optimizer)

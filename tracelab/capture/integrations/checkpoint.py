@@ -29,6 +29,7 @@ from tracelab.capture.integrations.recomputation import (
     outline,
 )
 from tracelab.capture.observers import Args, Kwargs
+from tracelab.capture.options import Options
 from tracelab.capture.patches import Patch
 from tracelab.capture.recorder import Recorder
 from tracelab.capture.stacks import Scope
@@ -132,8 +133,8 @@ class _Checkpoints:
             return function(*args)
         notes, undo = GraphNotes(outer), Undo()
         top = Scope(sys._getframe(), None)
-        recorder = Recorder(Writer(Run()), Store("shapes"), notes, top, [])
-        recorder.origins.is_quiet = True
+        options = Options(keep="shapes", is_partial=True)
+        recorder = Recorder(Writer(Run()), Store(options.keep), notes, top, [], options)
         inner = _Checkpoints(listener, self.patches, self.around or first.span)
         recorder.handlers[CheckpointFunction] = inner.run_first
 

@@ -7,8 +7,9 @@ from functools import partial
 from typing import Any
 
 from tracelab.capture import hub, patches
-from tracelab.capture.recorder import OwnMode, listening
+from tracelab.capture.recorder import listening
 from tracelab.compat import torch_internals as internals
+from tracelab.compat.tracers import OwnMode
 from tracelab.records import source_of
 
 

@@ -15,10 +15,10 @@ from tracelab.capture.integrations.groups import has_other_ranks, on_collectives
 from tracelab.capture.interception import KEEP_FAST_PATHS
 from tracelab.capture.observers import Args, Kwargs
 from tracelab.capture.patches import Level
-from tracelab.capture.recorder import OwnMode
 from tracelab.capture.state.keeper import State
 from tracelab.capture.undo import Undo
 from tracelab.compat import torch_internals as internals
+from tracelab.compat.tracers import OwnMode
 from tracelab.ops import describe
 from tracelab.ops.effects import written_by
 

@@ -48,4 +48,5 @@ def _look_for_idle_optimizers(recorder: Recorder) -> None:
     for found in gc.get_referrers(*hub.family(Optimizer)):
         if issubclass(type(found), Optimizer) and "param_groups" in vars(found):
             entries = map(recorder.tracker.find, updates.parameters_of(found))
-            run.in_idle_optimizer |= left_out & {run.first_version(e.value) for e in entries if e}
+            idle = left_out & {run.first_version(e.value) for e in entries if e}
+            recorder.writer.set(in_idle_optimizer=run.in_idle_optimizer | idle)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from tracelab.capture.backward.graph import OUTSIDE, Node, walk
 from tracelab.capture.events import Events
 from tracelab.capture.modules import Modules, join
+from tracelab.capture.options import Options
 from tracelab.capture.stacks import user_frames
 from tracelab.capture.values.entries import Entry
 from tracelab.capture.values.tracker import Tracker
@@ -42,14 +43,15 @@ class Origins:
         modules: Modules,
         events: Events,
         namespaces: list[Mapping[str, Any]],
+        options: Options,
     ) -> None:
         self.tracker = tracker
         self.modules = modules
         self.events = events
         self.writer = tracker.writer
         self.stacks = tracker.stacks
-        self.is_quiet = False  # Set where every tensor is known to come from outside.
-        self.is_in_background = False
+        self.options = options
+        self.is_in_scaler = False
         self.first_node = 0  # No autograd node with a lower number leads into the trace.
         self._compiled_inputs: list[ValueRecord] | None = None  # Of the newest compiled call.
         self._renameable: set[ValueRecord] = set()  # Inputs known by their variables only.
@@ -175,12 +177,14 @@ class Origins:
             return self.tracker.add_outside(tensor, "buffer", "placeholder")
         frames = list(user_frames(sys._getframe(), self.stacks.scopes[0].frame))
         is_weight = isinstance(tensor, nn.Parameter)  # There are many, and their module names them.
-        depths = (0,) if is_weight or self.is_in_background else (0, 2)
+        depths = (0,) if is_weight or not self.options.searches_objects else (0, 2)
         name = argument or variable_name(tensor, frames, depths) or "tensor"
         entry = self._input(tensor, name, renameable=not argument)
         # What a running function closes over was there before that function began.
         is_old = any(name in frame.f_code.co_freevars for frame in frames)
-        if not self.is_quiet and not is_weight and not is_old:
+        # A GradScaler reads the tensors that it made before the trace.
+        is_expected = self.options.is_partial or self.is_in_scaler
+        if not (is_expected or is_weight or is_old):
             message = (
                 f"No recorded op made {name if name != 'tensor' else 'a tensor here'}. It comes "
                 "from before the trace, or from code that tracelab cannot see: another thread, "
@@ -250,8 +254,7 @@ class Origins:
             for name, obj in variables.items():
                 if obj is tensor and not name.startswith("_"):
                     return name
-        # To index all that a notebook's variables hold costs a watch too much at each sample.
-        for namespace in () if self.is_in_background else self._namespaces():
+        for namespace in self._namespaces() if self.options.searches_objects else ():
             if id(namespace) not in self._indexes:
                 self._indexes[id(namespace)] = index_names(namespace)
             if found := self._indexes[id(namespace)].get(id(tensor)):

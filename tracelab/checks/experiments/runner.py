@@ -19,6 +19,7 @@ from tracelab.checks.experiments.dependence import Dependence
 from tracelab.checks.experiments.subjects import Subject, choose_subject
 from tracelab.checks.registry import built_in_checks, check, declare_kind
 from tracelab.checks.report import Findings
+from tracelab.checks.runner import add_experiments, experiments_of
 from tracelab.compat import torch_internals as internals
 from tracelab.errors import fault_note
 from tracelab.facts.dataflow import Dataflow
@@ -37,7 +38,7 @@ declare_kind("experiment", 920)
 def can_diagnose(run: Run) -> bool:
     """Whether the run is live and whole, and its experiments have not run yet."""
     is_whole = not run.truncated and not any(each.during == "forward" for each in run.failures)
-    return is_whole and not run.experiments.have_run and any(op.func for op in run.ops)
+    return is_whole and not experiments_of(run).have_run and any(op.func for op in run.ops)
 
 
 def is_quick(run: Run) -> bool:
@@ -51,7 +52,7 @@ def is_quick(run: Run) -> bool:
 def diagnose(run: Run, is_asked_for: bool = True) -> None:
     """Run the experiments, so that the run's findings include theirs."""
     if can_diagnose(run):
-        run.experiments, run.findings = _run_experiments(run, is_asked_for), None
+        add_experiments(run, _run_experiments(run, is_asked_for))
 
 
 def _run_experiments(run: Run, is_asked_for: bool) -> Experiments:

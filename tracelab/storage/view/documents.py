@@ -87,7 +87,7 @@ def _fill(builder: TableBuilder, most_nodes: float) -> TraceDocument:
         losses=overview.losses_of(run),
         open=sorted(opened),
         depth=overview.gradient_flow(run),
-        labels=run.labels,
+        labels=list(run.labels),
         metadata=check_metadata(run.metadata),
     )
 
