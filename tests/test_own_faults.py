@@ -15,11 +15,11 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import tracelab
-from tracelab.capture import patches
 from tracelab.capture.backward.shares import Pass
-from tracelab.capture.calls import Calls
-from tracelab.capture.modules import Modules
-from tracelab.capture.stacks import Stacks
+from tracelab.capture.forward.calls import Calls
+from tracelab.capture.forward.modules import Modules
+from tracelab.capture.forward.stacks import Stacks
+from tracelab.capture.patching import patches
 from tracelab.capture.values.origins import Origins
 from tracelab.capture.values.tracker import Tracker
 from tracelab.checks.registry import check

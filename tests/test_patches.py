@@ -1,4 +1,4 @@
-"""The table in `capture/hub.py` has every change to torch. `pytest -s` prints it."""
+"""The table in `capture/patching/hub.py` has every change to torch. `pytest -s` prints it."""
 
 import inspect
 import subprocess
@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 import tracelab
-from tracelab.capture import hub, patches
-from tracelab.capture.patches import Hook, Level, Setting, Wrap, WrapBody
+from tracelab.capture.patching import hub, patches
+from tracelab.capture.patching.patches import Hook, Level, Setting, Wrap, WrapBody
 
 TABLE = {name: row for name, row in vars(hub).items() if isinstance(row, hub.Signal | Setting)}
 HOOKS = sys.modules["torch.optim.optimizer"]
@@ -76,7 +76,7 @@ def test_the_table_has_just_what_is_installed(how):
 def test_a_new_process_gets_few_patches_and_the_rest_with_its_first_optimizer():
     code = """
 import torch, tracelab
-from tracelab.capture import patches
+from tracelab.capture.patching import patches
 
 def train(x):
     print(len(patches._holders))

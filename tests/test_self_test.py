@@ -6,8 +6,9 @@ import pytest
 import torch
 
 import tracelab
-from tracelab.capture import functions, self_test
+from tracelab.capture import self_test
 from tracelab.capture.backward import shares
+from tracelab.capture.forward import functions
 
 
 @pytest.fixture

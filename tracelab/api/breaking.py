@@ -10,10 +10,10 @@ from types import FrameType
 from typing import Any
 
 from tracelab.api.handles import Op, Owner
-from tracelab.capture.modules import matches
+from tracelab.capture.forward.modules import matches
+from tracelab.capture.forward.recorder import running_recorder
+from tracelab.capture.forward.stacks import user_frames
 from tracelab.capture.observers import OpObserver
-from tracelab.capture.recorder import running_recorder
-from tracelab.capture.stacks import user_frames
 from tracelab.checks.non_finite import has_infinite_argument, non_finite_sources
 from tracelab.compat.ipython import ipython_shell
 from tracelab.display.text.encoding import for_stdout

@@ -15,7 +15,7 @@ from tracelab.api.handles import Call, Op, Owner, Value
 from tracelab.api.steps import Step
 from tracelab.api.tables import to_pandas
 from tracelab.api.what_if import Sweep
-from tracelab.capture.modules import matches
+from tracelab.capture.forward.modules import matches
 from tracelab.checks.runner import findings_of
 from tracelab.config import Metadata, suggest
 from tracelab.display.text import trace as trace_text

@@ -17,14 +17,14 @@ from torch import Tensor, nn
 from tracelab.api.breaking import Breaker, BreakOn
 from tracelab.api.traces import Trace
 from tracelab.capture import self_test
-from tracelab.capture.block import Block
 from tracelab.capture.options import Options
-from tracelab.capture.recipe import Recipe
+from tracelab.capture.patching.undo import ExitMethod, Undo
+from tracelab.capture.repeat.block import Block
+from tracelab.capture.repeat.recipe import Recipe
+from tracelab.capture.repeat.symbols import plain
 from tracelab.capture.session import Session
 from tracelab.capture.state.keeper import StateChanges
-from tracelab.capture.symbols import plain
 from tracelab.capture.tracebacks import hide_own_frames
-from tracelab.capture.undo import ExitMethod, Undo
 from tracelab.checks.experiments.runner import diagnose as run_experiments
 from tracelab.checks.experiments.runner import is_quick
 from tracelab.compat.python import locals_of

@@ -18,9 +18,9 @@ from tracelab.api.traces import Trace, trace_of
 from tracelab.capture import self_test
 from tracelab.capture.integrations.groups import has_other_ranks
 from tracelab.capture.integrations.wrappers import innermost
+from tracelab.capture.patching.undo import ExitMethod, Undo
 from tracelab.capture.session import Session
 from tracelab.capture.tracebacks import hide_own_frames
-from tracelab.capture.undo import ExitMethod, Undo
 from tracelab.checks.trends.verdict import without_graph
 from tracelab.compat.ipython import ipython_shell
 from tracelab.compat.python import caller_of_with

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from tracelab.capture.backward import views
 from tracelab.capture.backward.listener import Listener
-from tracelab.capture.modules import join
-from tracelab.capture.recorder import Recorder
+from tracelab.capture.forward.modules import join
+from tracelab.capture.forward.recorder import Recorder
 from tracelab.compat import torch_internals as internals
 from tracelab.tensors.nesting import MOST_NUMBERS, flatten, numbers_in
 

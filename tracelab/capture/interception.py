@@ -11,18 +11,19 @@ from typing import Any
 import torch
 from torch import nn
 
-from tracelab.capture import functions, hub, patches
-from tracelab.capture.integrations.exporting import STAND_ASIDE
-from tracelab.capture.integrations.swapping import ALLOW_SWAPS
-from tracelab.capture.patches import Patch
-from tracelab.capture.recorder import (
+from tracelab.capture.forward import functions
+from tracelab.capture.forward.recorder import (
     FailedCall,
     Recorder,
     listening,
     recorders,
     running_recorder,
 )
-from tracelab.capture.undo import Undo
+from tracelab.capture.integrations.exporting import STAND_ASIDE
+from tracelab.capture.integrations.swapping import ALLOW_SWAPS
+from tracelab.capture.patching import hub, patches
+from tracelab.capture.patching.patches import Patch
+from tracelab.capture.patching.undo import Undo
 from tracelab.compat import torch_internals as internals
 from tracelab.compat.tracers import OwnMode, is_torch_tracing
 from tracelab.ops import Kind, OpInfo

@@ -17,8 +17,9 @@ from tracelab.capture.backward.listener import Listener
 from tracelab.capture.backward.probe import Probe
 from tracelab.capture.backward.shares import PassContext
 from tracelab.capture.backward.user_passes import UserPasses
-from tracelab.capture.block import Block
-from tracelab.capture.conditions import GRAD, Conditions
+from tracelab.capture.forward.modules import matches
+from tracelab.capture.forward.recorder import Recorder, is_traced_by_user
+from tracelab.capture.forward.stacks import Scope, user_frames
 from tracelab.capture.integrations import (
     checkpoint,
     distributed,
@@ -26,18 +27,17 @@ from tracelab.capture.integrations import (
     swapping,
     torchscript,
 )
-from tracelab.capture.modules import matches
 from tracelab.capture.observers import Args, Kwargs
 from tracelab.capture.options import Options
-from tracelab.capture.recipe import Recipe
-from tracelab.capture.recorder import Recorder, is_traced_by_user
-from tracelab.capture.results import Template
-from tracelab.capture.stacks import Scope, user_frames
-from tracelab.capture.symbols import Symbols
+from tracelab.capture.patching.undo import Undo
+from tracelab.capture.repeat.block import Block
+from tracelab.capture.repeat.conditions import GRAD, Conditions
+from tracelab.capture.repeat.recipe import Recipe
+from tracelab.capture.repeat.results import Template
+from tracelab.capture.repeat.symbols import Symbols
 from tracelab.capture.tracebacks import failure_of
 from tracelab.capture.training import construction, loop
 from tracelab.capture.training.summary import record_training
-from tracelab.capture.undo import Undo
 from tracelab.capture.writer import Writer
 from tracelab.compat import torch_internals as internals
 from tracelab.config import Metadata, suggest

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from types import TracebackType
 
-from tracelab.capture.recorder import Recorder
-from tracelab.capture.stacks import TRACELAB_DIR, is_hidden
+from tracelab.capture.forward.recorder import Recorder
+from tracelab.capture.forward.stacks import TRACELAB_DIR, is_hidden
 from tracelab.errors import message_of
 from tracelab.records import Failure, source_of
 from tracelab.source.ranges import LiveCode

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import replace
 
-from tracelab.capture.modules import join
+from tracelab.capture.forward.modules import join
 from tracelab.checks.models import names_text
 from tracelab.checks.registry import check
 from tracelab.checks.report import Findings, capital, is_whole, report

@@ -18,8 +18,8 @@ from IPython.core.magic import (
 
 from tracelab.api.traces import Trace
 from tracelab.api.tracing import Recording
+from tracelab.capture.forward.recorder import running_recorder
 from tracelab.capture.options import Options
-from tracelab.capture.recorder import running_recorder
 from tracelab.capture.tracebacks import hide_own_frames
 from tracelab.compat.ipython import add_completer
 from tracelab.magic.completion import complete

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from IPython.core.error import UsageError
 
-from tracelab.capture.recipe import Recipe, Statements
+from tracelab.capture.repeat.recipe import Recipe, Statements
 from tracelab.compat.ipython import newest_cell_number
 from tracelab.records import Document
 from tracelab.source import texts

@@ -12,11 +12,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from tracelab.capture.forward.recorder import Recorder, running_recorder
+from tracelab.capture.forward.stacks import user_frames
 from tracelab.capture.observers import Args, Kwargs
-from tracelab.capture.recorder import Recorder, running_recorder
-from tracelab.capture.results import replace_tensors
-from tracelab.capture.stacks import user_frames
-from tracelab.capture.undo import Undo
+from tracelab.capture.patching.undo import Undo
+from tracelab.capture.repeat.results import replace_tensors
 from tracelab.compat import torch_internals as internals
 from tracelab.compat.tracers import OwnMode
 from tracelab.ops import Kind, OpInfo, describe

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tracelab.capture.conditions import Conditions
+from tracelab.capture.repeat.conditions import Conditions
 from tracelab.facts.describe import dtype_text, op_text, shape_text, value_text
 from tracelab.ops import is_op
 from tracelab.records import CallRecord, EventKind, OpRecord, Stack, ValueRecord

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from tracelab.capture.conditions import GRAD, Conditions, Modes, entered
-from tracelab.capture.observations import TensorHook, TensorRead
+from tracelab.capture.repeat.conditions import GRAD, Conditions, Modes, entered
+from tracelab.capture.repeat.observations import TensorHook, TensorRead
 from tracelab.compat.hooks import has_backward_hooks
 from tracelab.errors import ReplayError
 from tracelab.facts.dataflow import Dataflow

@@ -11,8 +11,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from types import UnionType
 from typing import Any, Generic, TypeVar
 
-from tracelab.capture.conditions import GRAD, Modes, entered
-from tracelab.capture.operations import device_type_of
+from tracelab.capture.forward.operations import device_type_of
+from tracelab.capture.repeat.conditions import GRAD, Modes, entered
 from tracelab.facts.describe import value_text
 from tracelab.ops import Kind, spec_of
 from tracelab.records import OpRecord, Run, ValueRecord, map_arguments

@@ -13,11 +13,11 @@ from typing import Any, NoReturn
 
 from torch import Tensor, nn
 
+from tracelab.capture.forward.recorder import Recorder, running_recorder
 from tracelab.capture.observers import Args, Kwargs, OpObserver
 from tracelab.capture.options import Options
-from tracelab.capture.recipe import Statements
-from tracelab.capture.recorder import Recorder, running_recorder
-from tracelab.capture.results import replace_tensors
+from tracelab.capture.repeat.recipe import Statements
+from tracelab.capture.repeat.results import replace_tensors
 from tracelab.capture.session import Session
 from tracelab.capture.tracebacks import hide_own_frames
 from tracelab.errors import ReplayError

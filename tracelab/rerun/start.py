@@ -10,15 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tracelab.capture.conditions import entered, exactly
-from tracelab.capture.recipe import Recipe
-from tracelab.capture.recorder import is_traced_by_user
-from tracelab.capture.results import replace_tensors
+from tracelab.capture.forward.recorder import is_traced_by_user
+from tracelab.capture.patching.undo import Undo
+from tracelab.capture.repeat.conditions import entered, exactly
+from tracelab.capture.repeat.recipe import Recipe
+from tracelab.capture.repeat.results import replace_tensors
 from tracelab.capture.session import Session
 from tracelab.capture.state.barrier import Refusal, WriteBarrier
 from tracelab.capture.state.keeper import State
 from tracelab.capture.state.parts import VARIABLE, Part, Variable
-from tracelab.capture.undo import Undo
 from tracelab.compat import torch_internals as internals
 from tracelab.facts.describe import op_text
 from tracelab.ops import data_inputs

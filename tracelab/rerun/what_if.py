@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
+from tracelab.capture.repeat.symbols import plain
 from tracelab.capture.session import Session
 from tracelab.capture.state.barrier import Refusal
-from tracelab.capture.symbols import plain
 from tracelab.config import Metadata
 from tracelab.facts.describe import listing
 from tracelab.records import FindingRecord

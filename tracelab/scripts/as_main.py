@@ -10,7 +10,7 @@ from types import ModuleType
 
 from tracelab.api.traces import Trace
 from tracelab.api.tracing import Recording
-from tracelab.capture.stacks import user_frames
+from tracelab.capture.forward.stacks import user_frames
 
 
 class Script:

@@ -11,10 +11,10 @@ from torch import nn
 
 from tracelab.api.traces import Trace
 from tracelab.api.tracing import Recording
-from tracelab.capture import hub, patches
+from tracelab.capture.forward.recorder import running_recorder
 from tracelab.capture.options import Options
-from tracelab.capture.patches import Level
-from tracelab.capture.recorder import running_recorder
+from tracelab.capture.patching import hub, patches
+from tracelab.capture.patching.patches import Level
 from tracelab.scripts.as_main import Script
 
 

@@ -17,10 +17,10 @@ from torch.optim import Optimizer
 from tracelab.api.findings import Finding
 from tracelab.api.traces import Trace
 from tracelab.api.tracing import Recording
-from tracelab.capture import hub, patches
+from tracelab.capture.forward.recorder import Recorder, listening, running_recorder
 from tracelab.capture.options import Options
-from tracelab.capture.patches import Level
-from tracelab.capture.recorder import Recorder, listening, running_recorder
+from tracelab.capture.patching import hub, patches
+from tracelab.capture.patching.patches import Level
 from tracelab.capture.tracebacks import hide_own_frames
 from tracelab.capture.training.by_hand import updates_by_hand
 from tracelab.capture.training.updates import parameters_of, updates_of

@@ -12,9 +12,9 @@ from functools import cache
 from types import FrameType
 from typing import Any, NamedTuple
 
-from tracelab.capture import hub
 from tracelab.capture.observers import Args, Kwargs
-from tracelab.capture.patches import Level, Patch, shared_code
+from tracelab.capture.patching import hub
+from tracelab.capture.patching.patches import Level, Patch, shared_code
 from tracelab.compat import torch_internals as internals
 
 

@@ -18,8 +18,8 @@ from weakref import ref
 import torch
 from torch import Tensor, nn
 
+from tracelab.capture.forward.stacks import HIDDEN
 from tracelab.capture.observers import Kwargs
-from tracelab.capture.stacks import HIDDEN
 from tracelab.capture.state.parts import Part
 from tracelab.compat.torch_internals import MODULE_CALL_CODE, storage_address
 from tracelab.facts.counter import ModelCall

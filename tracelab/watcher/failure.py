@@ -17,14 +17,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from tracelab.capture.forward.stacks import user_frames
 from tracelab.capture.integrations.wrappers import is_sharded
 from tracelab.capture.options import Options
+from tracelab.capture.patching.undo import Undo
 from tracelab.capture.session import Session
-from tracelab.capture.stacks import user_frames
 from tracelab.capture.state.barrier import WriteBarrier
 from tracelab.capture.state.keeper import State, StateChanges
 from tracelab.capture.tracebacks import failure_in
-from tracelab.capture.undo import Undo
 from tracelab.compat import hooks
 from tracelab.compat import torch_internals as internals
 from tracelab.compat.python import locals_of

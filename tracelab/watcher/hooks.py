@@ -14,15 +14,15 @@ from torch import Tensor, is_grad_enabled, nn
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
-from tracelab.capture import hub, patches
 from tracelab.capture.integrations.exporting import STAND_ASIDE
 from tracelab.capture.integrations.groups import on_collectives
 from tracelab.capture.integrations.swapping import ALLOW_SWAPS
 from tracelab.capture.integrations.wrappers import innermost
 from tracelab.capture.interception import KEEP_FAST_PATHS
 from tracelab.capture.observers import Args, Kwargs
-from tracelab.capture.patches import Level, Patch
-from tracelab.capture.undo import Undo
+from tracelab.capture.patching import hub, patches
+from tracelab.capture.patching.patches import Level, Patch
+from tracelab.capture.patching.undo import Undo
 from tracelab.compat import torch_internals as internals
 from tracelab.compat.tracers import is_torch_tracing
 from tracelab.tensors.nesting import tensors_in

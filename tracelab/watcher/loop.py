@@ -18,10 +18,10 @@ from typing import Any, TypeVar
 from torch import Tensor, is_grad_enabled, nn
 from torch.optim import Optimizer
 
+from tracelab.capture.forward.modules import is_training
+from tracelab.capture.forward.recorder import is_traced_by_user
 from tracelab.capture.integrations.wrappers import innermost
-from tracelab.capture.modules import is_training
 from tracelab.capture.observers import Args, Kwargs
-from tracelab.capture.recorder import is_traced_by_user
 from tracelab.compat import torch_internals as internals
 from tracelab.compat.tracers import is_torch_tracing
 from tracelab.errors import fault_note

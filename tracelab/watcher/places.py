@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, is_grad_enabled
 from torch.nn import Parameter
 
-from tracelab.capture.results import Template
+from tracelab.capture.repeat.results import Template
 from tracelab.compat.torch_internals import FunctionContext, no_torch_function, node_of, unobserved
 from tracelab.compat.tracers import is_torch_tracing
 from tracelab.records import map_arguments

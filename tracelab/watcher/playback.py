@@ -9,10 +9,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from tracelab.capture.calls import OpenCall
-from tracelab.capture.conditions import GRAD, Modes, exactly
+from tracelab.capture.forward.calls import OpenCall
+from tracelab.capture.forward.recorder import Recorder
 from tracelab.capture.observers import Args, Kwargs
-from tracelab.capture.recorder import Recorder
+from tracelab.capture.repeat.conditions import GRAD, Modes, exactly
 from tracelab.compat.torch_internals import no_torch_function
 from tracelab.ops import Kind, Tag, describe
 from tracelab.ops.catalogue import entry_of

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, is_grad_enabled, nn
 
+from tracelab.capture.forward.operations import autocast_state
+from tracelab.capture.forward.recorder import is_traced_by_user, recorders
 from tracelab.capture.observers import Args, Kwargs
-from tracelab.capture.operations import autocast_state
-from tracelab.capture.recorder import is_traced_by_user, recorders
 from tracelab.capture.state.keeper import random_state
 from tracelab.compat import torch_internals as internals
 from tracelab.compat.torch_internals import any_autocast, in_transform, no_torch_function

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from tracelab.capture.modules import is_training, join
+from tracelab.capture.forward.modules import is_training, join
 from tracelab.compat import torch_internals as internals
 from tracelab.compat.torch_internals import unobserved
 from tracelab.config import settings

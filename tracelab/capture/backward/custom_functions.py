@@ -14,11 +14,11 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.nn import Parameter
 
-from tracelab.capture import hub, patches
 from tracelab.capture.backward.graph import Node
+from tracelab.capture.patching import hub, patches
+from tracelab.capture.patching.undo import Undo
 from tracelab.capture.state.keeper import State
 from tracelab.capture.state.tensors import SavedTensors
-from tracelab.capture.undo import Undo
 from tracelab.compat import torch_internals as internals
 
 _protected: dict[int, State] = {}  # By node: the state of the probe that is running through it.

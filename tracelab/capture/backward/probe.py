@@ -15,10 +15,10 @@ from torch.utils.checkpoint import CheckpointFunction
 from tracelab.capture.backward import custom_functions
 from tracelab.capture.backward.graph import OUTSIDE, Edge, Node, NodeNote, walk
 from tracelab.capture.backward.listener import Listener
-from tracelab.capture.observations import Observations
+from tracelab.capture.patching.undo import Undo
+from tracelab.capture.repeat.observations import Observations
 from tracelab.capture.state.barrier import Refusal, WriteBarrier
 from tracelab.capture.state.keeper import State
-from tracelab.capture.undo import Undo
 from tracelab.compat import hooks
 from tracelab.compat import torch_internals as internals
 from tracelab.records import FindingRecord

@@ -6,8 +6,8 @@ import sys
 from typing import Any
 
 from tracelab.capture.backward.listener import Announcement, Listener
+from tracelab.capture.forward.recorder import Recorder
 from tracelab.capture.observers import Args, Kwargs
-from tracelab.capture.recorder import Recorder
 from tracelab.compat import torch_internals as internals
 from tracelab.ops import Kind, OpInfo
 from tracelab.records import EventKind, ValueRecord

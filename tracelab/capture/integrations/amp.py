@@ -9,10 +9,10 @@ from typing import Any
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
-from tracelab.capture import hub
-from tracelab.capture.events import Label
-from tracelab.capture.recorder import Recorder, listening
+from tracelab.capture.forward.recorder import Recorder, listening
+from tracelab.capture.patching import hub
 from tracelab.capture.training import updates
+from tracelab.capture.training.events import Label
 from tracelab.capture.training.wrapping import run_as_event
 from tracelab.compat import torch_internals as internals
 from tracelab.records import EventKind, UpdateRecord

@@ -21,6 +21,8 @@ from tracelab.capture import interception
 from tracelab.capture.backward.graph import LATER, OUTSIDE, GraphNotes, Node, walk
 from tracelab.capture.backward.listener import Listener
 from tracelab.capture.backward.shares import Pass
+from tracelab.capture.forward.recorder import Recorder
+from tracelab.capture.forward.stacks import Scope
 from tracelab.capture.integrations.recomputation import (
     MismatchError,
     Numbering,
@@ -30,10 +32,8 @@ from tracelab.capture.integrations.recomputation import (
 )
 from tracelab.capture.observers import Args, Kwargs
 from tracelab.capture.options import Options
-from tracelab.capture.patches import Patch
-from tracelab.capture.recorder import Recorder
-from tracelab.capture.stacks import Scope
-from tracelab.capture.undo import Undo
+from tracelab.capture.patching.patches import Patch
+from tracelab.capture.patching.undo import Undo
 from tracelab.capture.values.entries import Entry
 from tracelab.capture.writer import Writer
 from tracelab.compat import torch_internals as internals

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tracelab.capture import hub
 from tracelab.capture.backward.graph import GraphNotes
+from tracelab.capture.forward.recorder import listening, running_recorder
 from tracelab.capture.integrations.groups import on_collectives
 from tracelab.capture.integrations.wrappers import is_sharded
 from tracelab.capture.observers import CallObserver
-from tracelab.capture.patches import Patch, hold
-from tracelab.capture.recorder import listening, running_recorder
+from tracelab.capture.patching import hub
+from tracelab.capture.patching.patches import Patch, hold
 from tracelab.capture.values.origins import Origins
 from tracelab.ops import Kind, OpInfo
 from tracelab.ops.writes import first_argument

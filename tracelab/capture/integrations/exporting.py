@@ -6,8 +6,8 @@ import sys
 from functools import partial
 from typing import Any
 
-from tracelab.capture import hub, patches
-from tracelab.capture.recorder import listening
+from tracelab.capture.forward.recorder import listening
+from tracelab.capture.patching import hub, patches
 from tracelab.compat import torch_internals as internals
 from tracelab.compat.tracers import OwnMode
 from tracelab.records import source_of

@@ -6,8 +6,8 @@ from functools import partial
 
 import torch
 
-from tracelab.capture import hub
-from tracelab.capture.patches import Handler, Level, Patch, Subscription
+from tracelab.capture.patching import hub
+from tracelab.capture.patching.patches import Handler, Level, Patch, Subscription
 from tracelab.compat import torch_internals as internals
 
 

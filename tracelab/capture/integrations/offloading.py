@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from tracelab.capture import hub
-from tracelab.capture.modules import join
-from tracelab.capture.patches import Subscription
-from tracelab.capture.recorder import listening
+from tracelab.capture.forward.modules import join
+from tracelab.capture.forward.recorder import listening
+from tracelab.capture.patching import hub
+from tracelab.capture.patching.patches import Subscription
 from tracelab.compat import torch_internals as internals
 
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tracelab.capture.recorder import Recorder
+from tracelab.capture.forward.recorder import Recorder
 from tracelab.records import OpRecord
 from tracelab.tensors.stats import flat_elements
 

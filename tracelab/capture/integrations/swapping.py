@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tracelab.capture import hub, patches
-from tracelab.capture.recorder import running_recorder
+from tracelab.capture.forward.recorder import running_recorder
+from tracelab.capture.patching import hub, patches
 from tracelab.compat.torch_internals import is_wrapper, no_torch_function
 from tracelab.tensors.references import references_of_others
 

@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, jit, nn
 
-from tracelab.capture import hub
-from tracelab.capture.modules import is_training
-from tracelab.capture.recorder import Recorder, listening
+from tracelab.capture.forward.modules import is_training
+from tracelab.capture.forward.recorder import Recorder, listening
+from tracelab.capture.patching import hub
 from tracelab.compat import torch_internals as internals
 from tracelab.ops import Kind, OpInfo
 from tracelab.ops.writes import every_argument

@@ -9,14 +9,14 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer
 
-from tracelab.capture import hub, patches
 from tracelab.capture.backward.graph import walk
 from tracelab.capture.integrations.groups import has_other_ranks, on_collectives
 from tracelab.capture.interception import KEEP_FAST_PATHS
 from tracelab.capture.observers import Args, Kwargs
-from tracelab.capture.patches import Level
+from tracelab.capture.patching import hub, patches
+from tracelab.capture.patching.patches import Level
+from tracelab.capture.patching.undo import Undo
 from tracelab.capture.state.keeper import State
-from tracelab.capture.undo import Undo
 from tracelab.compat import torch_internals as internals
 from tracelab.compat.tracers import OwnMode
 from tracelab.ops import describe

@@ -12,11 +12,11 @@ import numpy
 import torch
 from torch import Tensor
 
+from tracelab.capture.patching.undo import Undo
 from tracelab.capture.state import parts
 from tracelab.capture.state.parts import Part, Variable
 from tracelab.capture.state.reach import Reach
 from tracelab.capture.state.tensors import SavedTensors, copy_on_host, grad_and_flag
-from tracelab.capture.undo import Undo
 from tracelab.compat import torch_internals as internals
 from tracelab.compat.torch_internals import unobserved
 from tracelab.config import settings

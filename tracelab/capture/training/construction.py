@@ -10,9 +10,9 @@ from typing import Any
 
 from torch import nn
 
-from tracelab.capture import hub
-from tracelab.capture.events import Events, Label
-from tracelab.capture.recorder import Recorder, listening
+from tracelab.capture.forward.recorder import Recorder, listening
+from tracelab.capture.patching import hub
+from tracelab.capture.training.events import Events, Label
 from tracelab.capture.training.wrapping import run_as_event
 from tracelab.compat.python import locals_of
 from tracelab.records import EventKind, EventRecord, LoadedKeys

@@ -8,12 +8,12 @@ from typing import Any
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from tracelab.capture import hub
-from tracelab.capture.events import Label
+from tracelab.capture.forward.recorder import Recorder, running_recorder
 from tracelab.capture.integrations import amp
-from tracelab.capture.patches import Patch, Subscription, hold
-from tracelab.capture.recorder import Recorder, running_recorder
+from tracelab.capture.patching import hub
+from tracelab.capture.patching.patches import Patch, Subscription, hold
 from tracelab.capture.training import construction, updates
+from tracelab.capture.training.events import Label
 from tracelab.capture.training.updates import rates_text, updates_of
 from tracelab.capture.training.wrapping import run_as_event
 from tracelab.compat import torch_internals as internals

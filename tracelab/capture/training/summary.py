@@ -6,8 +6,8 @@ import gc
 
 from torch.optim import Optimizer
 
-from tracelab.capture import hub
-from tracelab.capture.recorder import Recorder
+from tracelab.capture.forward.recorder import Recorder
+from tracelab.capture.patching import hub
 from tracelab.capture.training import updates
 from tracelab.capture.training.by_hand import updates_by_hand
 from tracelab.records import EventKind, Run

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.optim import Optimizer
 
-from tracelab.capture import hub
-from tracelab.capture.events import Label
+from tracelab.capture.forward.recorder import Recorder, listening, running_recorder
 from tracelab.capture.observers import Args, Kwargs
-from tracelab.capture.recorder import Recorder, listening, running_recorder
+from tracelab.capture.patching import hub
+from tracelab.capture.training.events import Label
 from tracelab.compat import torch_internals as internals
 from tracelab.records import EventKind, EventRecord, GradientState, ParameterUpdate, UpdateRecord
 from tracelab.tensors.changes import Baseline, changes_since

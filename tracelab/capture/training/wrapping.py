@@ -6,8 +6,8 @@ import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from tracelab.capture.events import Label
-from tracelab.capture.recorder import Recorder, listening
+from tracelab.capture.forward.recorder import Recorder, listening
+from tracelab.capture.training.events import Label
 from tracelab.compat import torch_internals as internals
 from tracelab.records import EventRecord
 

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from tracelab.capture.backward.graph import OUTSIDE, Node, walk
-from tracelab.capture.events import Events
-from tracelab.capture.modules import Modules, join
+from tracelab.capture.forward.modules import Modules, join
+from tracelab.capture.forward.stacks import user_frames
 from tracelab.capture.options import Options
-from tracelab.capture.stacks import user_frames
+from tracelab.capture.training.events import Events
 from tracelab.capture.values.entries import Entry
 from tracelab.capture.values.tracker import Tracker
 from tracelab.compat import torch_internals as internals

@@ -9,7 +9,7 @@ from torch import Tensor, is_grad_enabled, nn
 
 from tracelab.capture.backward import views
 from tracelab.capture.backward.graph import OUTSIDE, Edge, GraphNotes
-from tracelab.capture.stacks import Stacks
+from tracelab.capture.forward.stacks import Stacks
 from tracelab.capture.values.entries import Alias, Entry, TrackedStorage, Unlinked
 from tracelab.capture.values.exposure import Exposure
 from tracelab.capture.values.transfers import Transfers

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tracelab.capture.conditions import GRAD, entered
+from tracelab.capture.repeat.conditions import GRAD, entered
 from tracelab.checks.experiments.stand_ins import function_for
 from tracelab.errors import message_of
 from tracelab.facts.dataflow import Dataflow

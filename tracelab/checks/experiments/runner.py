@@ -12,8 +12,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tracelab.capture.patching.undo import Undo
 from tracelab.capture.state.keeper import State
-from tracelab.capture.undo import Undo
 from tracelab.checks.experiments import future, padding, samples
 from tracelab.checks.experiments.dependence import Dependence
 from tracelab.checks.experiments.subjects import Subject, choose_subject

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from types import FrameType
 from typing import NamedTuple
 
-from tracelab.capture.stacks import Stacks
+from tracelab.capture.forward.stacks import Stacks
 from tracelab.capture.writer import Writer
 from tracelab.records import EventRecord, Role, Stack
 

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from tracelab.capture.forward.stacks import user_frames
 from tracelab.capture.integrations.wrappers import type_name, wrapped_by
-from tracelab.capture.stacks import user_frames
 from tracelab.capture.writer import Writer
 from tracelab.compat import torch_internals as internals
 from tracelab.compat.python import locals_of

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tracelab.capture.observations import Obstacle, TensorHook, TensorRead
-from tracelab.capture.operations import autocast_state
-from tracelab.capture.recorder import Recorder
-from tracelab.capture.results import Template
+from tracelab.capture.forward.operations import autocast_state
+from tracelab.capture.forward.recorder import Recorder
+from tracelab.capture.repeat.observations import Obstacle, TensorHook, TensorRead
+from tracelab.capture.repeat.results import Template
 from tracelab.compat import torch_internals as internals
 from tracelab.ops import Tag, has_tag
 from tracelab.records import Run, ValueRecord

@@ -6,7 +6,7 @@ import ast
 import sys
 from types import FrameType
 
-from tracelab.capture.recipe import Statements
+from tracelab.capture.repeat.recipe import Statements
 from tracelab.compat.python import locals_of, spans_of
 from tracelab.source.ranges import listing_of
 

@@ -18,9 +18,9 @@ import numpy
 import torch
 from torch import Tensor
 
-from tracelab.capture import hub
+from tracelab.capture.forward.recorder import Recorder, listening
 from tracelab.capture.observers import Args, Kwargs, OpObserver
-from tracelab.capture.recorder import Recorder, listening
+from tracelab.capture.patching import hub
 from tracelab.compat.torch_internals import constant_node, no_torch_function
 from tracelab.ops import Kind, OpInfo
 from tracelab.records import ValueRecord, map_arguments

@@ -12,17 +12,17 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from tracelab.capture.backward.graph import GraphNotes
-from tracelab.capture.calls import Calls
-from tracelab.capture.direct_calls import DirectCalls
-from tracelab.capture.events import Events
-from tracelab.capture.fast_path import FastPath
-from tracelab.capture.modules import Modules
+from tracelab.capture.forward.calls import Calls
+from tracelab.capture.forward.direct_calls import DirectCalls
+from tracelab.capture.forward.fast_path import FastPath
+from tracelab.capture.forward.modules import Modules
+from tracelab.capture.forward.operations import Operations
+from tracelab.capture.forward.stacks import Scope, Stacks
 from tracelab.capture.observers import Args, Kwargs
-from tracelab.capture.operations import Operations
 from tracelab.capture.options import Options
-from tracelab.capture.patches import Patch
-from tracelab.capture.results import NewestResult
-from tracelab.capture.stacks import Scope, Stacks
+from tracelab.capture.patching.patches import Patch
+from tracelab.capture.repeat.results import NewestResult
+from tracelab.capture.training.events import Events
 from tracelab.capture.values.exposure import EXPOSING_CALLS
 from tracelab.capture.values.origins import Origins
 from tracelab.capture.values.tracker import READS_NODE, Tracker

@@ -17,9 +17,9 @@ from torch import Tensor, is_grad_enabled
 from torch.compiler import is_compiling
 from torch.nn import Parameter
 
-from tracelab.capture.direct_calls import DirectCalls
+from tracelab.capture.forward.direct_calls import DirectCalls
+from tracelab.capture.forward.operations import CONSTANTS
 from tracelab.capture.observers import Args, Editor, Kwargs, OpObserver
-from tracelab.capture.operations import CONSTANTS
 from tracelab.capture.values.entries import Unlinked
 from tracelab.compat.torch_internals import (
     any_autocast,

@@ -9,8 +9,8 @@ import numpy
 import torch
 from torch import Tensor, get_autocast_dtype, is_autocast_enabled, is_grad_enabled
 
-from tracelab.capture.observations import Observations
 from tracelab.capture.observers import Args, Kwargs, OpObserver
+from tracelab.capture.repeat.observations import Observations
 from tracelab.capture.values.origins import Origins
 from tracelab.capture.values.writes import (
     Write,

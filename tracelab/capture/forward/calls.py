@@ -13,10 +13,10 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torch.utils.hooks import RemovableHandle
 
 from tracelab.capture.backward.graph import LATER, Boundary, Edge
-from tracelab.capture.modules import is_training, matches
+from tracelab.capture.forward.modules import is_training, matches
+from tracelab.capture.forward.stacks import Scope
 from tracelab.capture.observers import Args, CallObserver, Kwargs
-from tracelab.capture.results import NewestResult
-from tracelab.capture.stacks import Scope
+from tracelab.capture.repeat.results import NewestResult
 from tracelab.capture.values.entries import Alias, Entry
 from tracelab.capture.values.origins import Origins
 from tracelab.compat import torch_internals as internals

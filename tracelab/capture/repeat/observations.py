@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import numpy
 from torch import Tensor
 
+from tracelab.capture.forward.stacks import is_hidden
 from tracelab.capture.observers import Args, Kwargs
-from tracelab.capture.stacks import is_hidden
 from tracelab.capture.values.tracker import Tracker
 from tracelab.config import settings
 from tracelab.records import Stack, ValueRecord

@@ -28,7 +28,7 @@ from torch.optim.optimizer import (
 )
 from torch.utils.data import DataLoader
 
-from tracelab.capture.patches import (
+from tracelab.capture.patching.patches import (
     Handler,
     Hook,
     Level,

@@ -16,10 +16,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tracelab.capture import hub, patches
+from tracelab.capture.forward.recorder import Recorder, listening, running_recorder
 from tracelab.capture.observers import Args
-from tracelab.capture.patches import Level, Patch, Subscription, Wrap
-from tracelab.capture.recorder import Recorder, listening, running_recorder
+from tracelab.capture.patching import hub, patches
+from tracelab.capture.patching.patches import Level, Patch, Subscription, Wrap
 from tracelab.capture.values.writes import those_made
 from tracelab.compat import torch_internals as internals
 from tracelab.ops import Kind, OpInfo

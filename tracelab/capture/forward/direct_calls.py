@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from tracelab.capture.calls import Calls, OpenCall
+from tracelab.capture.forward.calls import Calls, OpenCall
 
 
 class DirectCalls:

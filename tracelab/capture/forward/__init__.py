@@ -1,0 +1,1 @@
+"""The forward pass: the mode that hears each op, module calls, and the stack of each."""

@@ -1,0 +1,1 @@
+"""What a live trace keeps beside its records, so that it can run again."""
