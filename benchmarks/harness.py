@@ -72,6 +72,15 @@ def resnet50():
     return model.eval(), torch.randn(1, 3, 224, 224)
 
 
+def tiny_gpt2():
+    """Small ops as real code has them: among views, module calls and weights that are used once."""
+    import transformers
+
+    config = transformers.GPT2Config(vocab_size=64, n_embd=32, n_head=4, use_cache=False)
+    config.bos_token_id = config.eos_token_id = 0
+    return transformers.GPT2LMHeadModel(config).eval(), torch.randint(64, (2, 8))
+
+
 class Loop(nn.Module):
     def __init__(self, ops):
         super().__init__()

@@ -12,7 +12,16 @@ import tempfile
 import time
 
 import torch
-from harness import describe_machine, gpt2, medians, peak_megabytes, resnet50, timed, tiny_ops
+from harness import (
+    describe_machine,
+    gpt2,
+    medians,
+    peak_megabytes,
+    resnet50,
+    timed,
+    tiny_gpt2,
+    tiny_ops,
+)
 
 import tracelab
 from tracelab.tensors.checksums import checksum
@@ -164,11 +173,11 @@ def import_seconds():
 
 if __name__ == "__main__":
     describe_machine()
-    for work in (tiny_ops, resnet50, gpt2):
+    for work in (tiny_ops, tiny_gpt2, resnet50, gpt2):
         print(work.__name__, measure(*work()), flush=True)
     print(f"import tracelab adds {import_seconds() * 1e3:.0f} ms")
     # The peers come last, because some leave torch wrapped.
     for peer in (tensorboard, torchview, torchvista, torchlens) if "--peers" in sys.argv else ():
         if importlib.util.find_spec(peer.__name__):
-            for work in (tiny_ops, resnet50, gpt2):
+            for work in (tiny_ops, tiny_gpt2, resnet50, gpt2):
                 print(peer.__name__, work.__name__, measure_peer(peer, *work()), flush=True)

@@ -1,11 +1,13 @@
 """How costs grow, and what stays bounded: python benchmarks/scale.py [NAME ...]"""
 
+import gc
 import itertools
 import statistics
 import sys
 import tempfile
 import time
 from contextlib import nullcontext
+from functools import partial
 
 import torch
 from harness import describe_machine, peak_megabytes, resident_megabytes, timed, tiny_ops
@@ -19,11 +21,30 @@ def ten_times_the_ops():
     tracelab.trace(*tiny_ops(10))  # The first trace loads the library.
     for ops in (10_000, 100_000):
         model, x = tiny_ops(ops)
-        tracelab.trace(lambda: None)
+        tracelab.clear()
+        seconds = timed(partial(tracelab.trace, model, x))[0]
+        print(f"{ops:,} ops with a probe: {seconds:.2f} s")
+
+
+def memory_of_an_op(ops=30_000):
+    """What the process holds beyond an eager run's graph. All results stay, so none is reused."""
+    tracelab.trace(*tiny_ops(10))
+    model, x = tiny_ops(ops)
+    results = []
+
+    def growth(run):
+        gc.collect()
         before = resident_megabytes()
-        seconds, t = timed(lambda: tracelab.trace(model, x))  # noqa: B023
-        print(f"{ops:,} ops with a probe: {seconds:.2f} s, {resident_megabytes() - before:.0f} MB")
-        del t
+        results.append(run())
+        gc.collect()
+        return (resident_megabytes() - before) * 2**20 / ops
+
+    graph = growth(partial(model, x))
+    forward = growth(partial(tracelab.trace, model, x, backward=False)) - graph
+    records = growth(partial(list, results[-1]._run.ops))
+    probed = growth(partial(tracelab.trace, model, x)) - graph
+    print(f"bytes an op: eager {graph:.0f}, a trace {forward:.0f} more, with a probe {probed:.0f}")
+    print(f"to read every op's record adds {records:.0f}")
 
 
 def fifty_runs():
@@ -127,6 +148,7 @@ def watch_validation():
 if __name__ == "__main__":
     describe_machine()
     everything = [
+        memory_of_an_op,
         ten_times_the_ops,
         fifty_runs,
         torchscript,
