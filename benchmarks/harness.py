@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from tracelab.compat.allocator import process_size
+from tracelab.compat.linux import process_size
 
 
 def medians(contenders, rounds):

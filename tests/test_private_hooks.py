@@ -1,10 +1,10 @@
-"""Pins the private names in compat/hooks.py and compat/tracers.py."""
+"""Pins the private names in compat/hooks.py and compat/compiler.py."""
 
 import torch
 from torch import nn
 
 from tracelab.compat import hooks
-from tracelab.compat.tracers import is_torch_tracing
+from tracelab.compat.compiler import is_torch_tracing
 
 
 def test_the_tables_of_a_tensors_hooks():

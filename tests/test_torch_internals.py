@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.overrides import BaseTorchFunctionMode
 
-from tracelab.compat import operators, references
+from tracelab.compat import compiler, engine, hooks, operators, references
 from tracelab.compat import torch_internals as internals
 from tracelab.compat.references import is_held_by_python
 
@@ -83,19 +83,19 @@ def test_the_autograd_engine():
     node = (result := leaf * 2).grad_fn
 
     def before(_):
-        assert internals.current_node() is node and internals.graph_task() >= 0
+        assert engine.current_node() is node and engine.graph_task() >= 0
         node.register_hook(lambda *_: events.append("a hook added just in time"))
-        internals.after_backward(lambda: events.append("end"))
+        engine.after_backward(lambda: events.append("end"))
 
     node.register_prehook(before)
     leaf.register_post_accumulate_grad_hook(lambda _: events.append("accumulated"))
     result.backward()
     assert events == ["a hook added just in time", "accumulated", "end"]
-    assert type(node.next_functions[0][0]) is internals.AccumulateGrad
-    assert len(internals.accumulation_hooks(leaf)) == 1 and internals.graph_task() == -1
+    assert type(node.next_functions[0][0]) is engine.AccumulateGrad
+    assert len(hooks.accumulation_hooks(leaf)) == 1 and engine.graph_task() == -1
     assert internals.norms_of([torch.ones(4), torch.ones(9)]) == [2, 3]
-    number = internals.next_node_number()
-    assert internals.node_number(node) < number == internals.node_number((leaf * 2).grad_fn)
+    number = engine.next_node_number()
+    assert engine.node_number(node) < number == engine.node_number((leaf * 2).grad_fn)
 
 
 @pytest.mark.parametrize("bound_earlier", [False, True])
@@ -104,12 +104,12 @@ def test_a_patch_fires_for_every_way_to_apply_a_function(monkeypatch, bound_earl
         forward = staticmethod(lambda ctx, x: x + 0)
 
     earlier, seen = Same.apply, []
-    for owner in internals.APPLY_OWNERS:
-        patch = classmethod(lambda cls, x: (seen.append(cls), internals.unpatched_apply(cls)(x))[1])
+    for owner in engine.APPLY_OWNERS:
+        patch = classmethod(lambda cls, x: (seen.append(cls), engine.unpatched_apply(cls)(x))[1])
         monkeypatch.setattr(owner, "apply", patch, raising=False)
-    if internals.APPLY_IS_NATIVE and bound_earlier:
-        made = lambda context: seen.append(internals.function_of(context))  # noqa: E731
-        monkeypatch.setattr(internals.FunctionContext, "__init__", made)
+    if engine.APPLY_IS_NATIVE and bound_earlier:
+        made = lambda context: seen.append(engine.function_of(context))  # noqa: E731
+        monkeypatch.setattr(engine.FunctionContext, "__init__", made)
     (earlier if bound_earlier else Same.apply)(torch.ones(1))
     assert seen == [Same]
 
@@ -119,7 +119,7 @@ def test_modules_and_operators():
     assert list(internals.own_parameters(norm)) == ["weight", "bias"]
     assert "running_mean" in internals.own_buffers(norm)
     assert internals.own_children(nn.Sequential(norm)) == {"0": norm}
-    assert not internals.has_pre_hooks(norm) and internals.has_pre_hooks(nn.LazyLinear(1))
+    assert not hooks.has_pre_hooks(norm) and hooks.has_pre_hooks(nn.LazyLinear(1))
     stacks = []
     norm.register_forward_hook(lambda *_: stacks.extend(inspect.stack(0)))
     norm(torch.ones(2, 2))
@@ -134,22 +134,22 @@ def test_modules_and_operators():
     assert operators.schemas_of(torch.t)[0].is_view and not overload.is_view
     assert operators.count_flops(lambda: torch.ones(2, 3) @ torch.ones(3, 4)) == 48
     script = torch.jit.script(nn.Sequential(norm))
-    assert isinstance(script.forward, internals.SCRIPT_CALLABLES)
-    child = internals.script_child(script.forward.owner, "0")
-    assert "prim::GetAttr" in str(internals.script_graph(internals.script_method(child, "forward")))
+    assert isinstance(script.forward, compiler.SCRIPT_CALLABLES)
+    child = compiler.script_child(script.forward.owner, "0")
+    assert "prim::GetAttr" in str(compiler.script_graph(compiler.script_method(child, "forward")))
 
 
 def test_the_wrapper_of_compiled_code(monkeypatch):
     compiled = torch.compile(model := nn.Tanh(), backend="eager")
-    assert internals.uncompiled(compiled) is model and internals.uncompiled(model) is None
-    module, seen = internals.eval_frame_module(), []
-    choose = getattr(module, internals.CHOOSE_CALLBACK)
+    assert compiler.uncompiled(compiled) is model and compiler.uncompiled(model) is None
+    module, seen = compiler.eval_frame_module(), []
+    choose = getattr(module, compiler.CHOOSE_CALLBACK)
 
     def listen(callback):
-        if internals.is_compile_wrapper(sys._getframe(1).f_code):
-            seen.append(internals.compiled_call(sys._getframe(1)))
+        if compiler.is_compile_wrapper(sys._getframe(1).f_code):
+            seen.append(compiler.compiled_call(sys._getframe(1)))
         return choose(callback)
 
-    monkeypatch.setattr(module, internals.CHOOSE_CALLBACK, listen)
+    monkeypatch.setattr(module, compiler.CHOOSE_CALLBACK, listen)
     torch.compile(function := lambda n: n, backend="eager")(3)
-    assert seen == [(function, (3,), {})] and hasattr(module, internals.SWITCH_COMPILER)
+    assert seen == [(function, (3,), {})] and hasattr(module, compiler.SWITCH_COMPILER)

@@ -26,7 +26,7 @@ def pytest_configure(config):
 def device(request, monkeypatch):
     name = request.config.getoption("--device", "cuda")
     if name == "sim":
-        monkeypatch.setattr("tracelab.compat.tracers._CUDA", torch.sim)
+        monkeypatch.setattr("tracelab.compat.compiler._CUDA", torch.sim)
     if not torch.get_device_module(name).is_available():
         pytest.skip(f"There is no {name} device.")
     monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)

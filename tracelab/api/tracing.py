@@ -19,8 +19,7 @@ from tracelab.api.traces import Trace
 from tracelab.capture import self_test
 from tracelab.capture.options import Options
 from tracelab.capture.patching.undo import ExitMethod, Undo
-from tracelab.capture.repeat.block import Block
-from tracelab.capture.repeat.recipe import Recipe
+from tracelab.capture.repeat.recipe import Recipe, WithBlock
 from tracelab.capture.repeat.symbols import plain
 from tracelab.capture.session import Session
 from tracelab.capture.state.keeper import StateChanges
@@ -50,7 +49,7 @@ class Recording:
             "with tracelab.record()", frame.f_back, None, [locals_of(frame), frame.f_globals]
         )
         try:
-            self._session.block = Block(frame)
+            self._session.block = WithBlock(frame)
             self._session.start()
         except BaseException:
             self._undo.run()

@@ -16,7 +16,7 @@ from torch import nn
 from tracelab.api.findings import Finding, raise_for
 from tracelab.api.traces import Trace, trace_of
 from tracelab.capture import self_test
-from tracelab.capture.integrations.groups import has_other_ranks
+from tracelab.capture.integrations.distributed import has_other_ranks
 from tracelab.capture.integrations.wrappers import innermost
 from tracelab.capture.patching.undo import ExitMethod, Undo
 from tracelab.capture.session import Session

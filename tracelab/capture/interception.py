@@ -19,14 +19,16 @@ from tracelab.capture.forward.recorder import (
     recorders,
     running_recorder,
 )
-from tracelab.capture.integrations.exporting import STAND_ASIDE
-from tracelab.capture.integrations.swapping import ALLOW_SWAPS
+from tracelab.capture.integrations.moved_weights import ALLOW_SWAPS
 from tracelab.capture.patching import hub, patches
 from tracelab.capture.patching.patches import Patch
 from tracelab.capture.patching.undo import Undo
+from tracelab.compat import compiler, hooks
 from tracelab.compat import torch_internals as internals
-from tracelab.compat.tracers import OwnMode, is_torch_tracing
+from tracelab.compat.compiler import is_torch_tracing
+from tracelab.compat.torch_internals import OwnMode
 from tracelab.ops import Kind, OpInfo
+from tracelab.records import source_of
 
 
 def attach(recorder: Recorder, undo: Undo, more: Iterable[Patch] = ()) -> None:
@@ -38,7 +40,7 @@ def attach(recorder: Recorder, undo: Undo, more: Iterable[Patch] = ()) -> None:
     undo.push(recorder.calls.remove_hooks)
     undo.push(internals.remove_mode, recorder)
     patches.hold(recorder, *_PATCHES, *functions.PATCHES, *more)
-    if internals.is_compiler_loaded() and not recorder.is_background:
+    if compiler.is_compiler_loaded() and not recorder.is_background:
         patches.hold(recorder, hub.FORCE_EAGER)
     if (outer := recorders.get(thread)) and outer.is_background:
         undo.push(setattr, outer.suspension, "depth", outer.suspension.depth)
@@ -68,7 +70,7 @@ def _call_module(original: Any, module: nn.Module, /, *args: Any, **kwargs: Any)
             _note_call_on_other_thread(module, (args, kwargs), result)
         return result
     try:
-        if internals.has_pre_hooks(module):
+        if hooks.has_pre_hooks(module):
             recorder.calls.follow_pre_hooks(call, args, kwargs)
         result = original(module, *args, **kwargs)
         return result
@@ -97,7 +99,7 @@ def _from_numpy(original: Any, array: Any, /) -> Any:
 
 def _enter_saved_tensors_hooks(original: Any, block: Any, /) -> Any:
     if recorder := running_recorder():
-        recorder.operations.observations.note_unpack_hook(block.unpack_hook)
+        recorder.operations.guard_log.note_unpack_hook(block.unpack_hook)
     return original(block)
 
 
@@ -107,7 +109,7 @@ def _compile(original: Any, /, *args: Any, **kwargs: Any) -> Any:
         with recorder.suspension:
             patches.hold(recorder, hub.FORCE_EAGER)
     compiled = original(*args, **kwargs)
-    return partial(_control_flow, compiled) if internals.needs_compiler(_caller()) else compiled
+    return partial(_control_flow, compiled) if compiler.needs_compiler(_caller()) else compiled
 
 
 def _control_flow(compiled: Any, *args: Any, **kwargs: Any) -> Any:
@@ -135,6 +137,17 @@ def _caller() -> str:
     return str(hub.caller().f_globals.get("__name__", ""))
 
 
+def _export(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    __tracebackhide__ = True
+    if (recorder := listening()) and not recorder.is_background:
+        with recorder.writer:
+            source = source_of(recorder.stack_at(sys._getframe()))
+            recorder.writer.note("unseen", "What torch.export runs is not recorded.", source=source)
+    export = partial(original, *args, **kwargs)
+    return patches.without_any(partial(internals.without_modes, OwnMode, export))
+
+
+STAND_ASIDE = hub.EXPORT.to(_export)
 KEEP_FAST_PATHS = hub.HAS_TORCH_FUNCTION.to(_has_torch_function)
 _PATCHES: tuple[Patch, ...] = (
     *hub.MODULE_CALL.to(_call_module),

@@ -17,11 +17,11 @@ from tracelab.ops import OpInfo
 from tracelab.records import CallRecord, Code, OpRecord, Stack, ValueRecord
 from tracelab.tensors.snapshots import SmallCopy
 
-Record = TypeVar("Record", OpRecord, ValueRecord)
+R = TypeVar("R", OpRecord, ValueRecord)
 _CPU = torch.device("cpu")
 
 
-class Row(NamedTuple):
+class LogRow(NamedTuple):
     """The layout of a row: one op that wrote to nothing, and the one new tensor that it made."""
 
     info: OpInfo
@@ -43,36 +43,36 @@ class Row(NamedTuple):
     argument_count: int
 
 
-_WIDTH = len(Row._fields)
-_CONTENTS = Row._fields.index("contents")
+_WIDTH = len(LogRow._fields)
+_CONTENTS = LogRow._fields.index("contents")
 
 
-class _Records(Sequence[Record]):
+class _Records(Sequence[R]):
     """Reads as a list of records. Each is made once, on whichever thread first asks for it."""
 
     def __init__(self, fields: list[Any]) -> None:
         self.fields = fields
-        self.items: list[Record | int] = []  # A number is the place in `fields` of a row.
+        self.items: list[R | int] = []  # A number is the place in `fields` of a row.
 
     @abstractmethod
-    def _make(self, row: Row, place: int) -> Record: ...
+    def _make(self, row: LogRow, place: int) -> R: ...
 
-    def made(self) -> Iterator[Record]:
+    def made(self) -> Iterator[R]:
         """Those that are records already. The others have nothing that a row cannot hold."""
         return (item for item in self.items if not isinstance(item, int))
 
     def __len__(self) -> int:
         return len(self.items)
 
-    def __iter__(self) -> Iterator[Record]:
+    def __iter__(self) -> Iterator[R]:
         for index, item in enumerate(self.items):
             yield self[index] if isinstance(item, int) else item
 
     @overload
-    def __getitem__(self, index: int) -> Record: ...
+    def __getitem__(self, index: int) -> R: ...
     @overload
-    def __getitem__(self, index: slice) -> list[Record]: ...
-    def __getitem__(self, index: int | slice) -> Record | list[Record]:
+    def __getitem__(self, index: slice) -> list[R]: ...
+    def __getitem__(self, index: int | slice) -> R | list[R]:
         if isinstance(index, slice):
             return [self[each] for each in range(len(self.items))[index]]
         item = self.items[index]
@@ -80,14 +80,14 @@ class _Records(Sequence[Record]):
             with _lock:
                 item = self.items[index]
                 if isinstance(item, int):
-                    place, row = item, Row._make(self.fields[item : item + _WIDTH])
+                    place, row = item, LogRow._make(self.fields[item : item + _WIDTH])
                     item = self.items[index] = self._make(row, place)
         return item
 
 
 @final
-class _Values(_Records[ValueRecord]):
-    def _make(self, row: Row, place: int) -> ValueRecord:
+class _LoggedValues(_Records[ValueRecord]):
+    def _make(self, row: LogRow, place: int) -> ValueRecord:
         value = ValueRecord(row.value, row.shape, row.dtype, _CPU, row.requires_grad, row.op)
         value.storage = row.value
         if row.contents is not None:
@@ -97,12 +97,12 @@ class _Values(_Records[ValueRecord]):
 
 
 @final
-class _Ops(_Records[OpRecord]):
-    def __init__(self, values: _Values) -> None:
+class _LoggedOps(_Records[OpRecord]):
+    def __init__(self, values: _LoggedValues) -> None:
         super().__init__(values.fields)
         self.values = values
 
-    def _make(self, row: Row, place: int) -> OpRecord:
+    def _make(self, row: LogRow, place: int) -> OpRecord:
         given = self.fields[place + _WIDTH : place + _WIDTH + row.argument_count]
         arguments = [self.values[each] if isinstance(each, int) else each[0] for each in given]
         inputs = [each for each in arguments if type(each) is ValueRecord]
@@ -124,8 +124,8 @@ class Log:
 
     def __init__(self) -> None:
         self.fields: list[Any] = []  # All rows, end to end.
-        self.values = _Values(self.fields)
-        self.ops = _Ops(self.values)
+        self.values = _LoggedValues(self.fields)
+        self.ops = _LoggedOps(self.values)
 
 
 _lock = threading.RLock()

@@ -8,12 +8,9 @@ from __future__ import annotations
 from types import FrameType
 from typing import Any, Protocol
 
-from torch import Tensor, nn
+from torch import Tensor
 
-from tracelab.records import CallRecord, OpRecord, ValueRecord
-
-Args = tuple[Any, ...]
-Kwargs = dict[str, Any]
+from tracelab.records import Args, Kwargs, OpRecord, ValueRecord
 
 
 class OpObserver:
@@ -45,26 +42,3 @@ class Editor(Protocol):
 
     def after_op(self, op: OpRecord, result: Any, written: list[Tensor], frame: FrameType) -> Any:
         """The result that the code should get."""
-
-
-class CallObserver:
-    """Sees each recorded module call."""
-
-    def hides_pre_hooks(self, module: nn.Module) -> bool:
-        """Whether the module's forward pre-hooks are plumbing that should not be recorded."""
-        return False
-
-    def pre_hooks_ended(
-        self, call: CallRecord, module: nn.Module, given: list[Tensor], received: list[Tensor]
-    ) -> None:
-        """The caller passed the tensors `given`, and `forward` is about to get `received`."""
-
-    def call_ended(self, call: CallRecord) -> None:
-        """Called once the call's outputs are recorded."""
-
-
-class PassObserver:
-    """Hears when the gradients of a trace have changed. It may be called on any thread."""
-
-    def pass_ended(self) -> None:
-        """A backward pass over the trace has ended, or has failed."""

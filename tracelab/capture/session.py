@@ -19,31 +19,22 @@ from tracelab.capture.backward.shares import PassContext
 from tracelab.capture.backward.user_passes import UserPasses
 from tracelab.capture.forward.modules import matches
 from tracelab.capture.forward.recorder import Recorder, is_traced_by_user
-from tracelab.capture.forward.stacks import Scope, user_frames
-from tracelab.capture.integrations import (
-    checkpoint,
-    distributed,
-    offloading,
-    swapping,
-    torchscript,
-)
-from tracelab.capture.observers import Args, Kwargs
+from tracelab.capture.forward.stacks import CallScope, user_frames
+from tracelab.capture.integrations import amp, checkpoint, distributed, moved_weights, torchscript
 from tracelab.capture.options import Options
 from tracelab.capture.patching.undo import Undo
-from tracelab.capture.repeat.block import Block
-from tracelab.capture.repeat.conditions import GRAD, Conditions
-from tracelab.capture.repeat.recipe import Recipe
-from tracelab.capture.repeat.results import Template
+from tracelab.capture.repeat.conditions import GRAD, RunConditions
+from tracelab.capture.repeat.recipe import Recipe, WithBlock
+from tracelab.capture.repeat.results import TreeSpec
 from tracelab.capture.repeat.symbols import Symbols
 from tracelab.capture.tracebacks import failure_of
 from tracelab.capture.training import construction, loop
-from tracelab.capture.training.summary import record_training
 from tracelab.capture.writer import Writer
 from tracelab.compat import torch_internals as internals
 from tracelab.config import Metadata, suggest
 from tracelab.ops import Kind
-from tracelab.records import Run, Signature, Stack
-from tracelab.source.ranges import CallerCode
+from tracelab.records import Args, Kwargs, Run, Signature, Stack
+from tracelab.source.ranges import CallerCode, listing_of
 from tracelab.tensors.nesting import result_tensors
 from tracelab.tensors.store import Store
 
@@ -80,21 +71,20 @@ class Session:
         self.run = run = self.writer.run
         self.store = Store(options.keep)
         self.undo = undo or Undo()
-        self.conditions = Conditions(run)
+        self.conditions = RunConditions(run)
         self.probe: Probe | None = None
         self.probes_at_end = options.backward
         self.recipe: Recipe | None = None  # None for a `with` block.
-        self.block: Block | None = None
+        self.block: WithBlock | None = None
         notes, globs = GraphNotes(), self.store.globs
         is_kept = None if globs is None else partial(_is_kept, run, globs)
         self.listener = Listener(self.writer, notes, PassContext(run, self.store, is_kept, []))
         self._user_passes = UserPasses(self.listener)
-        top = Scope(stop, None)
+        top = CallScope(stop, None)
         self.recorder = recorder = Recorder(
             self.writer, self.store, notes, top, namespaces, options
         )
         recorder.handlers[Kind.BACKWARD] = recorder.handlers[Kind.GRAD] = self._user_passes.run
-        recorder.calls.observers.append(distributed.ShardedModules(recorder.origins))
         checkpoint.install(recorder, self.listener, [*torchscript.PATCHES, *construction.PATCHES])
         with self.writer:
             top.stack = _stack_of(caller)
@@ -103,8 +93,13 @@ class Session:
             Symbols().join(recorder)
 
     def start(self) -> None:
-        integrations = [*torchscript.PATCHES, *offloading.patches(), *distributed.patches()]
-        interception.attach(self.recorder, self.undo, [*integrations, *loop.patches()])
+        training = [*loop.patches(), *construction.PATCHES, *amp.PATCHES]
+        integrations = [
+            *torchscript.PATCHES,
+            *moved_weights.offload_patches(),
+            *distributed.patches(),
+        ]
+        interception.attach(self.recorder, self.undo, [*integrations, *training])
 
     def call(self, function: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
         """Record one call of a function. However that ends, torch is as it was afterwards."""
@@ -186,24 +181,24 @@ class Session:
         if is_whole:
             conclusion.record_outputs(recorder, result, returned)
             has_own = returned is not None or run.signature
-            self.conditions.template = Template(returned if has_own else result, recorder.value_of)
+            self.conditions.template = TreeSpec(returned if has_own else result, recorder.value_of)
         conclusion.name_owned_tensors(recorder)
-        record_training(recorder)
+        conclusion.record_training(recorder)
         conclusion.describe_run(recorder)
         if not recorder.is_background:  # Nobody replays a watch's sample.
             self.conditions.read(recorder)
-        swapping.allow_while_alive(self.store, recorder.tracker.externals.values())
+        moved_weights.allow_while_alive(self.store, recorder.tracker.externals.values())
         self.writer.set(held=recorder.tracker.protect_reachable())
         retaining = recorder.retaining + conclusion.await_later_passes(recorder, self.listener)
         if is_whole:
             modules = list(recorder.modules.live.values())
-            self.probe = Probe(self.listener, result, recorder.operations.observations, retaining)
+            self.probe = Probe(self.listener, result, recorder.operations.guard_log, retaining)
             self.probe.obstacle = distributed.why_no_probe(run, self.listener.notes, modules)
 
 
 def _stack_of(caller: FrameType | None) -> Stack:
     outer = next(user_frames(caller), None)
-    return outer and (CallerCode(outer.f_code, outer.f_globals), outer.f_lasti, None)
+    return outer and (CallerCode(listing_of(outer.f_code, outer.f_globals)), outer.f_lasti, None)
 
 
 def _is_kept(run: Run, globs: tuple[str, ...], op: int) -> bool:

@@ -10,7 +10,7 @@ from tracelab.capture.forward.recorder import Recorder
 from tracelab.capture.forward.stacks import TRACELAB_DIR, is_hidden
 from tracelab.errors import message_of
 from tracelab.records import Failure, source_of
-from tracelab.source.ranges import LiveCode
+from tracelab.source.ranges import listing_of
 
 
 def failure_of(error: BaseException, recorder: Recorder) -> Failure:
@@ -28,7 +28,7 @@ def failure_in(error: BaseException) -> Failure:
     source = None
     for entry in _entries(error):
         if not is_hidden(frame := entry.tb_frame):
-            source = LiveCode(frame.f_code, frame.f_globals).locate(entry.tb_lasti) or source
+            source = listing_of(frame.f_code, frame.f_globals).locate(entry.tb_lasti) or source
     return Failure(type(error).__name__, message_of(error), None, source)
 
 

@@ -48,3 +48,16 @@ def ambient_unpack_hook() -> Any:
     ask = getattr(_C._autograd, "_top_saved_tensors_default_hooks", None)
     pair = ask and ask(True)
     return pair and pair[1]
+
+
+def has_pre_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_pre_hooks or nn.modules.module._global_forward_pre_hooks)
+
+
+def has_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks)
+
+
+def accumulation_hooks(tensor: Tensor) -> dict[int, Any]:
+    hooks = tensor._post_accumulate_grad_hooks
+    return {} if hooks is None else hooks

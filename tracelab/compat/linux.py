@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import errno
+import mmap
 import os
 import select
 import signal
@@ -49,7 +50,7 @@ def end_with_parent() -> None:
 
 
 def install_filter(held: Mapping[int, tuple[int, int] | None], missing: Iterable[int]) -> int:
-    """Make system calls of this process and all its descendants wait for a `Listener`.
+    """Make system calls of this process and all its descendants wait for a `SeccompListener`.
 
     `held` has their numbers. With (position, bits), a call waits only if that argument has one of
     the bits. The calls in `missing` fail as on an older kernel, and so do those of another
@@ -89,7 +90,7 @@ class HeldCall(NamedTuple):
     arguments: list[int]
 
 
-class Listener:
+class SeccompListener:
     """Yields each system call that a filter holds, until no process has the filter any more."""
 
     def __init__(self, descriptor: int) -> None:
@@ -143,3 +144,18 @@ class FolderEvents:
                 if mask & (_IN_CLOSE_WRITE | _IN_MOVED_TO):
                     name = os.fsdecode(data[start - length : start].rstrip(b"\0"))
                     yield os.path.join(self._folders[watch], name)
+
+
+class ProcessSize(NamedTuple):
+    """In bytes."""
+
+    address_space: int
+    resident: int
+
+
+def process_size() -> ProcessSize | None:
+    """None where the system has no `/proc`."""
+    with suppress(OSError), open("/proc/self/statm", "rb", buffering=0) as file:
+        address_space, resident, *_ = file.read(64).split()
+        return ProcessSize(int(address_space) * mmap.PAGESIZE, int(resident) * mmap.PAGESIZE)
+    return None

@@ -5,13 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import cache
 from inspect import Parameter
-from types import BuiltinFunctionType, MethodDescriptorType
+from types import (
+    BuiltinFunctionType,
+    MethodDescriptorType,
+)
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tracelab.compat.torch_internals import outside_inference_mode, unobserved
+from tracelab.compat.torch_internals import (
+    outside_inference_mode,
+    unobserved,
+)
 
 _C: Any = torch._C
 # A schema gives the default of one of these as a number, which means nothing in Python.
@@ -106,3 +112,27 @@ def count_flops(call: Callable[[], object]) -> int:
     with outside_inference_mode(), _FlopCounter() as counter:  # type: ignore[no-untyped-call]
         call()
     return int(counter.total)
+
+
+_PUBLIC_HOMES = {
+    "torch._tensor": "torch.Tensor",
+    "torch._C": "torch",
+    "torch.functional": "torch",
+    "torch._C._nn": "torch.nn.functional",
+    "torch._C._special": "torch.special",
+    "torch._C._linalg": "torch.linalg",
+    "torch._C._fft": "torch.fft",
+}
+
+
+def qualified_name(func: Any, name: str) -> str:
+    """The name by which users reach a function: "torch.Tensor.add", or "aten.add" in torch.ops."""
+    packet = getattr(func, "overloadpacket", func)
+    if isinstance(packet, torch._ops.OpOverloadPacket):
+        return str(packet._qualified_op_name).replace("::", ".")
+    if getattr(func, "__qualname__", "").startswith(("TensorBase.", "Tensor.")):
+        return f"torch.Tensor.{name}"
+    module = getattr(func, "__module__", None) or ""
+    home = _PUBLIC_HOMES.get(module, module)
+    is_prefixed = home in ("torch.special", "torch.linalg", "torch.fft")  # As in linalg_norm.
+    return f"{home}.{name.partition('_')[2] if is_prefixed and '._C.' in module else name}"

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from tracelab.capture.observers import PassObserver
 from tracelab.checks.experiments.runner import can_diagnose, diagnose
 from tracelab.checks.runner import findings_of
 from tracelab.differ.outcome import Outcome
@@ -71,16 +70,6 @@ class View(ABC):
         """Have `observer` called when the view changes. That may be from inside autograd."""
 
 
-class _OnPass(PassObserver):
-    """Calls back at the end of each backward pass."""
-
-    def __init__(self, callback: Callable[[], None]) -> None:
-        self._callback = callback
-
-    def pass_ended(self) -> None:
-        self._callback()
-
-
 class _TraceAnswers(Answers):
     """Its summary also says which ways to run the code again the explorer may offer."""
 
@@ -138,7 +127,7 @@ class TraceView(View):
     def on_change(self, observer: Callable[[], None]) -> None:
         self._observers.append(observer)
         if self._listener:
-            self._listener.observers.append(_OnPass(observer))
+            self._listener.observers.append(observer)
 
 
 class DiffView(View):

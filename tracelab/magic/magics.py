@@ -22,8 +22,7 @@ from tracelab.capture.forward.recorder import running_recorder
 from tracelab.capture.options import Options
 from tracelab.capture.tracebacks import hide_own_frames
 from tracelab.compat.ipython import add_completer
-from tracelab.magic.completion import complete
-from tracelab.magic.options import parse_options
+from tracelab.magic.options import complete, parse_options
 from tracelab.magic.program import Program
 from tracelab.records import one_line
 from tracelab.source import texts

@@ -82,7 +82,7 @@ def _calling_cell(running_cell: str) -> tuple[Document, int]:
     return texts.cell_document(running_cell, None), 1
 
 
-class _Place(NamedTuple):
+class _Position(NamedTuple):
     """Where the magic's code stands."""
 
     text: str  # The cell, or just the code if that is not in the cell.
@@ -91,15 +91,15 @@ class _Place(NamedTuple):
     code: str  # As it is written there.
 
 
-def _place_cell(cell: str, code: str) -> _Place:
+def _place_cell(cell: str, code: str) -> _Position:
     lines = texts.split_lines(cell)
     start = next((n for n, text in enumerate(lines, 1) if text.lstrip().startswith("%%trace")), 0)
     if start and "\n".join(lines[start:]).strip() == code.strip():
-        return _Place(cell, start + 1, 0, code)
-    return _Place(code, 1, 0, code)
+        return _Position(cell, start + 1, 0, code)
+    return _Position(code, 1, 0, code)
 
 
-def _place_line(cell: str, near: int, code: str) -> _Place:
+def _place_line(cell: str, near: int, code: str) -> _Position:
     places, wanted = [], code.rstrip()
     for match in _LOGICAL_LINE.finditer(cell):
         statement = match[0].rstrip()
@@ -112,9 +112,9 @@ def _place_line(cell: str, near: int, code: str) -> _Place:
             before = cell[: match.start() + start].split("\n")
             if _mean_the_same(statement[start:], wanted):
                 places.append(
-                    _Place(cell, len(before), len(before[-1].encode()), statement[start:])
+                    _Position(cell, len(before), len(before[-1].encode()), statement[start:])
                 )
-    nowhere = _Place(code, 1, 0, code)
+    nowhere = _Position(code, 1, 0, code)
     return min(places, key=lambda each: (each.line < near, abs(each.line - near)), default=nowhere)
 
 

@@ -8,21 +8,3 @@ from tracelab.ops import derivatives, entries, flops, shapes, writes
 from tracelab.ops.catalogue import argument, data_inputs, has_tag, is_op, operand, spec_of
 from tracelab.ops.functions import OpInfo, describe
 from tracelab.ops.tags import Kind, Tag
-
-__all__ = [
-    "Kind",
-    "OpInfo",
-    "Tag",
-    "argument",
-    "data_inputs",
-    "derivatives",
-    "describe",
-    "entries",
-    "flops",
-    "has_tag",
-    "is_op",
-    "operand",
-    "shapes",
-    "spec_of",
-    "writes",
-]

@@ -44,6 +44,9 @@ define("multi_head_attention_forward", Tag.MAY_DRAW, kind=Kind.OPEN, homes=[FUNC
 define("register_hook", kind=Kind.HOOK, homes=[METHOD])
 define("retain_grad", kind=Kind.RETAIN, homes=[METHOD])
 define("grad", kind=Kind.GET_GRAD, homes=[METHOD])
+define("grad_fn is_leaf register_hook retain_grad", Tag.READS_NODE, homes=[METHOD])
+define("__repr__ __format__", Tag.READS_NODE, homes=[METHOD])
+define("size shape numel nelement item", Tag.SYMBOLIC, homes=[METHOD])
 
 # The ops that tracelab adds to a trace.
 define("grad", homes=["tracelab"])  # Reading `.grad` is an op only if the gradient is used.

@@ -11,13 +11,16 @@ from types import (
 )
 from typing import Any, NamedTuple
 
-from tracelab.compat import torch_internals as internals
-from tracelab.compat.operators import Schema, is_operator, schemas_of
+from torch import Tensor
+
+from tracelab.compat import collectives
+from tracelab.compat.operators import Schema, is_operator, qualified_name, schemas_of
 from tracelab.ops import writes
 from tracelab.ops.catalogue import entry_of
 from tracelab.ops.signatures import METHOD
 from tracelab.ops.tags import Kind
-from tracelab.ops.writes import Finder
+from tracelab.ops.writes import Finder, written_by_keyword
+from tracelab.records import Args, Kwargs
 
 
 class OpInfo(NamedTuple):
@@ -60,9 +63,9 @@ def _describe(func: Any) -> OpInfo:
     info = OpInfo(name, entry.spec.kind, qualified=qualified)
     if info.kind is not Kind.COMPUTE:
         return info
-    if qualified.startswith(internals.COLLECTIVE_FUNCTIONS):
+    if qualified.startswith(collectives.COLLECTIVE_FUNCTIONS):
         return info._replace(kind=Kind.IGNORE)  # It is recorded where it reaches its group.
-    if qualified.startswith(internals.COLLECTIVE_OPERATORS):
+    if qualified.startswith(collectives.COLLECTIVE_OPERATORS):
         info = info._replace(opaque="collective")
     if entry.spec.writes:
         return info._replace(written=partial(entry.spec.writes, entry))
@@ -106,4 +109,10 @@ def _names_of(func: Any) -> tuple[str, str]:
         if own == "__get__":
             return attribute, f"{METHOD}.{attribute}"
         return f"set_{attribute}", f"{METHOD}.{attribute}.setter"
-    return own[2:-2] if own[:2] == "__" else own, internals.qualified_name(func, own)
+    return own[2:-2] if own[:2] == "__" else own, qualified_name(func, own)
+
+
+def written_by(info: OpInfo, args: Args, kwargs: Kwargs) -> list[Tensor]:
+    """The tensors that it is sure to write to."""
+    written = info.written(args, kwargs) if info.written else []
+    return written or (written_by_keyword(entry_of(info.qualified), args, kwargs) if kwargs else [])

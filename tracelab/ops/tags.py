@@ -39,6 +39,8 @@ class Tag(enum.Enum):
     DETACHES = "Its result has the same numbers, and no place in the graph."
     READS_OUT = "It hands numbers to Python."
     READS_STRIDES = "Its result depends on how its input lies in memory."
+    READS_NODE = "It asks for its input's autograd node, which a view may only then be given."
+    SYMBOLIC = "With symbolic=True, the numbers that it returns are followed as dataflow."
     IGNORES_FIRST = "It takes only a shape or a dtype from its first input."
     IGNORES_SECOND = "It takes only a shape or a dtype from its second input."
     UNINITIALISED = "Its result holds whatever was in memory."

@@ -11,10 +11,9 @@ from tracelab.compat.operators import Schema
 from tracelab.ops import entries  # noqa: F401  (The rules below attach to its ops.)
 from tracelab.ops.catalogue import CatalogueEntry, find_argument, rule
 from tracelab.ops.tags import Tag
+from tracelab.records import Args, Kwargs
 from tracelab.tensors.nesting import tensors_in
 
-Args = tuple[Any, ...]
-Kwargs = dict[str, Any]
 Finder = Callable[[Args, Kwargs], list[Tensor]]
 Slot = tuple[str, int | None]  # The name and the position of a parameter.
 

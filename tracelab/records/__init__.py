@@ -4,7 +4,7 @@ Records point at their owners by index, so they form no cycles: a trace frees it
 tensors the moment that it is dropped, with no wait for the garbage collector.
 """
 
-from tracelab.records.arguments import leaves, map_arguments
+from tracelab.records.arguments import Args, Kwargs, leaves, map_arguments
 from tracelab.records.backward import BoundaryKey, Gradients, NodeRecord, PassKind, PassRecord, Side
 from tracelab.records.findings import Experiments, Failure, FindingRecord, Place, Severity
 from tracelab.records.forward import CallRecord, ModuleRecord, OpRecord, Signature
@@ -41,55 +41,3 @@ from tracelab.records.watch import (
     StepNumbers,
     WatchFinding,
 )
-
-__all__ = [
-    "Action",
-    "BoundaryKey",
-    "CallRecord",
-    "Code",
-    "Contents",
-    "Document",
-    "EventKind",
-    "EventRecord",
-    "Experiments",
-    "Failure",
-    "FindingRecord",
-    "GradientState",
-    "Gradients",
-    "KeptGraphs",
-    "KnownSites",
-    "LoadedKeys",
-    "ModelState",
-    "ModuleRecord",
-    "NodeRecord",
-    "OpRecord",
-    "ParameterUpdate",
-    "PassKind",
-    "PassRecord",
-    "Place",
-    "Role",
-    "Run",
-    "RunOrder",
-    "Sample",
-    "Severity",
-    "Side",
-    "Signature",
-    "SilentUnits",
-    "Site",
-    "SourceRange",
-    "Stack",
-    "Stats",
-    "StepNumbers",
-    "StepRecord",
-    "UpdateRecord",
-    "ValueRecord",
-    "WatchFinding",
-    "first_op_of",
-    "leaves",
-    "map_arguments",
-    "one_line",
-    "site_of",
-    "sites_of",
-    "source_of",
-    "sources_of",
-]

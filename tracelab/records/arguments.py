@@ -6,6 +6,9 @@ from collections.abc import Callable, Iterator
 from types import UnionType
 from typing import Any
 
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+
 
 def map_arguments(nested: Any, convert: Callable[[Any], Any], of: type | UnionType = object) -> Any:
     """A copy of the nesting, with `convert(leaf)` in place of each leaf of the class `of`.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 
 @dataclass(eq=False, slots=True)
@@ -56,38 +56,33 @@ def one_line(text: str, width: int = 70) -> str:
     return text if len(text) <= width else text[: width - 1] + "…"
 
 
-class Code(Protocol):
-    """Turns an instruction offset into source, when somebody asks."""
+class Code:
+    """Turns an instruction offset into source, when somebody asks. This base class knows none."""
 
-    def locate(self, offset: int) -> SourceRange | None: ...
+    def locate(self, offset: int) -> SourceRange | None:
+        return None
 
     def assigned(self, offset: int) -> tuple[str, ...]:
         """The variables that take the result of the expression."""
+        return ()
 
     def read(self, offset: int) -> tuple[str, ...]:
         """The variables that the expression reads."""
+        return ()
 
     def is_dropped(self, offset: int) -> bool:
         """Whether the expression is a statement of its own, so that nothing takes its result."""
+        return False
 
 
 @dataclass(eq=False)
-class KnownSites:
+class KnownSites(Code):
     """Stands in for a code object where the ranges are known: an offset is a place in the list."""
 
     ranges: list[SourceRange]
 
     def locate(self, offset: int) -> SourceRange | None:
         return self.ranges[offset] if offset >= 0 else None
-
-    def assigned(self, offset: int) -> tuple[str, ...]:
-        return ()
-
-    def read(self, offset: int) -> tuple[str, ...]:
-        return ()
-
-    def is_dropped(self, offset: int) -> bool:
-        return False
 
 
 # Innermost frame first. Callers are shared between ops, so a stack costs one tuple. It is

@@ -14,13 +14,13 @@ from torch import Tensor, nn
 
 from tracelab.capture.forward.recorder import Recorder, running_recorder
 from tracelab.capture.forward.stacks import user_frames
-from tracelab.capture.observers import Args, Kwargs
 from tracelab.capture.patching.undo import Undo
 from tracelab.capture.repeat.results import replace_tensors
+from tracelab.compat import engine
 from tracelab.compat import torch_internals as internals
-from tracelab.compat.tracers import OwnMode
+from tracelab.compat.torch_internals import OwnMode
 from tracelab.ops import Kind, OpInfo, describe
-from tracelab.records import OpRecord
+from tracelab.records import Args, Kwargs, OpRecord
 from tracelab.rerun.edits import Address, Addresses, Edit, OpSite, expression_at
 from tracelab.tensors.nesting import tensors_in
 
@@ -177,7 +177,7 @@ class CodeEditor(OwnMode):
     ) -> Tensor:
         __tracebackhide__ = True
         self.is_in_checkpoint |= any(
-            internals.is_in_checkpoint(each.f_globals) for each in _frames(frame, self._top)
+            engine.is_in_checkpoint(each.f_globals) for each in _frames(frame, self._top)
         )
         for edit in edits:
             self.waiting.remove(edit)

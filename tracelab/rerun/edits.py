@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tracelab.capture.repeat.conditions import Conditions
+from tracelab.capture.repeat.conditions import RunConditions
 from tracelab.facts.describe import dtype_text, op_text, shape_text, value_text
 from tracelab.ops import is_op
 from tracelab.records import CallRecord, EventKind, OpRecord, Stack, ValueRecord
-from tracelab.source.ranges import CallerCode
+from tracelab.source.ranges import Listing
 
 Replacement = Callable[[Tensor], Any] | Tensor | Number
 # A file and a range in it. It stays the same for code that is compiled anew from the same text.
@@ -90,7 +90,7 @@ class Edit:
 class Addresses:
     """Turns the values of a finished run into targets for another."""
 
-    def __init__(self, conditions: Conditions) -> None:
+    def __init__(self, conditions: RunConditions) -> None:
         self.conditions = conditions
         self.run = run = conditions.run
         is_remade = any(event.kind == EventKind.CONSTRUCT for event in run.events)
@@ -156,7 +156,7 @@ class Addresses:
 
 def expression_of(stack: Stack) -> Expression | None:
     """None for an op that the traced module ran with no code of the user's around it."""
-    if stack is None or isinstance(stack[0], CallerCode) or not hasattr(stack[0], "code"):
+    if stack is None or not isinstance(stack[0], Listing):
         return None
     return expression_at(stack[0].code, stack[1])
 

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from tracelab.capture.repeat.conditions import GRAD, Conditions, Modes, entered
-from tracelab.capture.repeat.observations import TensorHook, TensorRead
+from tracelab.capture.repeat.conditions import GRAD, Modes, RunConditions, entered
+from tracelab.capture.repeat.guard_log import TensorHook, TensorRead
 from tracelab.compat.hooks import has_backward_hooks
 from tracelab.errors import ReplayError
 from tracelab.facts.dataflow import Dataflow
@@ -32,7 +32,7 @@ _LITERALS = (bool, int, float, complex, str, type(None), type(...))
 _TORCH_LITERALS = (torch.dtype, torch.device, torch.memory_format, torch.layout)
 
 
-def replay_inputs(conditions: Conditions) -> tuple[list[ValueRecord], list[str]]:
+def replay_inputs(conditions: RunConditions) -> tuple[list[ValueRecord], list[str]]:
     """The tensors that a replay takes, with their names."""
     if signature := conditions.run.signature:
         return signature.values, signature.names
@@ -40,12 +40,12 @@ def replay_inputs(conditions: Conditions) -> tuple[list[ValueRecord], list[str]]
     return values, [value.name or "input" for value in values]
 
 
-def to_fx(conditions: Conditions) -> fx.GraphModule:
+def to_fx(conditions: RunConditions) -> fx.GraphModule:
     _refuse_if_unrepeatable(conditions)
     return _GraphBuilder(conditions).build()
 
 
-def _refuse_if_unrepeatable(conditions: Conditions) -> None:
+def _refuse_if_unrepeatable(conditions: RunConditions) -> None:
     run = conditions.run
     if conditions.template is None:
         raise ReplayError("This trace cannot be replayed: its recording did not reach the end.")
@@ -112,7 +112,7 @@ def _state_left_behind(run: Run) -> OpRecord | None:
 class _GraphBuilder(RunInterpreter):
     """Interprets the ops with fx nodes in place of tensors, and adds a guard for each read."""
 
-    def __init__(self, conditions: Conditions) -> None:
+    def __init__(self, conditions: RunConditions) -> None:
         super().__init__(conditions.run)
         self.conditions = conditions
         self.graph = fx.Graph()
@@ -272,7 +272,7 @@ class _GraphBuilder(RunInterpreter):
         return self.graph.call_function(guard, args)
 
 
-def _reads_of_values(conditions: Conditions) -> list[tuple[ValueRecord, TensorRead]]:
+def _reads_of_values(conditions: RunConditions) -> list[tuple[ValueRecord, TensorRead]]:
     """A tensor from outside becomes a value only when an op takes it, which may be after a read."""
     values = {id(t): conditions.run.values[index] for index, t in conditions.externals.items()}
     pairs = (

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from tracelab.capture.repeat.observations import AUTOGRAD_STATE, without_graph
+from tracelab.capture.repeat.guard_log import AUTOGRAD_STATE, without_graph
 from tracelab.compat.torch_internals import version_of
 from tracelab.errors import ReplayError
 from tracelab.ops import describe

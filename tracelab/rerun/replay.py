@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 from torch import Tensor, nn
 
 from tracelab.capture.forward.recorder import Recorder, running_recorder
-from tracelab.capture.observers import Args, Kwargs, OpObserver
+from tracelab.capture.observers import OpObserver
 from tracelab.capture.options import Options
 from tracelab.capture.repeat.recipe import Statements
 from tracelab.capture.repeat.results import replace_tensors
@@ -23,7 +23,7 @@ from tracelab.capture.tracebacks import hide_own_frames
 from tracelab.errors import ReplayError
 from tracelab.facts.describe import op_text
 from tracelab.ops import Kind, spec_of
-from tracelab.records import OpRecord, Run
+from tracelab.records import Args, Kwargs, OpRecord, Run
 from tracelab.rerun.edits import expression_of
 from tracelab.rerun.fx import replay_inputs
 from tracelab.rerun.guards import where

@@ -1,4 +1,4 @@
-"""The process in which `tracelab check` runs a script, and its verdict."""
+"""The process in which `tracelab check` runs a script, and its result."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from tracelab.config import settings
 from tracelab.facts.describe import count_text
 from tracelab.scripts.as_main import Script
 from tracelab.scripts.first_steps import FirstSteps
-from tracelab.scripts.guarded import Verdict, finish, guard_files
+from tracelab.scripts.guarded import CheckResult, finish, guard_files
 
 
 def main(
@@ -21,11 +21,11 @@ def main(
     def stop(first: FirstSteps) -> NoReturn:
         try:
             first.end()
-            verdict = verdict_of(first)
+            result = result_of(first)
         except BaseException:
             traceback.print_exc()
-            verdict = Verdict(2, problem="the check failed. This is no fault of your script.")
-        finish(address, verdict)
+            result = CheckResult(2, problem="the check failed. This is no fault of your script.")
+        finish(address, result)
 
     for name, value in options.items():
         setattr(settings, name, value)
@@ -33,7 +33,7 @@ def main(
     FirstSteps(Script(script, arguments), steps, stop).run()
 
 
-def verdict_of(first: FirstSteps) -> Verdict:
+def result_of(first: FirstSteps) -> CheckResult:
     trace, script = first.trace, first.script.name
     findings = [*first.setup_findings, *(trace.findings if trace else [])]
     findings = [finding for finding in findings if finding.kind != "empty"]
@@ -44,16 +44,16 @@ def verdict_of(first: FirstSteps) -> Verdict:
     if found:
         where = f"{count_text(steps, 'step')} of {script}" if steps else script
         lines.append(f"\ntracelab: {' and '.join(found)} in {where}.")
-        return Verdict(1, "\n".join(lines))
+        return CheckResult(1, "\n".join(lines))
     if trace and steps and first.error is None:
         lines.append(f"\ntracelab: nothing wrong found in {script}. {checked_text(trace._run)}")
-        return Verdict(0, "\n".join(lines))
+        return CheckResult(0, "\n".join(lines))
     if isinstance(first.error, SystemExit):
         problem = f"{script} exited with {first.error.code!r} before its steps were checked."
     elif isinstance(first.error, KeyboardInterrupt):
-        return Verdict(128 + signal.SIGINT, problem=f"the check of {script} was stopped.")
+        return CheckResult(128 + signal.SIGINT, problem=f"the check of {script} was stopped.")
     elif first.error:
         problem = f"{script} failed before its steps were recorded."
     else:
         problem = f"{script} never trained: it ran no backward pass and no update in this process."
-    return Verdict(2, "\n".join(lines), problem)
+    return CheckResult(2, "\n".join(lines), problem)

@@ -37,7 +37,7 @@ _WARM_UP_TURNS, _WARM_UP_OPS, _WARM_UP_OPS_WITH_GRADIENTS = 32, 4_000, 20_000
 _SECONDS_BETWEEN_REPORTS = 10
 
 
-class _Stretch:
+class _Progress:
     """What one recording of the script holds so far."""
 
     def __init__(self, run: Run) -> None:
@@ -113,7 +113,7 @@ class FirstSteps:
         self.setup_findings: list[Finding] = []  # From the recordings that were dropped.
         self.error: BaseException | None = None  # What ended the script, if not this object.
         self._recording: Recording | None = None
-        self._stretch: _Stretch | None = None
+        self._progress: _Progress | None = None
         self._optimizers = weakref.WeakSet[Optimizer]()
         self._has_optimizer = False
         self._warm_up_began: float | None = None
@@ -157,7 +157,7 @@ class FirstSteps:
         if not self.trace and not running_recorder() and os.getpid() == self._process:
             self._recording = Recording(Options(diagnose=True, is_partial=True))
             self.trace = self.script.begin(self._recording)
-            self._stretch = _Stretch(self.trace._run)
+            self._progress = _Progress(self.trace._run)
 
     def _make_optimizer(self, proceed: Any, optimizer: Optimizer, /, *a: Any, **kw: Any) -> None:
         __tracebackhide__ = True
@@ -175,9 +175,9 @@ class FirstSteps:
 
     def _call(self, proceed: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        stretch = self._between_calls()
-        if stretch:
-            stretch.add_call(module)
+        progress = self._between_calls()
+        if progress:
+            progress.add_call(module)
         elif not self.trace and self._is_worth_recording(module):
             self._begin()
         return proceed(module, *args, **kwargs)
@@ -210,35 +210,35 @@ class FirstSteps:
             return next(module.parameters(), None) is not None
         return not self._awaits_pass and _makes_graph(module)
 
-    def _between_calls(self) -> _Stretch | None:
+    def _between_calls(self) -> _Progress | None:
         """Something is about to begin. Outside any call or event, the recording may end here."""
-        stretch, recorder = self._stretch, listening()
+        progress, recorder = self._progress, listening()
         if os.getpid() != self._process:
             return None
-        if stretch is None or self._recording is None:
+        if progress is None or self._recording is None:
             self._report_warm_up()
             return None
         if self.trace and self.trace._run.truncated:
             self._finish(self)
         if not recorder or recorder.calls.open or recorder.events.is_inside(sys._getframe()):
             return None
-        stretch.turns += 1
+        progress.turns += 1
         optimizers = list(self._optimizers) if self._has_optimizer else None
-        if stretch.has_steps(self.steps, recorder, optimizers):
+        if progress.has_steps(self.steps, recorder, optimizers):
             self._finish(self)
-        if stretch.is_warm_up:
+        if progress.is_warm_up:
             self._drop_warm_up(recorder)
-        return self._stretch
+        return self._progress
 
     def _drop_warm_up(self, recorder: Recorder) -> None:
         """Only its findings on events stay. The others might be wrong without the training."""
-        assert self.trace and self._recording and self._stretch
+        assert self.trace and self._recording and self._progress
         recorder.writer.stop_at_limit()
         self._recording._session.end(None, None)
         if any(event.keys for event in self.trace._run.events):
             self.setup_findings += [f for f in self.trace.findings if f._record.event is not None]
-        self._awaits_pass, self._warm_up_began = self._stretch.has_graph, time.monotonic()
-        self.trace = self._recording = self._stretch = None
+        self._awaits_pass, self._warm_up_began = self._progress.has_graph, time.monotonic()
+        self.trace = self._recording = self._progress = None
         self._reports = 0
         self._report_warm_up()
 

@@ -15,7 +15,7 @@ from tracelab.compat import linux
 from tracelab.scripts import hooks, syscalls
 
 
-class Verdict(NamedTuple):
+class CheckResult(NamedTuple):
     """What the supervisor prints and returns, once the files are back."""
 
     status: int
@@ -47,7 +47,7 @@ def guard_files(address: str) -> None:
         hooks.install(address)
 
 
-def finish(address: str, verdict: Verdict) -> NoReturn:
+def finish(address: str, result: CheckResult) -> NoReturn:
     """Wait to be killed. Nothing unwinds, so no `finally` or `atexit` code runs."""
     try:
         for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
@@ -55,6 +55,6 @@ def finish(address: str, verdict: Verdict) -> NoReturn:
                 stream.flush()  # type: ignore[union-attr]
         if os.name == "posix":
             ctypes.CDLL(None).fflush(None)
-        hooks.ask(address, "verdict", *verdict)
+        hooks.ask(address, "result", *result)
     finally:
         os._exit(2)

@@ -28,7 +28,7 @@ _REPLACE, _UPDATE = os.O_WRONLY | os.O_CREAT | os.O_TRUNC, os.O_RDWR | os.O_CREA
 _APPEND = os.O_WRONLY | os.O_CREAT | os.O_APPEND
 
 
-class Change(NamedTuple):
+class FileChange(NamedTuple):
     """What the script is about to do. The paths are absolute, with no symbolic link on the way."""
 
     action: str  # open, create, remove, attributes; or with two paths: move, exchange, link.
@@ -108,7 +108,7 @@ class _Hooks:
         for change in _changes_of(event, args):
             self._announce(change)
 
-    def _announce(self, change: Change) -> None:
+    def _announce(self, change: FileChange) -> None:
         try:
             error = ask(self._address, "change", *change)
         except (OSError, EOFError):
@@ -155,17 +155,17 @@ class _Hooks:
         return announced
 
 
-def _changes_of(event: str, args: tuple[Any, ...]) -> Iterator[Change]:
+def _changes_of(event: str, args: tuple[Any, ...]) -> Iterator[FileChange]:
     if event == "open":
         if args[2] & WRITING and not isinstance(args[0], int):
             yield _opening(args[0], args[2])
     elif event in _EVENTS:
         action, places = _EVENTS[event]
         paths = [_locate(args[at], None if fd is None else args[fd]) for at, fd in places]
-        yield Change(action, paths)
+        yield FileChange(action, paths)
         # The event does not say whether a symbolic link is followed.
         if action in ("attributes", "link") and os.path.islink(paths[0]):
-            yield Change(action, [os.path.realpath(paths[0]), *paths[1:]])
+            yield FileChange(action, [os.path.realpath(paths[0]), *paths[1:]])
     elif event == "os.truncate" and not isinstance(args[0], int):
         yield _opening(args[0], os.O_WRONLY)
     elif event == "sqlite3.connect":
@@ -184,7 +184,7 @@ def _changes_of(event: str, args: tuple[Any, ...]) -> Iterator[Change]:
             yield from _changes_of_command([os.fsdecode(word) for word in args[1]], folder)
 
 
-def _changes_of_shell(line: str, folder: str) -> Iterator[Change]:
+def _changes_of_shell(line: str, folder: str) -> Iterator[FileChange]:
     line = os.path.expandvars(line).replace("\n", ";")
     lexer = shlex.shlex(line, posix=True, punctuation_chars=True)
     lexer.whitespace_split, lexer.escape = True, "\\" if os.name == "posix" else ""
@@ -204,20 +204,22 @@ def _changes_of_shell(line: str, folder: str) -> Iterator[Change]:
         yield from _changes_of_command(words, folder)
 
 
-def _changes_of_command(words: list[str], folder: str) -> Iterator[Change]:
+def _changes_of_command(words: list[str], folder: str) -> Iterator[FileChange]:
     program = os.path.basename(words[0]) if words else ""
     if program in ("sh", "bash", "zsh") and "-c" in words[:-1]:
         yield from _changes_of_shell(words[words.index("-c") + 1], folder)
         return
     paths = [os.path.join(folder, word) for word in words[1:] if not word.startswith("-")]
     if program in ("rm", "rmdir", "del", "rd"):
-        yield from (Change("move", [_locate(path)] * 2) for path in paths)  # A move saves a tree.
+        yield from (
+            FileChange("move", [_locate(path)] * 2) for path in paths
+        )  # A move saves a tree.
     elif program in ("tee", "touch", "truncate"):
         yield from (change for path in paths for change in _may_write(path))
     elif program == "mkdir":
         for path in map(os.path.realpath, paths):
             while not os.path.lexists(path) and path != os.path.dirname(path):
-                yield Change("create", [path])
+                yield FileChange("create", [path])
                 path = os.path.dirname(path)
     elif program in ("mv", "move", "cp", "copy"):
         for source in map(_locate, paths[:-1]):
@@ -226,15 +228,15 @@ def _changes_of_command(words: list[str], folder: str) -> Iterator[Change]:
             targets += [os.path.join(paths[-1], os.path.basename(source))]
             for target in map(_locate, targets):
                 if program in ("mv", "move"):
-                    yield Change("move", [source, target])
+                    yield FileChange("move", [source, target])
                 else:
                     for path in [source, *walk(source)]:
                         yield from _may_write(target + path[len(source) :])
 
 
-def _may_write(path: str) -> list[Change]:
+def _may_write(path: str) -> list[FileChange]:
     """For a command that runs later, by when the path's folder may exist."""
-    return [_opening(path, _APPEND), Change("create", [os.path.realpath(path)])]
+    return [_opening(path, _APPEND), FileChange("create", [os.path.realpath(path)])]
 
 
 def walk(folder: str) -> Iterator[str]:
@@ -243,8 +245,8 @@ def walk(folder: str) -> Iterator[str]:
         yield from (os.path.join(parent, name) for name in folders + files)
 
 
-def _opening(path: Any, flags: int) -> Change:
-    return Change("open", [os.path.realpath(os.fsdecode(path))], flags)
+def _opening(path: Any, flags: int) -> FileChange:
+    return FileChange("open", [os.path.realpath(os.fsdecode(path))], flags)
 
 
 def _locate(path: Any, dir_fd: int | None = None) -> str:

@@ -18,7 +18,7 @@ _NO_SUCH_PATH = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG, e
 
 
 @dataclass(eq=False)
-class Entry:
+class SavedPath:
     """One path as it was. A `kind` of 0 means that there was nothing."""
 
     number: int
@@ -44,7 +44,7 @@ class Journal:
     def __init__(self, folder: str) -> None:
         """Raises OSError if another process has it."""
         self.folder = folder
-        self.entries: dict[int, Entry] = {}
+        self.entries: dict[int, SavedPath] = {}
         self.stores = [folder]  # A hard link cannot leave its file system, so each has a store.
         self.processes: list[tuple[int, float]] = []  # The script's, each with its time of birth.
         self._file = open(os.path.join(folder, "journal"), "a+b", buffering=0)
@@ -58,7 +58,7 @@ class Journal:
             with suppress(ValueError):  # A kill or a full disk can cut a line short.
                 self._apply(*json.loads(line))
 
-    def write(self, entry: Entry) -> None:
+    def write(self, entry: SavedPath) -> None:
         self._append("entry", vars(entry))
         self.entries[entry.number] = entry
 
@@ -81,7 +81,7 @@ class Journal:
 
     def _apply(self, kind: str, value: Any) -> None:
         if kind == "entry":
-            self.entries[value["number"]] = Entry(**value)
+            self.entries[value["number"]] = SavedPath(**value)
         elif kind == "store":
             self.stores.append(value)
         else:

@@ -14,8 +14,8 @@ from pathlib import Path
 
 from tracelab.facts.describe import listing
 from tracelab.scripts.journal import (
-    Entry,
     Journal,
+    SavedPath,
     fingerprint,
     listing_of,
     status_of,
@@ -42,7 +42,9 @@ class _Restore:
         self.notes: list[str] = []
         self.failures: dict[str, OSError] = {}
         self._open_files = OpenFiles()
-        self._only_linked: dict[tuple[int, int], Entry] = {}  # The script never wrote into these.
+        self._only_linked: dict[
+            tuple[int, int], SavedPath
+        ] = {}  # The script never wrote into these.
         for entry in journal.entries.values():
             if entry.link and not entry.copy:
                 with suppress(OSError):
@@ -54,7 +56,7 @@ class _Restore:
         self._each(self._judge, entries)
         ours = [entry for entry in entries if not entry.is_overtaken]
         by_path = sorted(ours, key=lambda entry: entry.path)
-        kept: set[Entry] = set()
+        kept: set[SavedPath] = set()
         if keeps_downloads:
             with suppress(OSError):
                 kept = _downloads(ours)
@@ -72,21 +74,21 @@ class _Restore:
         self.journal.close()
         return self._report()
 
-    def _each(self, step: Callable[[Entry], None], entries: Iterable[Entry]) -> None:
+    def _each(self, step: Callable[[SavedPath], None], entries: Iterable[SavedPath]) -> None:
         for entry in entries:
             try:
                 step(entry)
             except OSError as error:
                 self.failures.setdefault(entry.path, error)
 
-    def _unlock_folder(self, entry: Entry) -> None:
+    def _unlock_folder(self, entry: SavedPath) -> None:
         """The script may have made a folder read-only."""
         status = status_of(entry.path)
         if status and stat.S_ISDIR(status.st_mode) and ~status.st_mode & stat.S_IRWXU:
             if entry.sets_attributes or entry.kind != stat.S_IFDIR:
                 os.chmod(entry.path, status.st_mode | stat.S_IRWXU)
 
-    def _judge(self, entry: Entry) -> None:
+    def _judge(self, entry: SavedPath) -> None:
         """Decide whether what is at the path now is another program's work."""
         status = status_of(entry.path)
         if status is None or stat.S_ISDIR(status.st_mode):
@@ -99,7 +101,7 @@ class _Restore:
             # This old file has its own place to go back to, with all that others wrote into it.
             entry.is_overtaken = False
 
-    def _remove(self, entry: Entry) -> None:
+    def _remove(self, entry: SavedPath) -> None:
         """Take away what is new, or is of another kind than the old was."""
         status = status_of(entry.path)
         if status is None or stat.S_IFMT(status.st_mode) == entry.kind:
@@ -113,13 +115,13 @@ class _Restore:
         if not entry.kind:
             self.removed.add(entry.path)
 
-    def _make_folder(self, entry: Entry) -> None:
+    def _make_folder(self, entry: SavedPath) -> None:
         if entry.kind == stat.S_IFDIR and not status_of(entry.path):
             os.makedirs(entry.path)
             entry.sets_attributes = True
             self.put_back.add(entry.path)
 
-    def _put_back(self, entry: Entry) -> None:
+    def _put_back(self, entry: SavedPath) -> None:
         if not (saved := entry.link or entry.copy):
             return
         status = status_of(entry.path)
@@ -132,7 +134,7 @@ class _Restore:
         if _revert(entry, entry.path):
             self.put_back.add(entry.path)
 
-    def _keep_beside(self, entry: Entry) -> None:
+    def _keep_beside(self, entry: SavedPath) -> None:
         """Another program's work stays, and the older file must not be lost either."""
         if not (saved := entry.copy or entry.link):
             return
@@ -151,7 +153,7 @@ class _Restore:
         if note not in self.notes:
             self.notes.append(note)
 
-    def _finish_folder(self, entry: Entry) -> None:
+    def _finish_folder(self, entry: SavedPath) -> None:
         if entry.kind != stat.S_IFDIR or not status_of(entry.path):
             return
         attributes = dict(entry.attributes)
@@ -177,14 +179,14 @@ class _Restore:
         return lines
 
 
-def _is_same_file(entry: Entry, status: os.stat_result | None) -> bool:
+def _is_same_file(entry: SavedPath, status: os.stat_result | None) -> bool:
     if status is None or (status.st_ino, stat.S_IFMT(status.st_mode)) != (entry.inode, entry.kind):
         return False
     # Without our link, the number may have gone to a new file. Only bytes can be mended then.
     return bool(entry.link) or entry.kind == stat.S_IFREG
 
 
-def _place(entry: Entry, path: str) -> None:
+def _place(entry: SavedPath, path: str) -> None:
     if entry.link:
         link(entry.link, path)
     elif entry.copy:
@@ -197,7 +199,7 @@ def _unlink(path: str) -> None:
     os.unlink(path)
 
 
-def _revert(entry: Entry, path: str) -> bool:
+def _revert(entry: SavedPath, path: str) -> bool:
     """Give the file its old bytes and attributes, and say whether it had others.
 
     It is written in place, so that its other names and its readers get the old bytes too.
@@ -246,7 +248,7 @@ def _cache_folders() -> list[str]:
     return [each + os.sep for each in real if not Path.cwd().is_relative_to(each)]
 
 
-def _downloads(entries: list[Entry]) -> set[Entry]:
+def _downloads(entries: list[SavedPath]) -> set[SavedPath]:
     """What the script added to caches in which it changed nothing old.
 
     So each cache is either as the script left it or as it was before, and never a mix of the two.
@@ -264,7 +266,7 @@ def _downloads(entries: list[Entry]) -> set[Entry]:
     return kept
 
 
-def _is_changed(entry: Entry) -> bool:
+def _is_changed(entry: SavedPath) -> bool:
     """Whether an old file has other contents now. An empty one is a lock, and does not count."""
     if not (saved := entry.copy or entry.link) or not (size := os.lstat(saved).st_size):
         return False

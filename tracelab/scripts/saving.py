@@ -15,10 +15,10 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from tracelab.scripts.hooks import Change, walk
+from tracelab.scripts.hooks import FileChange, walk
 from tracelab.scripts.journal import (
-    Entry,
     Journal,
+    SavedPath,
     fingerprint,
     listing_of,
     read_attributes,
@@ -41,16 +41,18 @@ class Saver:
         self.journal, self._say = journal, say
         self.is_closed = False  # Any thread may set it, to cut a long copy short.
         self.other_writes: OtherWrites | None = None
-        self._by_path: dict[str, Entry] = {}
-        self._by_inode: dict[tuple[int, int], Entry] = {}  # Linked files, wherever they are now.
-        self._recent: deque[Entry] = deque(maxlen=4)
+        self._by_path: dict[str, SavedPath] = {}
+        self._by_inode: dict[
+            tuple[int, int], SavedPath
+        ] = {}  # Linked files, wherever they are now.
+        self._recent: deque[SavedPath] = deque(maxlen=4)
         self._open_files = OpenFiles()
         self._outputs = set()  # The files that stdout and stderr lead to.
         for descriptor in (1, 2):
             with suppress(OSError):
                 self._outputs.add(inode_of(os.fstat(descriptor)))
 
-    def prepare(self, change: Change) -> None:
+    def prepare(self, change: FileChange) -> None:
         path, target = change.paths[0], change.paths[-1]
         if _is_virtual(target):
             return
@@ -79,7 +81,7 @@ class Saver:
         elif (change.action == "remove") == bool(status):  # Otherwise the call will fail.
             self._save_name(path)
 
-    def look(self, entries: Iterable[Entry]) -> None:
+    def look(self, entries: Iterable[SavedPath]) -> None:
         """Note what others have written, and what is at these paths now.
 
         If the check is killed, this is how a later one tells the script's files from newer work.
@@ -138,7 +140,7 @@ class Saver:
             entry.copy = None
             raise
 
-    def _swap(self, path: str, entry: Entry, flags: int) -> None:
+    def _swap(self, path: str, entry: SavedPath, flags: int) -> None:
         """Put a stand-in at the path, so that the script never writes to the old file."""
         self._save_name(path)
         stand_in = f"{entry.link}.new"
@@ -184,7 +186,7 @@ class Saver:
             entry.sets_attributes = True  # Another folder may take its place.
             self.journal.write(entry)
 
-    def _save(self, path: str) -> Entry:
+    def _save(self, path: str) -> SavedPath:
         entry = self._by_path.get(path)
         if entry is None or entry.is_overtaken:
             self._check_open()
@@ -196,11 +198,11 @@ class Saver:
             self._recent.append(entry)
         return entry
 
-    def _new_entry(self, path: str) -> Entry:
+    def _new_entry(self, path: str) -> SavedPath:
         status = status_of(path)
         is_file = status is not None and not stat.S_ISDIR(status.st_mode)
         aside, is_linked = self._link(path) if is_file else ("", False)
-        entry = Entry(len(self.journal.entries), path, last_seen=fingerprint(path))
+        entry = SavedPath(len(self.journal.entries), path, last_seen=fingerprint(path))
         if status:
             entry.kind, entry.inode = stat.S_IFMT(status.st_mode), status.st_ino
             if is_linked:

@@ -20,8 +20,8 @@ import psutil
 from tracelab.compat import linux
 from tracelab.compat.interpreter import python_command
 from tracelab.scripts import syscalls
-from tracelab.scripts.guarded import Verdict
-from tracelab.scripts.hooks import Change
+from tracelab.scripts.guarded import CheckResult
+from tracelab.scripts.hooks import FileChange
 from tracelab.scripts.journal import Journal, other_folders
 from tracelab.scripts.other_writers import OtherWrites
 from tracelab.scripts.printing import print_safely, say
@@ -71,7 +71,7 @@ class _Supervisor:
         self._saver = Saver(self._journal, say)
         self._lock = threading.Lock()  # For the journal and the saver.
         self._signal = 0
-        self._verdict: Verdict | None = None
+        self._result: CheckResult | None = None
         self._is_hooked = False
         self._writers: set[int] = set()
         self._refused: set[str] = set()
@@ -102,8 +102,8 @@ class _Supervisor:
             with self._lock:
                 with suppress(OSError):
                     self._saver.look([])
-                lines = restore(self._journal, keeps_downloads=self._verdict is not None)
-        status, text, problem = self._verdict or self._without_verdict(job["script"], script.wait())
+                lines = restore(self._journal, keeps_downloads=self._result is not None)
+        status, text, problem = self._result or self._without_result(job["script"], script.wait())
         if sys.stderr and sys.stderr.isatty():
             with suppress(OSError):  # A progress bar may have left its line open, with no cursor.
                 print("\x1b[?25h", file=sys.stderr)
@@ -128,7 +128,7 @@ class _Supervisor:
 
     def _wait(self, script: subprocess.Popen[bytes]) -> None:
         next_look = 0.0
-        while not (self._verdict or self._signal) and script.poll() is None:
+        while not (self._result or self._signal) and script.poll() is None:
             if not self._command_lives():
                 self._signal = signal.SIGTERM
             if time.monotonic() > next_look and self._lock.acquire(blocking=False):
@@ -147,24 +147,24 @@ class _Supervisor:
             return os.getppid() == self._command
         return bool(psutil.pid_exists(self._command))
 
-    def _without_verdict(self, script: str, code: int) -> Verdict:
+    def _without_result(self, script: str, code: int) -> CheckResult:
         number = self._signal or (-code if -code in ending_signals() else 0)
         if number:
-            return Verdict(128 + number, problem=f"the check of {script} was stopped.")
+            return CheckResult(128 + number, problem=f"the check of {script} was stopped.")
         how = f"got a signal ({signal.strsignal(-code)})" if code < 0 else f"exited with {code}"
-        return Verdict(2, problem=f"{script} {how} before its steps were checked.")
+        return CheckResult(2, problem=f"{script} {how} before its steps were checked.")
 
     def _take_messages(self, listener: connection.Listener) -> None:
-        while not (self._verdict or self._saver.is_closed):
+        while not (self._result or self._saver.is_closed):
             with suppress(OSError, EOFError), listener.accept() as peer:
                 pid, kind, *content = json.loads(peer.recv_bytes())
                 answer = 0
                 if kind == "start":
                     self._start(pid, peer)
                 elif kind == "change":
-                    answer = self._prepare(pid, Change(*content))
+                    answer = self._prepare(pid, FileChange(*content))
                 else:
-                    self._verdict = Verdict(*content)
+                    self._result = CheckResult(*content)
                     peer.recv_bytes()  # The script waits here to be killed, with its workers.
                 peer.send_bytes(json.dumps(answer).encode())
 
@@ -180,7 +180,7 @@ class _Supervisor:
                 self._saver.other_writes = OtherWrites()
             threading.Thread(target=syscalls.serve, args=arguments, daemon=True).start()
 
-    def _prepare(self, pid: int, change: Change) -> int:
+    def _prepare(self, pid: int, change: FileChange) -> int:
         """0 if the change may go on, or else the errno with which it fails."""
         with self._lock:
             try:

@@ -15,13 +15,13 @@ from ctypes import c_int
 from typing import NamedTuple
 
 from tracelab.compat import linux
-from tracelab.scripts.hooks import WRITING, Change
+from tracelab.scripts.hooks import WRITING, FileChange
 
 _AT_FDCWD, _AT_SYMLINK_NOFOLLOW, _AT_SYMLINK_FOLLOW, _RENAME_EXCHANGE = -100, 0x100, 0x400, 2
 _PATH_MAX, _MOST_LINKS = 4096, 64
 
 
-class _Call(NamedTuple):
+class _Syscall(NamedTuple):
     """`arguments` has a letter for each argument, up to the last one that matters.
 
     d: a descriptor, of the file or of the folder in which the next path starts
@@ -36,50 +36,50 @@ class _Call(NamedTuple):
 
 
 _CALLS = {
-    "open": _Call(2, None, "open", "po"),
-    "openat": _Call(257, 56, "open", "dpo"),
-    "creat": _Call(85, None, "open", "p"),
-    "truncate": _Call(76, 45, "open", "p"),
-    "rename": _Call(82, None, "move", "ll"),
-    "renameat": _Call(264, 38, "move", "dldl"),
-    "renameat2": _Call(316, 276, "move", "dldl"),
-    "unlink": _Call(87, None, "remove", "l"),
-    "unlinkat": _Call(263, 35, "remove", "dl"),
-    "rmdir": _Call(84, None, "remove", "l"),
-    "mkdir": _Call(83, None, "create", "l"),
-    "mkdirat": _Call(258, 34, "create", "dl"),
-    "mknod": _Call(133, None, "create", "l"),
-    "mknodat": _Call(259, 33, "create", "dl"),
-    "symlink": _Call(88, None, "create", "-l"),
-    "symlinkat": _Call(266, 36, "create", "-dl"),
-    "bind": _Call(49, 200, "create", "-s"),
-    "link": _Call(86, None, "link", "ll"),
-    "linkat": _Call(265, 37, "link", "dldla"),
-    "chmod": _Call(90, None, "attributes", "p"),
-    "fchmod": _Call(91, 52, "attributes", "d"),
-    "fchmodat": _Call(268, 53, "attributes", "dp"),
-    "fchmodat2": _Call(452, 452, "attributes", "dp-a"),
-    "chown": _Call(92, None, "attributes", "p"),
-    "fchown": _Call(93, 55, "attributes", "d"),
-    "lchown": _Call(94, None, "attributes", "l"),
-    "fchownat": _Call(260, 54, "attributes", "dp--a"),
-    "utime": _Call(132, None, "attributes", "p"),
-    "utimes": _Call(235, None, "attributes", "p"),
-    "futimesat": _Call(261, None, "attributes", "dp"),
-    "utimensat": _Call(280, 88, "attributes", "dp-a"),
-    "setxattr": _Call(188, 5, "attributes", "p"),
-    "lsetxattr": _Call(189, 6, "attributes", "l"),
-    "fsetxattr": _Call(190, 7, "attributes", "d"),
-    "removexattr": _Call(197, 14, "attributes", "p"),
-    "lremovexattr": _Call(198, 15, "attributes", "l"),
-    "fremovexattr": _Call(199, 16, "attributes", "d"),
+    "open": _Syscall(2, None, "open", "po"),
+    "openat": _Syscall(257, 56, "open", "dpo"),
+    "creat": _Syscall(85, None, "open", "p"),
+    "truncate": _Syscall(76, 45, "open", "p"),
+    "rename": _Syscall(82, None, "move", "ll"),
+    "renameat": _Syscall(264, 38, "move", "dldl"),
+    "renameat2": _Syscall(316, 276, "move", "dldl"),
+    "unlink": _Syscall(87, None, "remove", "l"),
+    "unlinkat": _Syscall(263, 35, "remove", "dl"),
+    "rmdir": _Syscall(84, None, "remove", "l"),
+    "mkdir": _Syscall(83, None, "create", "l"),
+    "mkdirat": _Syscall(258, 34, "create", "dl"),
+    "mknod": _Syscall(133, None, "create", "l"),
+    "mknodat": _Syscall(259, 33, "create", "dl"),
+    "symlink": _Syscall(88, None, "create", "-l"),
+    "symlinkat": _Syscall(266, 36, "create", "-dl"),
+    "bind": _Syscall(49, 200, "create", "-s"),
+    "link": _Syscall(86, None, "link", "ll"),
+    "linkat": _Syscall(265, 37, "link", "dldla"),
+    "chmod": _Syscall(90, None, "attributes", "p"),
+    "fchmod": _Syscall(91, 52, "attributes", "d"),
+    "fchmodat": _Syscall(268, 53, "attributes", "dp"),
+    "fchmodat2": _Syscall(452, 452, "attributes", "dp-a"),
+    "chown": _Syscall(92, None, "attributes", "p"),
+    "fchown": _Syscall(93, 55, "attributes", "d"),
+    "lchown": _Syscall(94, None, "attributes", "l"),
+    "fchownat": _Syscall(260, 54, "attributes", "dp--a"),
+    "utime": _Syscall(132, None, "attributes", "p"),
+    "utimes": _Syscall(235, None, "attributes", "p"),
+    "futimesat": _Syscall(261, None, "attributes", "dp"),
+    "utimensat": _Syscall(280, 88, "attributes", "dp-a"),
+    "setxattr": _Syscall(188, 5, "attributes", "p"),
+    "lsetxattr": _Syscall(189, 6, "attributes", "l"),
+    "fsetxattr": _Syscall(190, 7, "attributes", "d"),
+    "removexattr": _Syscall(197, 14, "attributes", "p"),
+    "lremovexattr": _Syscall(198, 15, "attributes", "l"),
+    "fremovexattr": _Syscall(199, 16, "attributes", "d"),
     # The script finds these missing, as on an older kernel, and libraries then use those above.
-    "open_by_handle_at": _Call(304, 265, "missing", ""),
-    "io_uring_setup": _Call(425, 425, "missing", ""),
-    "openat2": _Call(437, 437, "missing", ""),
-    "setxattrat": _Call(463, 463, "missing", ""),
-    "removexattrat": _Call(466, 466, "missing", ""),
-    "file_setattr": _Call(469, 469, "missing", ""),
+    "open_by_handle_at": _Syscall(304, 265, "missing", ""),
+    "io_uring_setup": _Syscall(425, 425, "missing", ""),
+    "openat2": _Syscall(437, 437, "missing", ""),
+    "setxattrat": _Syscall(463, 463, "missing", ""),
+    "removexattrat": _Syscall(466, 466, "missing", ""),
+    "file_setattr": _Syscall(469, 469, "missing", ""),
 }
 
 
@@ -110,9 +110,9 @@ def hold_changes() -> int:
     return linux.install_filter(held, calls.keys() - held.keys())
 
 
-def serve(descriptor: int, prepare: Callable[[int, Change], int]) -> None:
+def serve(descriptor: int, prepare: Callable[[int, FileChange], int]) -> None:
     """In the supervisor. `prepare(pid, change)` gives 0 to let it go on, or else an errno."""
-    listener, names = linux.Listener(descriptor), _numbers()
+    listener, names = linux.SeccompListener(descriptor), _numbers()
     for call in listener:
         try:
             pid, change = _process_of(call.thread), _read_change(names[call.number], call)
@@ -127,7 +127,7 @@ def _process_of(thread: int) -> int:
         return int(status.read().partition(b"\nTgid:")[2].split()[0])
 
 
-def _read_change(name: str, call: linux.HeldCall) -> Change | None:
+def _read_change(name: str, call: linux.HeldCall) -> FileChange | None:
     letters, process = _CALLS[name].arguments, f"/proc/{call.thread}"
     values = dict(zip(letters, call.arguments, strict=False))
     implied = os.O_WRONLY | (os.O_CREAT | os.O_TRUNC if name == "creat" else 0)
@@ -155,7 +155,7 @@ def _read_change(name: str, call: linux.HeldCall) -> Change | None:
             paths.append(_resolve(os.path.join(start, text), follows or not text, process))
     exchanges = name == "renameat2" and call.arguments[4] & _RENAME_EXCHANGE
     action = "exchange" if exchanges else _CALLS[name].action
-    return Change(action, paths or [_resolve(start, True, process)], flags)
+    return FileChange(action, paths or [_resolve(start, True, process)], flags)
 
 
 def _read(process: str, address: int, size: int) -> bytes:

@@ -33,7 +33,7 @@ class _Found(NamedTuple):
     node: ast.expr
 
 
-class Origin:
+class Definition:
     """A module's place in its parent, or for a root, the variable that holds it.
 
     Calling it gives the expression that constructed the module, or None. The search runs once.
@@ -43,7 +43,7 @@ class Origin:
         self,
         cls: type,
         name: str,
-        parent: Origin | None = None,
+        parent: Definition | None = None,
         caller: tuple[CodeType, int] | None = None,
     ) -> None:
         self.cls = cls
@@ -89,7 +89,7 @@ class Origin:
                     return self._resolve(_Found(where, scope, node))
         return self._only_constructor(source, source.definition_of(code))
 
-    def _attribute(self, parent: Origin) -> _Found | None:
+    def _attribute(self, parent: Definition) -> _Found | None:
         for source, scope in _initialisers(parent.cls):
             owner = scope.args.args[0].arg if scope.args.args else "self"
             nodes = _assignments(scope, f"{owner}.{self.name}")
@@ -97,7 +97,7 @@ class Origin:
                 return found
         return None
 
-    def _item(self, parent: Origin) -> _Found | None:
+    def _item(self, parent: Definition) -> _Found | None:
         """A child of a container: from the arguments, or from the code that filled it."""
         container = parent._found
         if container and _callee(container.node) == parent.cls.__name__:

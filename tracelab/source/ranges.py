@@ -12,7 +12,7 @@ from typing import Any
 from tracelab.compat.ipython import AUTORELOAD_CLASS, autoreloaded_file
 from tracelab.compat.marimo import removed_indent, variable_as_written
 from tracelab.compat.python import Bytecode, TextSpan, spans_of
-from tracelab.records import SourceRange
+from tracelab.records import Code, SourceRange
 from tracelab.source.matching import Alignment, align, ran_in_place
 from tracelab.source.owners import OuterFunction, owner_of
 from tracelab.source.texts import Functions, Source, cell_source, versions_of
@@ -30,19 +30,21 @@ class SourceMatch:
     indent: int = 0  # How much further right the text stands than those positions say.
 
 
-class Listing:
+class Listing(Code):
     """A code object, and the texts that it may have come from, as they were at one time.
 
     Making one is cheap. The texts are compared with the bytecode when a range is first asked
-    for, and the newest one that fits is used. If none fits, there are no ranges.
+    for, and the newest one that fits is used. If none fits, there are no ranges. Later edits
+    of the files do not change them. `files` are those to read for the next listing.
     """
 
     def __init__(
-        self, code: CodeType, texts: tuple[Source, ...], owner: OuterFunction | None
+        self, code: CodeType, texts: tuple[Source, ...], owner: OuterFunction | None, *files: str
     ) -> None:
         self.code = code
         self.texts = texts
         self.owner = owner
+        self.files = files
         self._assigned: dict[int, tuple[str, ...]] = {}
         self._ranges: dict[int, SourceRange | None] = {}
         self.bytecode = Bytecode(code)
@@ -109,6 +111,12 @@ class Listing:
             self._assigned[offset] = tuple(map(variable_as_written, stored))
         return self._assigned[offset]
 
+    def read(self, offset: int) -> tuple[str, ...]:
+        return self.bytecode.loaded_for(offset)
+
+    def is_dropped(self, offset: int) -> bool:
+        return self.bytecode.is_dropped(offset)
+
 
 @lru_cache(maxsize=64)
 def _align(ran: CodeType, identity: int, written: CodeType) -> Alignment | None:
@@ -116,15 +124,7 @@ def _align(ran: CodeType, identity: int, written: CodeType) -> Alignment | None:
     return align(ran, written)
 
 
-@dataclass(slots=True)
-class _Known:
-    """The newest listing of a code object."""
-
-    listing: Listing  # It holds the code object, so that no other can get its `id`.
-    filenames: tuple[str, ...]  # The files to read again. A cell has none.
-
-
-_known: dict[int, _Known] = {}
+_newest: dict[int, Listing] = {}  # By the `id` of the code object, which its listing keeps alive.
 
 
 def listing_of(code: CodeType, namespace: Mapping[str, Any] | None = None) -> Listing:
@@ -132,63 +132,41 @@ def listing_of(code: CodeType, namespace: Mapping[str, Any] | None = None) -> Li
 
     namespace: the globals that the code runs with. They are needed only the first time.
     """
-    known = _known.get(id(code))
+    known = _newest.get(id(code))
     if known is None:
         known = _first_seen(code, namespace or {})
         if namespace is not None:
-            if len(_known) >= _MOST_LISTINGS:
-                _known.clear()
-            _known[id(code)] = known
-    elif known.filenames and (texts := _texts(known.filenames)) != known.listing.texts:
-        known.listing = Listing(code, texts, known.listing.owner)
-    return known.listing
+            if len(_newest) >= _MOST_LISTINGS:
+                _newest.clear()
+            _newest[id(code)] = known
+    elif known.files and (texts := _texts(known.files)) != known.texts:
+        known = _newest[id(code)] = Listing(code, texts, known.owner, *known.files)
+    return known
 
 
-def _first_seen(code: CodeType, namespace: Mapping[str, Any]) -> _Known:
+def _first_seen(code: CodeType, namespace: Mapping[str, Any]) -> Listing:
     if cell := cell_source(code.co_filename):
-        return _Known(Listing(code, (cell,), None), ())
+        return Listing(code, (cell,), None)
     home = autoreloaded_file(namespace) or code.co_filename
-    filenames = tuple(dict.fromkeys([home, code.co_filename]))
-    return _Known(Listing(code, _texts(filenames), owner_of(code, namespace)), filenames)
+    files = tuple(dict.fromkeys([home, code.co_filename]))
+    return Listing(code, _texts(files), owner_of(code, namespace), *files)
 
 
 def _texts(filenames: tuple[str, ...]) -> tuple[Source, ...]:
     return tuple(version for filename in filenames for version in versions_of(filename))
 
 
-class LiveCode:
-    """A code object that a trace met. Later edits of its file do not change its ranges.
+@dataclass(eq=False)
+class CallerCode(Code):
+    """The code that called tracelab. It names no variable, since that would hold the Trace."""
 
-    A hidden one, of torch or of tracelab, has neither ranges nor names.
-    """
-
-    def __init__(self, code: CodeType, namespace: Mapping[str, Any], hidden: bool = False) -> None:
-        self.code = code
-        self.hidden = hidden
-        self.is_forward = code.co_name == "forward" and code.co_argcount > 0
-        self._listing = None if hidden else listing_of(code, namespace)
+    listing: Listing
 
     def locate(self, offset: int) -> SourceRange | None:
-        return self._listing.locate(offset) if self._listing else None
-
-    def assigned(self, offset: int) -> tuple[str, ...]:
-        return self._listing.assigned(offset) if self._listing else ()
+        return self.listing.locate(offset)
 
     def read(self, offset: int) -> tuple[str, ...]:
-        return self._listing.bytecode.loaded_for(offset) if self._listing else ()
-
-    def is_dropped(self, offset: int) -> bool:
-        return self._listing is not None and self._listing.bytecode.is_dropped(offset)
-
-
-class CallerCode(LiveCode):
-    """The code that called tracelab. Its variable takes the Trace, not a tensor."""
-
-    def assigned(self, offset: int) -> tuple[str, ...]:
-        return ()
-
-    def is_dropped(self, offset: int) -> bool:
-        return False
+        return self.listing.read(offset)
 
 
 def is_decorating(caller: FrameType, function: Any) -> bool:

@@ -17,7 +17,7 @@ from tracelab.tensors.stats import has_nonzero, rough_norms
 _SAMPLE_SIZE = 4096
 
 
-class Change(NamedTuple):
+class WeightChange(NamedTuple):
     moved: bool
     relative: float | None  # The norm of the change over the norm before. None if that was 0.
     share: float | None  # In half precision: the share of the elements that changed.
@@ -45,7 +45,7 @@ class Baseline:
 
 
 @unobserved
-def changes_since(baselines: Sequence[Baseline]) -> list[Change]:
+def changes_since(baselines: Sequence[Baseline]) -> list[WeightChange]:
     differences = [each.read() - each.before for each in baselines]
     norms = rough_norms([*differences, *(each.before for each in baselines)])
     changes = []
@@ -58,7 +58,7 @@ def changes_since(baselines: Sequence[Baseline]) -> list[Change]:
         share = int(difference.count_nonzero()) / difference.numel() if is_half else None
         relative = moved_by / size if 0 < size < math.inf and not baseline.is_encoded else None
         scale = math.sqrt(baseline.parameter.numel() / max(difference.numel(), 1))
-        changes.append(Change(moved, relative, share, scale * moved_by, scale * size))
+        changes.append(WeightChange(moved, relative, share, scale * moved_by, scale * size))
     return changes
 
 

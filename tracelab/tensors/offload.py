@@ -18,7 +18,7 @@ _FEWEST_BYTES = 2**16
 _SHARE_OF_FREE = 16
 
 
-class _Block(NamedTuple):
+class _FlatStorage(NamedTuple):
     """A whole storage as one row, and the snapshots that are views of it."""
 
     row: Tensor
@@ -63,7 +63,7 @@ class Offloader:
     def flush(self) -> None:
         groups, self._waiting, self._waiting_bytes = self._waiting, defaultdict(list), 0
         verified(snapshot for group in groups.values() for snapshot in group)
-        small: dict[torch.dtype, list[_Block]] = defaultdict(list)
+        small: dict[torch.dtype, list[_FlatStorage]] = defaultdict(list)
         for block in (block for group in groups.values() for block in self._blocks(group)):
             if block.row.nbytes > self.batch_bytes // 2:  # To pack it would take as much again.
                 _point_at(block.row.cpu(), block.snapshots)
@@ -74,9 +74,9 @@ class Offloader:
             for block, row in zip(blocks, packed.split([len(b.row) for b in blocks]), strict=True):
                 _point_at(row.clone(), block.snapshots)
 
-    def _blocks(self, snapshots: list[Snapshot]) -> Iterable[_Block]:
+    def _blocks(self, snapshots: list[Snapshot]) -> Iterable[_FlatStorage]:
         """A snapshot that is no plain view of its storage moves by itself, here and now."""
-        blocks: dict[object, _Block] = {}
+        blocks: dict[object, _FlatStorage] = {}
         for snapshot in snapshots:
             data = snapshot.data
             if data is None or data.device != self.device or type(data) is not Tensor:
@@ -87,7 +87,7 @@ class Offloader:
                 continue
             key = data.untyped_storage().data_ptr(), data.dtype
             if key not in blocks:
-                blocks[key] = _Block(
+                blocks[key] = _FlatStorage(
                     data.as_strided([storage_bytes(data) // data.element_size()], [1], 0), []
                 )
             blocks[key].snapshots.append(snapshot)

@@ -27,20 +27,20 @@ class Seal(NamedTuple):
 Memo = dict[Any, tuple[Tensor, Tensor]]  # The tensor is held so that its address is not reused.
 
 
-class _Reading(NamedTuple):
+class _Verified(NamedTuple):
     """What is known within `reading_once`."""
 
     memo: Memo
     verdicts: dict[int, tuple[Seal, bool]]  # By the seal's `id`.
 
 
-_reading: ContextVar[_Reading | None] = ContextVar("reading", default=None)
+_reading: ContextVar[_Verified | None] = ContextVar("reading", default=None)
 
 
 @contextmanager
 def reading_once() -> Iterator[None]:
     """Within this block each tensor is verified once. Nothing may write to them meanwhile."""
-    token = _reading.set(_reading.get() or _Reading({}, {}))
+    token = _reading.set(_reading.get() or _Verified({}, {}))
     try:
         yield
     finally:
@@ -57,7 +57,7 @@ def seal_of(tensor: Tensor, memo: Memo | None = None) -> Seal:
 @unobserved
 def are_intact(sealed: Sequence[tuple[Tensor, Seal]]) -> list[bool]:
     """With one transfer from each device."""
-    memo, verdicts = _reading.get() or _Reading({}, {})
+    memo, verdicts = _reading.get() or _Verified({}, {})
     if new := [(data, seal) for data, seal in sealed if id(seal) not in verdicts]:
         pairs = [(_checksum(data, seal.strides, memo), seal.checksum) for data, seal in new]
         for (_, seal), is_intact in zip(new, are_equal(pairs), strict=True):

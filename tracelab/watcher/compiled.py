@@ -12,10 +12,10 @@ from functools import cache
 from types import FrameType
 from typing import Any, NamedTuple
 
-from tracelab.capture.observers import Args, Kwargs
 from tracelab.capture.patching import hub
 from tracelab.capture.patching.patches import Level, Patch, shared_code
-from tracelab.compat import torch_internals as internals
+from tracelab.compat import compiler
+from tracelab.records import Args, Kwargs
 
 
 class Observer(NamedTuple):
@@ -40,9 +40,9 @@ def _choose_callback(original: Any, callback: Any, /) -> Any:
     chosen = original(callback)
     if chosen is not None and _region.frame is None:
         observer, frame = observers.get(threading.get_ident()), sys._getframe(2)
-        if observer and internals.is_compile_wrapper(frame.f_code):
+        if observer and compiler.is_compile_wrapper(frame.f_code):
             _region.frame, _region.switches = frame, 0
-            observer.begins(*internals.compiled_call(frame))
+            observer.begins(*compiler.compiled_call(frame))
     return chosen
 
 
@@ -71,5 +71,5 @@ def patches() -> tuple[Patch, ...]:
         *hub.COMPILER_SWITCH.to(_switch_compiler, Level.WATCH),
     )
     for code in (_choose_callback.__code__, _switch_compiler.__code__, *shared_code()):
-        internals.never_compile(code)
+        compiler.never_compile(code)
     return found

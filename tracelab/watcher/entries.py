@@ -19,11 +19,10 @@ import torch
 from torch import Tensor, nn
 
 from tracelab.capture.forward.stacks import HIDDEN
-from tracelab.capture.observers import Kwargs
 from tracelab.capture.state.parts import Part
 from tracelab.compat.torch_internals import MODULE_CALL_CODE, storage_address
 from tracelab.facts.counter import ModelCall
-from tracelab.records import leaves
+from tracelab.records import Kwargs, leaves
 from tracelab.tensors.layouts import version_or_none
 from tracelab.tensors.references import MARK
 

@@ -14,17 +14,17 @@ from torch import Tensor, is_grad_enabled, nn
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
-from tracelab.capture.integrations.exporting import STAND_ASIDE
-from tracelab.capture.integrations.groups import on_collectives
-from tracelab.capture.integrations.swapping import ALLOW_SWAPS
+from tracelab.capture.integrations.distributed import on_collectives
+from tracelab.capture.integrations.moved_weights import ALLOW_SWAPS
 from tracelab.capture.integrations.wrappers import innermost
-from tracelab.capture.interception import KEEP_FAST_PATHS
-from tracelab.capture.observers import Args, Kwargs
+from tracelab.capture.interception import KEEP_FAST_PATHS, STAND_ASIDE
 from tracelab.capture.patching import hub, patches
 from tracelab.capture.patching.patches import Level, Patch
 from tracelab.capture.patching.undo import Undo
+from tracelab.compat import compiler
 from tracelab.compat import torch_internals as internals
-from tracelab.compat.tracers import is_torch_tracing
+from tracelab.compat.compiler import is_torch_tracing
+from tracelab.records import Args, Kwargs
 from tracelab.tensors.nesting import tensors_in
 from tracelab.watcher import compiled
 from tracelab.watcher.follower import Follower
@@ -67,7 +67,7 @@ def _call_module(original: Any, module: nn.Module, /, *args: Any, **kwargs: Any)
         return original(module, *args, **kwargs)
     if not loop.depth and (
         loop.is_watched(module)
-        or (internals.uncompiled(module) is not None and loop.is_watched(innermost(module)))
+        or (compiler.uncompiled(module) is not None and loop.is_watched(innermost(module)))
     ):
         return loop.call_module(original, module, args, kwargs)
     if loop.tape.is_on:
@@ -179,7 +179,7 @@ def _compile(original: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _listen_to_compiler(loop: Loop) -> None:
-    if internals.is_compiler_loaded() and get_ident() not in compiled.observers:
+    if compiler.is_compiler_loaded() and get_ident() not in compiled.observers:
         call = _CompiledCall(loop)
         compiled.observers[get_ident()] = compiled.Observer(call.begin, call.end)
         patches.hold(loop.tape, *compiled.patches())  # These stay when the loop's are lifted.

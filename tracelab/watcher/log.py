@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from tracelab.capture.integrations.groups import has_other_ranks
+from tracelab.capture.integrations.distributed import has_other_ranks
 from tracelab.capture.session import Session
 from tracelab.capture.tracebacks import failure_in
 from tracelab.checks.trends.verdict import WatchFindings

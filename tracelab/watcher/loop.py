@@ -21,11 +21,12 @@ from torch.optim import Optimizer
 from tracelab.capture.forward.modules import is_training
 from tracelab.capture.forward.recorder import is_traced_by_user
 from tracelab.capture.integrations.wrappers import innermost
-from tracelab.capture.observers import Args, Kwargs
+from tracelab.compat import compiler, engine
 from tracelab.compat import torch_internals as internals
-from tracelab.compat.tracers import is_torch_tracing
+from tracelab.compat.compiler import is_torch_tracing
 from tracelab.errors import fault_note
 from tracelab.facts.counter import ModelCall
+from tracelab.records import Args, Kwargs
 from tracelab.tensors.stats import are_finite
 from tracelab.watcher.entries import TensorPlace, calls_behind, results_of
 from tracelab.watcher.failure import FailedStep
@@ -84,7 +85,7 @@ class Loop:
     def call_module(self, original: Any, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
         """An outermost call of a watched module, or of its compiled form."""
         __tracebackhide__ = True
-        inner = innermost(module) if internals.uncompiled(module) is not None else module
+        inner = innermost(module) if compiler.uncompiled(module) is not None else module
         call, sampler, result, raised = None, self.sampler, None, None
         with self:
             if is_grad_enabled():
@@ -407,7 +408,7 @@ class Loop:
                 ended.clear()
                 self._losses = []
                 self.tape.clear()
-                self._step_starts.append(internals.next_node_number())
+                self._step_starts.append(engine.next_node_number())
             else:
                 ended.add(follower)
         self._unused_calls.clear()

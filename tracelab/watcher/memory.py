@@ -9,9 +9,9 @@ import psutil
 import torch
 
 from tracelab.compat import torch_internals as internals
-from tracelab.compat.allocator import process_size
+from tracelab.compat.linux import process_size
 from tracelab.records import KeptGraphs
-from tracelab.source.ranges import LiveCode
+from tracelab.source.ranges import listing_of
 from tracelab.tensors.references import TensorReference, reference_to
 from tracelab.watcher.entries import Position
 from tracelab.watcher.tape import Tape
@@ -68,5 +68,5 @@ class Survivors:
             return None
         first = self._alive[0]
         code, namespace, offset = first.position
-        source = LiveCode(code, namespace).locate(offset)
+        source = listing_of(code, namespace).locate(offset)
         return KeptGraphs(len({each.step for each in self._alive}), first.step, source)

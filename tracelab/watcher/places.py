@@ -12,12 +12,12 @@ import torch
 from torch import Tensor, is_grad_enabled
 from torch.nn import Parameter
 
-from tracelab.capture.repeat.results import Template
-from tracelab.compat.torch_internals import FunctionContext, no_torch_function, node_of, unobserved
-from tracelab.compat.tracers import is_torch_tracing
+from tracelab.capture.repeat.results import TreeSpec
+from tracelab.compat.compiler import is_torch_tracing
+from tracelab.compat.engine import FunctionContext, detached, is_leaf, node_of
+from tracelab.compat.torch_internals import no_torch_function, unobserved
 from tracelab.records import map_arguments
 from tracelab.tensors.layouts import address_of, version_or_none
-from tracelab.tensors.leaves import detached, is_leaf
 from tracelab.tensors.nesting import ATOMS, tensors_in
 from tracelab.tensors.raw import copy_of
 from tracelab.tensors.snapshots import storage_bytes
@@ -125,7 +125,7 @@ class PlaceIndex:
             others.append(obj)
         if not (found := set(map(id, tensors_in(obj)))):
             return obj
-        template = Template(obj, lambda item: item if id(item) in found else None)
+        template = TreeSpec(obj, lambda item: item if id(item) in found else None)
         return Nested(template.build, self.taped(template.values, others, holds_data))
 
     @unobserved

@@ -11,14 +11,13 @@ from torch import Tensor, nn
 
 from tracelab.capture.forward.calls import OpenCall
 from tracelab.capture.forward.recorder import Recorder
-from tracelab.capture.observers import Args, Kwargs
 from tracelab.capture.repeat.conditions import GRAD, Modes, exactly
 from tracelab.compat.torch_internals import no_torch_function
 from tracelab.ops import Kind, Tag, describe
 from tracelab.ops.catalogue import entry_of
-from tracelab.records import Stack
+from tracelab.records import Args, Kwargs, Stack
 from tracelab.rerun.interpreter import Interpreter
-from tracelab.source.ranges import LiveCode
+from tracelab.source.ranges import listing_of
 from tracelab.tensors.nesting import result_tensors, tensors_in
 from tracelab.watcher.entries import (
     Alike,
@@ -156,7 +155,7 @@ def _stack_at(position: Position | None, around: Stack) -> Stack:
     code, namespace, offset = position
     if around and getattr(around[0], "code", None) is code and around[1] == offset:
         return around
-    return LiveCode(code, namespace), offset, around
+    return listing_of(code, namespace), offset, around
 
 
 def _distance(first: Tensor, second: Tensor) -> float:

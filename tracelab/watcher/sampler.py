@@ -13,6 +13,7 @@ from tracelab.capture.observers import OpObserver
 from tracelab.capture.options import Options
 from tracelab.capture.session import Session
 from tracelab.capture.values.tracker import Tracker
+from tracelab.compat import engine
 from tracelab.compat import torch_internals as internals
 from tracelab.config import settings
 from tracelab.ops import Tag, has_tag, spec_of
@@ -53,7 +54,7 @@ class Sampler:
         self.has_training_call = self._has_compiled_code = False
         session.store.room_for_small = int(min(settings.memory_budget / 8, _SMALL_TENSORS_BYTES))
         session.writer.max_ops = min(_MOST_OPS_BEFORE, settings.max_ops)
-        recorder.origins.first_node = internals.next_node_number()
+        recorder.origins.first_node = engine.next_node_number()
         self._units = _UnitCounter(recorder.tracker)
         recorder.op_observers.append(self._units)
         with session.writer, internals.no_torch_function():
@@ -147,12 +148,12 @@ class _UnitCounter(OpObserver):
 @internals.unobserved
 def _is_chained(tensor: Tensor, step_starts: Sequence[int]) -> bool:
     """Whether a tensor's graph has nodes from many steps. It follows the oldest branch."""
-    node, steps = internals.node_of(tensor), set()
-    while node is not None and type(node) is not internals.AccumulateGrad:
-        number = internals.node_number(node)
+    node, steps = engine.node_of(tensor), set()
+    while node is not None and type(node) is not engine.AccumulateGrad:
+        number = engine.node_number(node)
         steps.add(sum(start <= number for start in step_starts))
         if len(steps) >= _STEPS_IN_A_CHAIN or 0 in steps:
             break
         earlier = (each for each, _ in node.next_functions if each is not None)
-        node = min(earlier, key=internals.node_number, default=None)
+        node = min(earlier, key=engine.node_number, default=None)
     return len(steps) >= _STEPS_IN_A_CHAIN

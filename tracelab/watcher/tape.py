@@ -15,18 +15,17 @@ from torch import Tensor, is_grad_enabled, nn
 
 from tracelab.capture.forward.operations import autocast_state
 from tracelab.capture.forward.recorder import is_traced_by_user, recorders
-from tracelab.capture.observers import Args, Kwargs
 from tracelab.capture.state.keeper import random_state
 from tracelab.compat import torch_internals as internals
-from tracelab.compat.torch_internals import any_autocast, in_transform, no_torch_function
-from tracelab.compat.tracers import OwnMode, is_torch_tracing
+from tracelab.compat.compiler import is_torch_tracing
+from tracelab.compat.engine import detached, is_leaf
+from tracelab.compat.torch_internals import OwnMode, any_autocast, in_transform, no_torch_function
 from tracelab.facts.counter import ModelCall
 from tracelab.ops import Kind, OpInfo, Tag, describe
 from tracelab.ops.catalogue import entry_of
-from tracelab.ops.effects import written_by
-from tracelab.records import leaves
+from tracelab.ops.functions import written_by
+from tracelab.records import Args, Kwargs, leaves
 from tracelab.tensors.layouts import address_of
-from tracelab.tensors.leaves import detached, is_leaf
 from tracelab.tensors.nesting import result_tensors, tensors_in
 from tracelab.watcher.entries import (
     CodeEntry,

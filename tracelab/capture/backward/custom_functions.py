@@ -14,18 +14,18 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.nn import Parameter
 
-from tracelab.capture.backward.graph import Node
+from tracelab.capture.backward.graph import GradFn
 from tracelab.capture.patching import hub, patches
 from tracelab.capture.patching.undo import Undo
 from tracelab.capture.state.keeper import State
 from tracelab.capture.state.tensors import SavedTensors
-from tracelab.compat import torch_internals as internals
+from tracelab.compat import engine
 
 _protected: dict[int, State] = {}  # By node: the state of the probe that is running through it.
 _active = threading.local()  # Its `running` are the backward functions on this thread.
 
 
-def protect(nodes: Iterable[Node], state: State, undo: Undo) -> None:
+def protect(nodes: Iterable[GradFn], state: State, undo: Undo) -> None:
     """`state` has what these nodes hold as attributes. This looks after what they have saved."""
     if found := dict.fromkeys(map(id, nodes), state):
         undo.push(lambda: [_protected.pop(key, None) for key in found])
@@ -34,12 +34,12 @@ def protect(nodes: Iterable[Node], state: State, undo: Undo) -> None:
         patches.hold(undo, *_PATCHES)
 
 
-class _Running(NamedTuple):
+class _RunningBackward(NamedTuple):
     context: Any
     saved: list[SavedTensors]
 
 
-def _running() -> list[_Running]:
+def _running() -> list[_RunningBackward]:
     return vars(_active).setdefault("running", [])  # type: ignore[no-any-return]
 
 
@@ -47,7 +47,7 @@ def _run_backward(original: Any, context: Any, *grads: Any) -> Any:
     __tracebackhide__ = True
     if (state := _protected.get(id(context))) is None:
         return original(context, *grads)
-    _running().append(running := _Running(context, []))
+    _running().append(running := _RunningBackward(context, []))
 
     def spared(item: Any) -> Any:
         """A gradient must not lie in memory that is about to be put back."""
@@ -78,7 +78,7 @@ def _read_saved_tensors(original: Any, context: Any) -> Any:
 def _run_nested_pass(original: Any, *args: Any, **kwargs: Any) -> Any:
     """A backward may differentiate a graph that its forward built, and that must stay whole."""
     __tracebackhide__ = True
-    return original(*(internals.retaining_graph(args) if _running() else args), **kwargs)
+    return original(*(engine.retaining_graph(args) if _running() else args), **kwargs)
 
 
 _PATCHES = [

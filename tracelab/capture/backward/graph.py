@@ -16,12 +16,12 @@ from typing import Any, NamedTuple, final
 
 from torch import Tensor
 
-from tracelab.compat import torch_internals as internals
+from tracelab.compat import engine
 from tracelab.records import BoundaryKey
 from tracelab.tensors.layouts import Layout
 from tracelab.tensors.references import TensorReference, reference_to
 
-Node = Any  # An autograd node. Their classes share no base that has a type.
+GradFn = Any  # An autograd node. Their classes share no base that has a type.
 OUTSIDE = -1  # Stands for the op of a leaf, or of a node from before the trace.
 LATER = 2**62  # Stands for code after the last op.
 _VALUE_BITS = 32
@@ -115,9 +115,9 @@ class GraphNotes:
 
     def edge_of(self, tensor: Tensor, op: int) -> Edge | None:
         """The edge of a tensor that requires grad. A node not met before is credited to `op`."""
-        node: Node = internals.node_of(tensor)
+        node: GradFn = engine.node_of(tensor)
         if node is None:
-            if internals.is_refused_view(tensor):
+            if engine.is_refused_view(tensor):
                 return None
             is_shared = self.outer and self.outer.find_leaf(tensor)
             return None if is_shared else self._leaf(tensor).edge(0)
@@ -131,26 +131,26 @@ class GraphNotes:
         edge: Edge = note.edge(tensor.output_nr)
         return edge.stands_for or edge
 
-    def mark(self, node: Node, op: int, value: int) -> None:
+    def mark(self, node: GradFn, op: int, value: int) -> None:
         """The short form of a note: `op` made this node, and `value` lies on its first edge."""
         node.metadata[self._key] = op << _VALUE_BITS | value
         if op > _SHALLOW:
             free_without_recursion(node)
 
-    def note_on(self, node: Node, op: int) -> NodeNote:
+    def note_on(self, node: GradFn, op: int) -> NodeNote:
         """The note on a node. One not met before is credited to `op`."""
         note = self.find(node)
         if note is None:
-            is_leaf = type(node) is internals.AccumulateGrad
+            is_leaf = type(node) is engine.AccumulateGrad
             note = node.metadata[self._key] = (
                 self._leaf(node.variable) if is_leaf else self._new(op)
             )
         return note
 
-    def find(self, node: Node) -> NodeNote | None:
+    def find(self, node: GradFn) -> NodeNote | None:
         return self._own_note(node) or (self.outer and self.outer.find(node))
 
-    def is_own(self, node: Node) -> bool:
+    def is_own(self, node: GradFn) -> bool:
         return self._key in node.metadata
 
     def find_leaf(self, tensor: Tensor) -> NodeNote | None:
@@ -162,7 +162,7 @@ class GraphNotes:
     def live_leaves(self) -> list[Tensor]:
         return [tensor for leaf in self.leaves.values() if (tensor := leaf.tensor()) is not None]
 
-    def _own_note(self, node: Node) -> NodeNote | None:
+    def _own_note(self, node: GradFn) -> NodeNote | None:
         note: NodeNote | int | None = node.metadata.get(self._key)
         if isinstance(note, int):
             op, value = divmod(note, 1 << _VALUE_BITS)
@@ -185,7 +185,7 @@ class GraphNotes:
         return note
 
 
-def walk(roots: Iterable[Node], stop: Callable[[Node], bool]) -> Iterator[tuple[Node, int]]:
+def walk(roots: Iterable[GradFn], stop: Callable[[GradFn], bool]) -> Iterator[tuple[GradFn, int]]:
     """Walk back from `roots`, and yield `(node, output_nr)` wherever `stop` accepts the node."""
     waiting = [(node, 0) for node in roots]
     seen = set()
@@ -199,7 +199,7 @@ def walk(roots: Iterable[Node], stop: Callable[[Node], bool]) -> Iterator[tuple[
                 waiting += node.next_functions
 
 
-def free_without_recursion(node: Node) -> None:
+def free_without_recursion(node: GradFn) -> None:
     """torch frees nodes that Python has seen recursively, and a long chain overflows the stack.
 
     If a Python container holds the last reference to the next nodes, Python frees them in turn.

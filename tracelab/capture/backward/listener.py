@@ -14,28 +14,28 @@ from torch import Tensor
 from tracelab.capture.backward.graph import (
     OUTSIDE,
     Edge,
+    GradFn,
     GraphNotes,
-    Node,
     NodeNote,
     free_without_recursion,
+    walk,
 )
-from tracelab.capture.backward.later_failures import later_failure
-from tracelab.capture.backward.shares import Gradients, Pass, PassContext
-from tracelab.capture.observers import PassObserver
+from tracelab.capture.backward.shares import GradTuple, Pass, PassContext
 from tracelab.capture.writer import Writer
+from tracelab.compat import engine
 from tracelab.compat import torch_internals as internals
 from tracelab.records import Failure, PassRecord, ValueRecord
 from tracelab.tensors.raw import copy_of
 
 
-class _Running(NamedTuple):
+class _RunningPass(NamedTuple):
     """A pass that has begun, and has not been ended."""
 
     state: Pass
     # Autograd holds this until the pass is over, so a dead reference means that the pass raised.
     end_callback: weakref.ref[Callable[[], None]]
     thread: int
-    first_node: Node  # Kept for a pass after the trace, whose exception nobody hands to tracelab.
+    first_node: GradFn  # Kept for a pass after the trace, whose exception nobody hands to tracelab.
 
 
 class Announcement(NamedTuple):
@@ -59,12 +59,12 @@ class Listener:
         self.writer = writer
         self.notes = notes
         self.context = context
-        self.observers: list[PassObserver] = []
+        self.observers: list[Callable[[], None]] = []  # Called, on any thread, as a pass ends.
         self.announced: Announcement | None = None  # Set while the traced code runs a pass.
         self.probe_seed: str | None = None  # Set while the probe runs.
         self.awaited: dict[Edge, int] = {}  # For the probe: see `Pass.awaited`.
         self.is_muted = False  # Set during a pass that is a step of the forward computation.
-        self._running: dict[int, _Running] = {}  # By autograd's number for the pass.
+        self._running: dict[int, _RunningPass] = {}  # By autograd's number for the pass.
         self._ignored_task: int | None = None
         self._lock = threading.RLock()
         self._ref = weakref.ref(self)
@@ -72,14 +72,14 @@ class Listener:
         self._outside_hooks: list[Any] = []
         weakref.finalize(self, _remove_all, self._outside_hooks).atexit = False
 
-    def hook_later(self, node: Node) -> None:
+    def hook_later(self, node: GradFn) -> None:
         """Hook the graph behind a node when a backward pass reaches it. Most never do."""
         note = self.notes.find(node)
         if note and note.op != OUTSIDE:
             node.register_prehook(partial(_hook, self._ref, Listener._hook_from_current_node))
 
     def hook(
-        self, roots: Iterable[Node], notes: GraphNotes | None = None, only_leaves: bool = False
+        self, roots: Iterable[GradFn], notes: GraphNotes | None = None, only_leaves: bool = False
     ) -> None:
         """Hook every node of the trace that lies behind `roots`."""
         notes = notes or self.notes
@@ -94,12 +94,12 @@ class Listener:
                     waiting += _find_targets(node, note, notes)
                     if not only_leaves or not notes.is_own(node):
                         node.register_hook(visit)
-                        if isinstance(node, internals.FunctionContext):
+                        if isinstance(node, engine.FunctionContext):
                             self._guard_incoming(node, note)
 
     def current_pass(self) -> Pass | None:
         """The pass that is calling this, or None if it is not one to record."""
-        task = internals.graph_task()
+        task = engine.graph_task()
         with self._lock:
             if running := self._running.get(task):
                 return running.state
@@ -110,7 +110,7 @@ class Listener:
                 return None  # A backward function is differentiating something of its own.
             return self._begin(task)
 
-    def include_nested_pass(self, roots: Iterable[Node], outer: Pass) -> None:
+    def include_nested_pass(self, roots: Iterable[GradFn], outer: Pass) -> None:
         """Count the pass that is about to start at `roots` as a part of `outer`."""
         for node in roots:
             node.register_prehook(partial(_hook, self._ref, Listener._join, weakref.ref(outer)))
@@ -144,59 +144,59 @@ class Listener:
         """tracelab's own code has failed during the running pass."""
         with self._lock:
             self._drop(lambda _: True)
-            self._ignored_task = internals.graph_task()
+            self._ignored_task = engine.graph_task()
             consequence = "The gradients of one backward pass are missing from this trace."
             self.writer.note_fault(error, consequence)
 
     def notify(self) -> None:
         for observer in list(self.observers):
-            observer.pass_ended()
+            observer()
 
-    def _guard_incoming(self, node: Node, note: NodeNote) -> None:
+    def _guard_incoming(self, node: GradFn, note: NodeNote) -> None:
         """A custom backward may write to the gradient that it gets, before our hook sees that."""
         for edge in note.edges:
             edge.is_exposed = True
         node.register_prehook(partial(_hook, self._ref, Listener._copy_incoming, note))
 
-    def _copy_incoming(self, note: NodeNote, incoming: Gradients) -> None:
+    def _copy_incoming(self, note: NodeNote, incoming: GradTuple) -> None:
         if not _is_batched(incoming) and (current := self.current_pass()):
             current.untouched[note] = tuple(
                 g if g is None else copy_of(g.detach()) for g in incoming
             )
 
-    def _hook_outside(self, node: Node, note: NodeNote) -> None:
+    def _hook_outside(self, node: GradFn, note: NodeNote) -> None:
         is_wanted = note.has_values() or any(edge.boundaries for edge in note.edges)
         if is_wanted and self._ref not in node.metadata:
             node.metadata[self._ref] = True
             hook = partial(_hook, self._ref, Listener._visit_outside, note)
             self._outside_hooks.append(node.register_hook(hook))
 
-    def _hook_from_current_node(self, incoming: Gradients) -> None:
-        self.hook([internals.current_node()])
+    def _hook_from_current_node(self, incoming: GradTuple) -> None:
+        self.hook([engine.current_node()])
         if not _is_batched(incoming):
             self.current_pass()  # So that it is known, even if this very node raises.
 
     def _visit(
-        self, notes: GraphNotes, outgoing: Gradients, incoming: Gradients
-    ) -> Gradients | None:
+        self, notes: GraphNotes, outgoing: GradTuple, incoming: GradTuple
+    ) -> GradTuple | None:
         """Returns what the node should send in place of `outgoing`, if anything."""
         if _is_batched(incoming) or (current := self.current_pass()) is None:
             return None
-        node = internals.current_node()
+        node = engine.current_node()
         note = notes.note_on(node, OUTSIDE)
         current.visit(note, sys.intern(node.name()), outgoing, incoming)
         return current.without_finished(note, outgoing) if current.awaited else None
 
-    def _visit_outside(self, note: NodeNote, _: Gradients, incoming: Gradients) -> None:
-        if running := self._running.get(internals.graph_task()):
+    def _visit_outside(self, note: NodeNote, _: GradTuple, incoming: GradTuple) -> None:
+        if running := self._running.get(engine.graph_task()):
             running.state.visit_outside(note, incoming)
 
-    def _join(self, outer: weakref.ref[Pass], _: Gradients) -> None:
+    def _join(self, outer: weakref.ref[Pass], _: GradTuple) -> None:
         found = [each for each in self._running.values() if each.state is outer()]
         if found:
-            self._running[internals.graph_task()] = found[0]
+            self._running[engine.graph_task()] = found[0]
         else:
-            self._ignored_task = internals.graph_task()
+            self._ignored_task = engine.graph_task()
 
     def _begin(self, task: int) -> Pass:
         self.context.store.start_pass()
@@ -206,13 +206,13 @@ class Listener:
             record.position, record.event, record.losses = self.announced
         state = Pass(record, self.context, self.notes.has_nested_passes)
         state.awaited = dict(self.awaited) if seed is not None else {}
-        state.is_handed_out = seed is None and internals.is_partial_pass()
+        state.is_handed_out = seed is None and engine.is_partial_pass()
         callback = partial(_hook, self._ref, Listener._end_of_task, task)
-        internals.after_backward(callback)
+        engine.after_backward(callback)
         is_later = seed is None and self.announced is None
         died = partial(_hook, self._ref, Listener._end_of_failed_task, task) if is_later else None
-        node = internals.current_node() if is_later else None
-        self._running[task] = _Running(
+        node = engine.current_node() if is_later else None
+        self._running[task] = _RunningPass(
             state, weakref.ref(callback, died), threading.get_ident(), node
         )
         return state
@@ -225,7 +225,7 @@ class Listener:
     def _end_of_failed_task(self, task: int, _: object) -> None:
         """Autograd has dropped a pass without finishing it."""
         if running := self._running.get(task):
-            failure = later_failure(running.state, running.first_node, self.notes)
+            failure = _later_failure(running.state, running.first_node, self.notes)
             self._drop(lambda each: each is running)
             self.writer.forget_backward_failures()
             self.writer.add_failure(failure)
@@ -247,7 +247,7 @@ class Listener:
             self.writer.add_pass(state.record, replaced)
         self.notify()
 
-    def _drop(self, is_unwanted: Callable[[_Running], bool]) -> None:
+    def _drop(self, is_unwanted: Callable[[_RunningPass], bool]) -> None:
         for task, running in list(self._running.items()):
             if is_unwanted(running):
                 self.context.store.release(running.state.record.values)
@@ -267,7 +267,7 @@ def _hook(ref: weakref.ref[Listener], method: Callable[..., Any], *args: Any) ->
     return None
 
 
-def _find_targets(node: Node, note: NodeNote, notes: GraphNotes) -> list[tuple[Node, NodeNote]]:
+def _find_targets(node: GradFn, note: NodeNote, notes: GraphNotes) -> list[tuple[GradFn, NodeNote]]:
     """Note the edges that a node sends gradients to, and return their nodes."""
     note.targets, behind = [], []
     for target, output_nr in node.next_functions:
@@ -285,7 +285,7 @@ def _find_targets(node: Node, note: NodeNote, notes: GraphNotes) -> list[tuple[N
     return behind
 
 
-def _is_batched(gradients: Gradients) -> bool:
+def _is_batched(gradients: GradTuple) -> bool:
     """A vectorised Jacobian sends many gradients at once. It is no backward pass to show."""
     return any(grad is not None and internals.is_batched(grad) for grad in gradients)
 
@@ -307,3 +307,32 @@ def _replaced_by(new: PassRecord, passes: list[PassRecord]) -> list[PassRecord]:
         for old in later
         if "probe" in (old.kind, new.kind) or any(node.op in ops for node in old.nodes)
     ]
+
+
+_UNSEEN = "The pass began after the trace, so tracelab did not see its message."
+
+
+def _later_failure(state: Pass, first_node: GradFn, notes: GraphNotes) -> Failure:
+    """The engine runs the newest ready node first. Its saved tensors raise the same error again."""
+    first = first_node and notes.find(first_node)
+    op = max((edge.op for edge in state.waiting), default=first.op if first else OUTSIDE)
+    if op == OUTSIDE:
+        return Failure("Exception", _UNSEEN, during="backward")
+    suspects = []
+
+    def is_past(node: GradFn) -> bool:
+        note = notes.find(node)
+        if note and note.op == op:
+            suspects.append(node)
+        return note is None or note.op < op
+
+    list(walk([first_node], is_past))
+    # A node that has run has freed its tensors, so that error counts only if there is no other.
+    errors = [error for node in suspects if (error := engine.error_in_saved_tensors(node))]
+    ran = sum(node.op == op for node in state.record.nodes)
+    error = next(
+        (e for e in errors if "inplace" in str(e)), errors[0] if errors and not ran else None
+    )
+    if error is None:
+        return Failure("Exception", _UNSEEN, op, during="backward")
+    return Failure(type(error).__name__, str(error), op, during="backward")

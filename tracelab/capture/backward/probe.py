@@ -13,13 +13,13 @@ from torch.autograd.graph import GradientEdge
 from torch.utils.checkpoint import CheckpointFunction
 
 from tracelab.capture.backward import custom_functions
-from tracelab.capture.backward.graph import OUTSIDE, Edge, Node, NodeNote, walk
+from tracelab.capture.backward.graph import OUTSIDE, Edge, GradFn, NodeNote, walk
 from tracelab.capture.backward.listener import Listener
 from tracelab.capture.patching.undo import Undo
-from tracelab.capture.repeat.observations import Observations
+from tracelab.capture.repeat.guard_log import GuardLog
 from tracelab.capture.state.barrier import Refusal, WriteBarrier
 from tracelab.capture.state.keeper import State
-from tracelab.compat import hooks
+from tracelab.compat import engine, hooks
 from tracelab.compat import torch_internals as internals
 from tracelab.records import FindingRecord
 from tracelab.tensors.nesting import result_tensors
@@ -28,7 +28,7 @@ from tracelab.tensors.store import BORROW_ABOVE
 _SEED = 0
 
 
-class _Start(NamedTuple):
+class _Roots(NamedTuple):
     roots: list[Tensor]
     description: str
 
@@ -42,19 +42,19 @@ class Probe:
     """
 
     def __init__(
-        self, listener: Listener, result: Any, observations: Observations, retaining: list[Tensor]
+        self, listener: Listener, result: Any, guard_log: GuardLog, retaining: list[Tensor]
     ) -> None:
         self.listener = listener
         self.result = result
         self.obstacle: FindingRecord | None = None  # Why it must not run, if there is a reason.
-        self.may_meet_node_hooks = observations.has_read_node
+        self.may_meet_node_hooks = guard_log.has_read_node
         self._retaining = retaining  # Tensors with retain_grad(), whose `.grad` a pass would set.
-        self._outside = observations.tracker.externals.values()
+        self._outside = guard_log.tracker.externals.values()
         # A checkpointed block runs again, and may write to these as it did before.
-        self._rewritten = observations.tracker.written_unseen_by_autograd()
-        self._tensor_hooks = [each.hook for each in observations.hooks if each.hook]
-        observations.note_unpack_hook(hooks.ambient_unpack_hook())
-        self._unpack_hooks = observations.unpack_hooks
+        self._rewritten = guard_log.tracker.written_unseen_by_autograd()
+        self._tensor_hooks = [each.hook for each in guard_log.hooks if each.hook]
+        guard_log.note_unpack_hook(hooks.ambient_unpack_hook())
+        self._unpack_hooks = guard_log.unpack_hooks
 
     def run(self) -> bool:
         """False if no output needs gradients."""
@@ -79,38 +79,38 @@ class Probe:
             listener.writer.note_fault(error, "This trace has no gradients.")
         return True
 
-    def _choose_start(self) -> _Start:
+    def _choose_start(self) -> _Roots:
         result = self.result
         outputs = list({id(t): t for t in result_tensors(result) if self._is_traced(t)}.values())
         loss = result.get("loss") if isinstance(result, Mapping) else getattr(result, "loss", None)
         if losses := [output for output in outputs if output is loss and _is_scalar(output)]:
-            return _Start(losses, "the output's loss")
+            return _Roots(losses, "the output's loss")
         scalars = [output for output in outputs if _is_scalar(output)]
         if len(scalars) == 1 and _depends_on_all(scalars[0], outputs):
-            return _Start(scalars, "the scalar output")
-        return _Start(outputs, "a seeded random gradient")
+            return _Roots(scalars, "the scalar output")
+        return _Roots(outputs, "a seeded random gradient")
 
     def _is_traced(self, tensor: Tensor) -> bool:
-        node = internals.node_of(tensor)
+        node = engine.node_of(tensor)
         note = node and self.listener.notes.find(node)
         return bool(note and note.op != OUTSIDE)
 
-    def _differentiate(self, start: _Start, undo: Undo) -> None:
+    def _differentiate(self, start: _Roots, undo: Undo) -> None:
         listener, notes, roots = self.listener, self.listener.notes, start.roots
         nodes = [root.grad_fn for root in roots]
         listener.hook(nodes)
-        custom: list[Node] = []
+        custom: list[GradFn] = []
         node_hooks: list[Any] = []
         senders: Counter[Edge] = Counter()
         counted: set[NodeNote] = set()
 
-        def is_end(node: Node) -> bool:
-            if isinstance(node, internals.FunctionContext):
+        def is_end(node: GradFn) -> bool:
+            if isinstance(node, engine.FunctionContext):
                 custom.append(node)
             if self.may_meet_node_hooks:
                 node_hooks.extend(hooks.on_node(node))
             if notes.has_nested_passes:  # Then the pass cannot be told where to stop.
-                return type(node) is internals.AccumulateGrad
+                return type(node) is engine.AccumulateGrad
             note = notes.note_on(node, OUTSIDE)
             if note not in counted:
                 counted.add(note)
@@ -119,11 +119,9 @@ class Probe:
 
         ends = list(walk(nodes, is_end))
         leaves = [node.variable for node, _ in ends if hasattr(node, "variable")]
-        hooked = [
-            tensor for tensor in [*roots, *leaves, *self._outside] if internals.has_hooks(tensor)
-        ]
+        hooked = [tensor for tensor in [*roots, *leaves, *self._outside] if hooks.has_hooks(tensor)]
         unpackers = filter(None, (reference() for reference in self._unpack_hooks))
-        functions = map(internals.function_of, custom)
+        functions = map(engine.function_of, custom)
         reached = [*self._tensor_hooks, *node_hooks, *unpackers, *custom, *functions, *hooked]
         if reached or self._retaining or notes.has_nested_passes:
             state = State([*reached, *self._retaining])
@@ -135,14 +133,14 @@ class Probe:
                 )
             WriteBarrier(state, is_alone=True, hides_grads=True).start(undo)
             # A checkpoint builds its graph anew each time, so it uses nothing up.
-            fragile = [n for n in custom if internals.function_of(n) is not CheckpointFunction]
+            fragile = [n for n in custom if engine.function_of(n) is not CheckpointFunction]
             custom_functions.protect(fragile, state, undo)
         undo.push(setattr, listener, "probe_seed", None)
         listener.probe_seed, listener.awaited = start.description, senders
         self._run_pass(roots, _first_gradients(roots), ends)
 
     def _run_pass(
-        self, roots: list[Tensor], first: list[Tensor], ends: list[tuple[Node, int]]
+        self, roots: list[Tensor], first: list[Tensor], ends: list[tuple[GradFn, int]]
     ) -> None:
         listener, notes = self.listener, self.listener.notes
         try:
@@ -151,7 +149,7 @@ class Probe:
                 grads: Iterable[Tensor | None] = ()
             else:
                 inputs = [GradientEdge(*end) for end in ends]
-                grads = internals.gradients_of(roots, inputs, first)
+                grads = engine.gradients_of(roots, inputs, first)
         except Exception as error:
             listener.fail(error, roots)
             if isinstance(error, Refusal):
@@ -164,7 +162,7 @@ class Probe:
 def _is_large(edge: Edge) -> bool:
     """A leaf with a hook must get its gradient, as it would in any backward pass."""
     leaf = edge.leaf() if edge.leaf else None
-    return leaf is not None and leaf.numel() > BORROW_ABOVE and not internals.has_hooks(leaf)
+    return leaf is not None and leaf.numel() > BORROW_ABOVE and not hooks.has_hooks(leaf)
 
 
 def _is_scalar(tensor: Tensor) -> bool:
@@ -175,7 +173,7 @@ def _depends_on_all(scalar: Tensor, outputs: list[Tensor]) -> bool:
     """As the loss does in `(loss, logits)`."""
     missing = {output.grad_fn for output in outputs}
 
-    def visit(node: Node) -> bool:
+    def visit(node: GradFn) -> bool:
         missing.discard(node)
         return not missing
 

@@ -23,10 +23,10 @@ from tracelab.tensors.raw import copy_of
 from tracelab.tensors.stats import has_nonzero
 from tracelab.tensors.store import Sharing, Storage, Store
 
-Gradients = tuple[Tensor | None, ...]
+GradTuple = tuple[Tensor | None, ...]
 
 
-class Gradient(NamedTuple):
+class KeptGradient(NamedTuple):
     """A gradient tensor, with its record."""
 
     tensor: Tensor
@@ -37,7 +37,7 @@ class Gradient(NamedTuple):
 class Contribution(NamedTuple):
     """A gradient that one op sent to an edge."""
 
-    gradient: Gradient
+    gradient: KeptGradient
     op: int
     node: int | None  # The sender's place in `PassRecord.nodes`, if it is shown.
 
@@ -48,7 +48,7 @@ class Arrivals:
 
     direct: list[Contribution] = field(default_factory=list)  # The node will get these.
     indirect: list[Contribution] = field(default_factory=list)  # These went another way,
-    missed: list[Gradient] = field(default_factory=list)  # and these add up to all that did.
+    missed: list[KeptGradient] = field(default_factory=list)  # and these add up to all that did.
 
 
 @dataclass(frozen=True)
@@ -77,12 +77,12 @@ class Pass:
         # to the end. This has the edge of each large weight, and how many more nodes send to it.
         self.awaited: dict[Edge, int] = {}
         self.is_handed_out = False  # The caller gets gradients, as from `autograd.grad`.
-        self.untouched: dict[NodeNote, Gradients] = {}  # What a custom backward is about to get.
+        self.untouched: dict[NodeNote, GradTuple] = {}  # What a custom backward is about to get.
         self._storages: list[Storage] = []
         self._accumulating: set[Edge] = set()
         self.unmatched: list[range] = []  # Ops whose shares cannot be known in this pass.
 
-    def visit(self, note: NodeNote, name: str, outgoing: Gradients, incoming: Gradients) -> None:
+    def visit(self, note: NodeNote, name: str, outgoing: GradTuple, incoming: GradTuple) -> None:
         """A node of the trace has run: it got `incoming`, and sends `outgoing`."""
         index = len(self.record.nodes) if note.is_shown else None
         if self.is_kept:
@@ -121,7 +121,7 @@ class Pass:
         if note.is_shown:
             self.record.nodes.append(node)
 
-    def without_finished(self, note: NodeNote, outgoing: Gradients) -> Gradients | None:
+    def without_finished(self, note: NodeNote, outgoing: GradTuple) -> GradTuple | None:
         """Take the awaited gradients out of what a node sends, and file each that is complete."""
         targets = note.targets or []
         awaited = [edge for edge in targets if edge and edge in self.awaited]
@@ -132,7 +132,7 @@ class Pass:
         kept = zip(targets, outgoing, strict=False)
         return tuple(None if edge in awaited else grad for edge, grad in kept) if awaited else None
 
-    def visit_outside(self, note: NodeNote, incoming: Gradients) -> None:
+    def visit_outside(self, note: NodeNote, incoming: GradTuple) -> None:
         """A leaf's node, or one from before the trace, has run. It sees the whole gradient."""
         for nr, edge in enumerate(note.edges):
             if edge in self.waiting or self.has_nested_passes:
@@ -167,7 +167,7 @@ class Pass:
             arrivals = self.waiting[edge] = Arrivals()
         return arrivals
 
-    def _receive(self, edge: Edge, seen: Tensor | None, feeders: set[int]) -> Gradient | None:
+    def _receive(self, edge: Edge, seen: Tensor | None, feeders: set[int]) -> KeptGradient | None:
         """The node of `edge` got `seen` on it. Returns the edge's total."""
         arrivals = self.waiting.pop(edge, None) or Arrivals()
         contributions = arrivals.direct + arrivals.indirect
@@ -184,7 +184,7 @@ class Pass:
     def _may_run_again(self, edge: Edge) -> bool:
         return edge.op == OUTSIDE and self.has_nested_passes
 
-    def _total(self, edge: Edge, seen: Tensor | None, arrivals: Arrivals) -> Gradient | None:
+    def _total(self, edge: Edge, seen: Tensor | None, arrivals: Arrivals) -> KeptGradient | None:
         direct = [each.gradient for each in arrivals.direct]
         if seen is not None and edge.is_exposed:
             direct = [self._keep(copy_of(seen.detach()), (), expendable=edge.op == OUTSIDE)]
@@ -193,7 +193,7 @@ class Pass:
             direct = [self._keep_leaf_total(seen, direct) if is_leaf else self._keep(seen, direct)]
         return self._sum(direct + arrivals.missed, edge)
 
-    def _keep_leaf_total(self, seen: Tensor, direct: list[Gradient]) -> Gradient:
+    def _keep_leaf_total(self, seen: Tensor, direct: list[KeptGradient]) -> KeptGradient:
         """A leaf's gradient may have become its `.grad`, which the training loop will change."""
         is_lent = self._can_lend(seen)
         if is_lent and len(direct) == 1 and address_of(direct[0].tensor) == address_of(seen):
@@ -208,7 +208,7 @@ class Pass:
     def _can_lend(self, grad: Tensor) -> bool:
         return not self.has_nested_passes and self.store.can_lend(grad)
 
-    def _file(self, edge: Edge, total: Gradient | None, arrivals: Arrivals) -> None:
+    def _file(self, edge: Edge, total: KeptGradient | None, arrivals: Arrivals) -> None:
         """Record an edge's total under its values, and its shares under their boundaries."""
         if total is None:
             return
@@ -251,7 +251,7 @@ class Pass:
     ) -> dict[int, ValueRecord]:
         if len(contributions) == 1:
             return {contributions[0].op: contributions[0].gradient.value}
-        sent: dict[int, list[Gradient]] = {}
+        sent: dict[int, list[KeptGradient]] = {}
         for each in contributions:
             sent.setdefault(each.op, []).append(each.gradient)
         sums = ((op, self._sum(gradients, edge)) for op, gradients in sent.items())
@@ -283,8 +283,12 @@ class Pass:
         ]
 
     def _share_of_later_code(
-        self, edge: Edge, total: Gradient, contributions: list[Contribution], inside: Sequence[int]
-    ) -> Gradient | None:
+        self,
+        edge: Edge,
+        total: KeptGradient,
+        contributions: list[Contribution],
+        inside: Sequence[int],
+    ) -> KeptGradient | None:
         """What the ops `inside` sent, plus whatever came from code that the trace does not have."""
         if len(inside) == len(contributions) or 0 in total.value.shape:
             return total
@@ -300,15 +304,15 @@ class Pass:
         if edge not in self.waiting and edge.values[-1] not in self.record.grads:
             self._file(edge, self._keep(_part_of(base_total, view), ()), Arrivals())
 
-    def _sum(self, gradients: list[Gradient], edge: Edge) -> Gradient | None:
+    def _sum(self, gradients: list[KeptGradient], edge: Edge) -> KeptGradient | None:
         if len(gradients) < 2:
             return gradients[0] if gradients else None
         total = _add_up(gradients)
         return None if total is None else self._keep(total, (), expendable=edge.op == OUTSIDE)
 
     def _keep(
-        self, grad: Tensor, near: Iterable[Gradient | None], expendable: bool = False
-    ) -> Gradient:
+        self, grad: Tensor, near: Iterable[KeptGradient | None], expendable: bool = False
+    ) -> KeptGradient:
         """Record a gradient. It is often one of those `near` it, or a view of one."""
         storage, address = None, address_of(grad)
         for other in near:
@@ -325,7 +329,7 @@ class Pass:
         value.shard = None if type(grad) is Tensor else shard_text(grad)
         value.contents = self.store.hold(grad, storage, version_or_none(grad), expendable)
         values.append(value)
-        return Gradient(grad, value, storage)
+        return KeptGradient(grad, value, storage)
 
     def _is_for_parameter(self, edge: Edge) -> bool:
         edge = edge.passes_on_to or edge
@@ -342,7 +346,7 @@ def _part_of(base_gradient: Tensor | None, bypass: Bypass) -> Tensor:
     return read_view(base_gradient, bypass.base, bypass.edge.layout)
 
 
-def _add_up(gradients: list[Gradient]) -> Tensor | None:
+def _add_up(gradients: list[KeptGradient]) -> Tensor | None:
     """torch can add a sparse tensor to a dense one, but not the other way round."""
     tensors = sorted((each.tensor.detach() for each in gradients), key=lambda t: t.is_sparse)
     return on_shards(lambda first, *rest: sum(rest, first), *tensors)

@@ -7,10 +7,9 @@ from typing import Any
 
 from tracelab.capture.backward.listener import Announcement, Listener
 from tracelab.capture.forward.recorder import Recorder
-from tracelab.capture.observers import Args, Kwargs
 from tracelab.compat import torch_internals as internals
 from tracelab.ops import Kind, OpInfo
-from tracelab.records import EventKind, ValueRecord
+from tracelab.records import Args, EventKind, Kwargs, ValueRecord
 from tracelab.tensors.nesting import tensors_in
 
 

@@ -14,14 +14,15 @@ from itertools import takewhile
 
 from torch import Tensor
 
-from tracelab.capture.backward.graph import OUTSIDE, Bypass, Edge, GraphNotes, Node, NodeNote
-from tracelab.compat.torch_internals import base_of, is_early, node_of, number_as_new
+from tracelab.capture.backward.graph import OUTSIDE, Bypass, Edge, GradFn, GraphNotes, NodeNote
+from tracelab.compat.engine import is_early, node_of, number_as_new
+from tracelab.compat.torch_internals import base_of
 from tracelab.records import ValueRecord
 from tracelab.tensors.layouts import layout_of
 from tracelab.tensors.references import TensorReference
 
 
-class EarlyNodes(dict[ValueRecord, tuple[Node, TensorReference]]):
+class EarlyNodes(dict[ValueRecord, tuple[GradFn, TensorReference]]):
     """The nodes of views that tracelab has asked for before autograd needed them.
 
     Each gets its place in autograd's order when the code first uses its view. See `node_of`.

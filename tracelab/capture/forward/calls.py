@@ -14,14 +14,15 @@ from torch.utils.hooks import RemovableHandle
 
 from tracelab.capture.backward.graph import LATER, Boundary, Edge
 from tracelab.capture.forward.modules import is_training, matches
-from tracelab.capture.forward.stacks import Scope
-from tracelab.capture.observers import Args, CallObserver, Kwargs
+from tracelab.capture.forward.stacks import CallScope
+from tracelab.capture.integrations.wrappers import is_sharded
 from tracelab.capture.repeat.results import NewestResult
 from tracelab.capture.values.entries import Alias, Entry
 from tracelab.capture.values.origins import Origins
 from tracelab.compat import torch_internals as internals
-from tracelab.records import BoundaryKey, CallRecord, Stack
+from tracelab.records import Args, BoundaryKey, CallRecord, Kwargs, Stack
 from tracelab.source.names import positional_names
+from tracelab.tensors.layouts import address_of
 from tracelab.tensors.nesting import flatten, tensors_in
 
 
@@ -63,7 +64,6 @@ class Calls:
         self.stacks = origins.stacks
         self.events = origins.events
         self.newest_result = newest_result
-        self.observers: list[CallObserver] = []
         self.open: list[OpenCall] = []  # Innermost last.
 
     def begin(
@@ -90,7 +90,7 @@ class Calls:
             call = OpenCall(record, module, len(self.tracker.aliases))
             self._set_inputs(call, arguments)
             self.open.append(call)
-            scopes.append(Scope(frame, stack, record, module))
+            scopes.append(CallScope(frame, stack, record, module))
             return call
         return None
 
@@ -101,9 +101,9 @@ class Calls:
             given = tensors_in([args, kwargs])
             hook = partial(self._after_pre_hooks, call, threading.get_ident(), given)
             call.pre_hook = module.register_forward_pre_hook(hook, with_kwargs=True)
-            # A lazy module's pre-hook makes its parameters. That is no part of the model's work.
+            # The pre-hooks of FSDP and of a lazy module make parameters, which is not model work.
             is_lazy = isinstance(module, LazyModuleMixin) and module.has_uninitialized_params()
-            if is_lazy or any(observer.hides_pre_hooks(module) for observer in self.observers):
+            if is_lazy or is_sharded(module):
                 call.is_suspending = True
                 self.writer.suspension.begin()
 
@@ -128,8 +128,6 @@ class Calls:
             while len(self.stacks.scopes) > len(self.open) + 1:
                 self.stacks.scopes.pop().drop_frames()
             self.choose_what_to_keep()
-        for observer in self.observers:
-            observer.call_ended(call.record)
 
     def end_all(self) -> None:
         if self.open:
@@ -187,9 +185,19 @@ class Calls:
         with self.writer, internals.no_torch_function():
             self.writer.run_deferred()
             self.modules.read(module)
-            for observer in self.observers:
-                observer.pre_hooks_ended(call.record, module, given, tensors_in([args, kwargs]))
+            if is_sharded(module):
+                self._follow_fsdp(call, given, tensors_in([args, kwargs]))
             self._set_inputs(call, self.read_arguments(module, args, kwargs))
+
+    def _follow_fsdp(self, call: OpenCall, given: list[Tensor], received: list[Tensor]) -> None:
+        """FSDP's pre-hook swaps in whole parameters, and wraps each input to hook its gradient."""
+        for inner in call.module.modules():
+            if id(inner) in self.modules.records:
+                self.modules.read(inner)
+        self.origins.read_parameters(call.record, call.module)
+        for old, new in zip(given, received, strict=False):
+            if new is not old and address_of(new) == address_of(old):
+                self.tracker.add_stand_in(new, self.origins.entry(old))
 
     def _stop_following_pre_hooks(self, call: OpenCall) -> None:
         if call.pre_hook:

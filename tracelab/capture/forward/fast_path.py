@@ -19,19 +19,20 @@ from torch.nn import Parameter
 
 from tracelab.capture.forward.direct_calls import DirectCalls
 from tracelab.capture.forward.operations import CONSTANTS
-from tracelab.capture.observers import Args, Editor, Kwargs, OpObserver
+from tracelab.capture.observers import Editor, OpObserver
 from tracelab.capture.values.entries import Unlinked
+from tracelab.compat.compiler import is_jit_tracing
 from tracelab.compat.torch_internals import (
+    OwnMode,
     any_autocast,
     is_view,
     mode_count,
     storage_address,
     version_of,
 )
-from tracelab.compat.tracers import OwnMode, is_jit_tracing
 from tracelab.ops import OpInfo
-from tracelab.ops.effects import written_by
-from tracelab.records import Code, Stack
+from tracelab.ops.functions import written_by
+from tracelab.records import Args, Code, Kwargs, Stack
 from tracelab.tensors.layouts import NO_VERSION
 from tracelab.tensors.raw import MEMORY, PLAIN_DTYPES
 from tracelab.tensors.references import MARK

@@ -17,14 +17,14 @@ import torch
 from torch import Tensor
 
 from tracelab.capture.forward.recorder import Recorder, listening, running_recorder
-from tracelab.capture.observers import Args
 from tracelab.capture.patching import hub, patches
 from tracelab.capture.patching.patches import Level, Patch, Subscription, Wrap
 from tracelab.capture.values.writes import those_made
+from tracelab.compat import engine
 from tracelab.compat import torch_internals as internals
 from tracelab.ops import Kind, OpInfo
 from tracelab.ops.writes import every_argument
-from tracelab.records import OpRecord
+from tracelab.records import Args, OpRecord
 from tracelab.tensors.nesting import tensors_in
 
 
@@ -54,7 +54,7 @@ def _apply(original: Any, function: type, /, *args: Any, **kwargs: Any) -> Any:
 
 def _make_context(original: Any, context: Any, /) -> None:
     original(context)
-    function = internals.function_of(context)
+    function = engine.function_of(context)
     if (recorder := listening()) and function not in recorder.handlers:
         with recorder.writer:
             held = recorder.function_patches
@@ -89,10 +89,10 @@ def _forward(original: Any, /, *given: Any, **kwargs: Any) -> Any:
     if announced is None or recorder is None:
         return original(*given, **kwargs)
     context, frame = announced.context, sys._getframe(1)
-    function = internals.function_of(context)
+    function = engine.function_of(context)
     info, args = _info(function), given[1:] if given and given[0] is context else given
     with torch.set_grad_enabled(announced.grad_enabled):
-        begun = recorder.begin_op(info, internals.unpatched_apply(function), args, kwargs, frame)
+        begun = recorder.begin_op(info, engine.unpatched_apply(function), args, kwargs, frame)
     if begun is None:
         return original(*given, **kwargs)
     op, writes = begun

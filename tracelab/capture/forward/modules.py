@@ -16,7 +16,7 @@ from tracelab.capture.writer import Writer
 from tracelab.compat import torch_internals as internals
 from tracelab.compat.python import locals_of
 from tracelab.records import ModuleRecord, Role
-from tracelab.source.definitions import Origin
+from tracelab.source.definitions import Definition
 from tracelab.source.names import index_names, variable_name
 
 
@@ -98,10 +98,10 @@ class Modules:
         caller = (frames[0].f_code, frames[0].f_lineno) if frames else None
         holds_first = bool(self.roots) and any(m is self.roots[0] for m in module.modules())
         path = self._unique(name) if self.roots and not holds_first else ""
-        origin = Origin(type(module), name, caller=caller)
+        definition = Definition(type(module), name, caller=caller)
         root = 0 if holds_first else len(self.roots)
         self.roots.insert(root, module)
-        self._adopt(module, path, origin, root, registered=True, again=holds_first)
+        self._adopt(module, path, definition, root, registered=True, again=holds_first)
 
     def _adopt_new_children(self, parent: nn.Module) -> None:
         """Children can be added or swapped while the model runs."""
@@ -109,9 +109,9 @@ class Modules:
             record = self.records.get(id(holder))
             for name, child in internals.own_children(holder).items() if record else ():
                 if record and child is not None and id(child) not in self.records:
-                    origin = Origin(type(child), name, record.define)  # type: ignore[arg-type]
+                    definition = Definition(type(child), name, record.define)  # type: ignore[arg-type]
                     path = join(record.path, name)
-                    self._adopt(child, path, origin, record.root, record.registered)
+                    self._adopt(child, path, definition, record.root, record.registered)
 
     def _adopt_stray(
         self, module: nn.Module, parent: nn.Module, frames: list[FrameType], caller: Any
@@ -125,11 +125,11 @@ class Modules:
         if is_model and frames and id(module) in index_names(frames[0].f_globals, 0):
             self.adopt_root(module, frames[0])  # A global model, used by this one.
             return
-        origin = Origin(type(module), name, around.define, caller)  # type: ignore[arg-type]
+        definition = Definition(type(module), name, around.define, caller)  # type: ignore[arg-type]
         if not name:
-            origin = Origin(type(module), "", caller=caller)
+            definition = Definition(type(module), "", caller=caller)
         path = self._unique(join(around.path, name or f"<{type(module).__name__}>"))
-        self._adopt(module, path, origin, around.root, registered=False)
+        self._adopt(module, path, definition, around.root, registered=False)
         has_state = is_model or next(module.buffers(), None) is not None
         if not name and not has_state and not internals.own_children(module):
             if record := self.records.get(id(module)):
@@ -139,35 +139,39 @@ class Modules:
         self,
         top: nn.Module,
         top_path: str,
-        top_origin: Origin,
+        top_definition: Definition,
         root: int,
         registered: bool,
         again: bool = False,
     ) -> None:
-        waiting = [(top, top_path, top_origin)]
+        waiting = [(top, top_path, top_definition)]
         seen = set()
         slots: dict[int, tuple[str, ...]] = {}
         while waiting:
-            module, path, origin = waiting.pop()
+            module, path, definition = waiting.pop()
             if id(module) in seen or (id(module) in self.records and not again):
                 continue
             seen.add(id(module))
             if (inner := wrapped_by(module)) is not None:
                 self.wrappers[id(module)] = module
-                waiting.append((inner, path, Origin(type(inner), origin.name, origin.parent)))
+                waiting.append(
+                    (inner, path, Definition(type(inner), definition.name, definition.parent))
+                )
                 continue
             if id(module) not in self.records:
                 self.records[id(module)] = ModuleRecord(path, "", registered=registered, root=root)
                 self.writer.add_module(self.records[id(module)])
                 self.live[id(module)] = module
             record = self.records[id(module)]
-            record.path, record.define, record.slots = path, origin, slots.get(id(module), ())
+            record.path, record.define, record.slots = path, definition, slots.get(id(module), ())
             self._paths.add(path)
             self.read(module)
             slots |= _repeated_children(module, path)
             for name, child in reversed(list(internals.own_children(module).items())):
                 if child is not None:
-                    waiting.append((child, join(path, name), Origin(type(child), name, origin)))
+                    waiting.append(
+                        (child, join(path, name), Definition(type(child), name, definition))
+                    )
 
     def read(self, module: nn.Module) -> None:
         """Note a module's class and tensors. Lazy and sharded modules change them as they run."""

@@ -9,8 +9,8 @@ import numpy
 import torch
 from torch import Tensor, get_autocast_dtype, is_autocast_enabled, is_grad_enabled
 
-from tracelab.capture.observers import Args, Kwargs, OpObserver
-from tracelab.capture.repeat.observations import Observations
+from tracelab.capture.observers import OpObserver
+from tracelab.capture.repeat.guard_log import GuardLog
 from tracelab.capture.values.origins import Origins
 from tracelab.capture.values.writes import (
     Write,
@@ -21,7 +21,7 @@ from tracelab.capture.values.writes import (
 )
 from tracelab.compat.torch_internals import any_autocast, version_of
 from tracelab.ops import Kind, OpInfo
-from tracelab.records import OpRecord, Stack, ValueRecord
+from tracelab.records import Args, Kwargs, OpRecord, Stack, ValueRecord
 from tracelab.tensors.nesting import tensors_in
 from tracelab.tensors.snapshots import NO_VERSION
 
@@ -39,7 +39,7 @@ class Operations:
         self.writer = origins.writer
         self.stacks = origins.stacks
         self.observers = observers
-        self.observations = Observations(origins.tracker)
+        self.guard_log = GuardLog(origins.tracker)
         self._exported: list[ValueRecord] = []  # Values that went to NumPy.
         self._met_numpy = False
 
@@ -88,7 +88,7 @@ class Operations:
             op.outputs.append(tracker.add_flag_change(args[0], entry, op.index))
         elif kind is Kind.EXTRACT:
             is_long = isinstance(result, list) and op.inputs
-            if not is_long or self.observations.may_keep(_PYTHON_BYTES * op.inputs[0].numel):
+            if not is_long or self.guard_log.may_keep(_PYTHON_BYTES * op.inputs[0].numel):
                 op.result = result
         elif kind is Kind.EXPORT:
             op.opaque = "numpy" if info.name == "numpy" else "unknown"
@@ -101,7 +101,7 @@ class Operations:
             is_about_tensor = op.inputs and op.args[:1] == (op.inputs[0],)
             if is_about_tensor and isinstance(result, int | float | str | tuple | torch.dtype):
                 about, others = op.inputs[0], op.args[1:]
-                self.observations.note_read(about, op.func, others, op.kwargs or {}, result)
+                self.guard_log.note_read(about, op.func, others, op.kwargs or {}, result)
             return False
         return True
 
@@ -118,7 +118,7 @@ class Operations:
     def with_values(self, obj: Any, inputs: list[ValueRecord]) -> Any:
         """A copy of some arguments, with a Value in place of each tensor. Those join `inputs`."""
         kind = type(obj)
-        if kind is list and not self.observations.may_keep(_PYTHON_BYTES * _count_numbers(obj)):
+        if kind is list and not self.guard_log.may_keep(_PYTHON_BYTES * _count_numbers(obj)):
             return "<a list that was not kept>"
         if kind is tuple or kind is list:
             items = []
@@ -147,12 +147,12 @@ class Operations:
                 inputs.append(value)
                 return value
             obj = observer.for_torch(obj)
-        self.observations.note_array(obj)
+        self.guard_log.note_array(obj)
         if type(obj).__module__ == "numpy" and self._exported:
             # NumPy does not say what it made the array from, so link all that went there.
             inputs += self._exported
             self._exported, self._met_numpy = [], True
-        if isinstance(obj, numpy.ndarray) and not self.observations.may_keep(obj.nbytes):
+        if isinstance(obj, numpy.ndarray) and not self.guard_log.may_keep(obj.nbytes):
             return "<an array that was not kept>"
         return obj
 

@@ -17,24 +17,24 @@ from tracelab.capture.forward.direct_calls import DirectCalls
 from tracelab.capture.forward.fast_path import FastPath
 from tracelab.capture.forward.modules import Modules
 from tracelab.capture.forward.operations import Operations
-from tracelab.capture.forward.stacks import Scope, Stacks
-from tracelab.capture.observers import Args, Kwargs
+from tracelab.capture.forward.stacks import CallScope, Stacks
 from tracelab.capture.options import Options
 from tracelab.capture.patching.patches import Patch
 from tracelab.capture.repeat.results import NewestResult
 from tracelab.capture.training.events import Events
 from tracelab.capture.values.exposure import EXPOSING_CALLS
 from tracelab.capture.values.origins import Origins
-from tracelab.capture.values.tracker import READS_NODE, Tracker
+from tracelab.capture.values.tracker import Tracker
 from tracelab.capture.values.writes import Write
 from tracelab.capture.writer import Writer
+from tracelab.compat import engine
 from tracelab.compat import torch_internals as internals
+from tracelab.compat.compiler import is_torch_tracing
 from tracelab.compat.torch_internals import in_transform, mode_count, no_torch_function
-from tracelab.compat.tracers import is_torch_tracing
 from tracelab.errors import message_of
 from tracelab.ops import Kind, OpInfo, Tag, describe
 from tracelab.ops.catalogue import entry_of
-from tracelab.records import CallRecord, OpRecord, Stack, ValueRecord
+from tracelab.records import Args, CallRecord, Kwargs, OpRecord, Stack, ValueRecord
 from tracelab.tensors.store import Store
 
 _COMPUTE = Kind.COMPUTE
@@ -45,7 +45,7 @@ class Recorder(FastPath):
     """Records the torch calls of one thread. The traced code gets just what torch gives it.
 
     Its parts form no cycle, and each uses only those that are made before it in `__init__`.
-    Features join in through `op_observers`, `calls.observers` and `handlers`.
+    Features join in through `op_observers` and `handlers`.
     """
 
     def __init__(
@@ -53,7 +53,7 @@ class Recorder(FastPath):
         writer: Writer,
         store: Store,
         notes: GraphNotes,
-        top: Scope,
+        top: CallScope,
         namespaces: list[Mapping[str, Any]],
         options: Options,
     ) -> None:
@@ -81,7 +81,7 @@ class Recorder(FastPath):
                 self.tracker.note_unrecorded_exposure(args[0])
             return func(*args, **kwargs) if kwargs else func(*args)
         if self.writer.deferred:
-            if internals.is_wrapping_outputs(func, args):
+            if engine.is_wrapping_outputs(func, args):
                 return func(*args)
             self.writer.run_deferred()
         info = describe(func)
@@ -222,24 +222,24 @@ class Recorder(FastPath):
         for observer in self.op_observers:
             args, kwargs = observer.for_torch(args), observer.for_torch(kwargs)
         result = func(*args, **kwargs)
-        if self.tracker.early_nodes and info.name in READS_NODE:
+        if self.tracker.early_nodes and Tag.READS_NODE in entry_of(info.qualified).spec.tags:
             self.tracker.note_node_read(args[0])
         if info.kind is not Kind.IGNORE:
             with self.writer:
-                observations = self.operations.observations
+                guard_log = self.operations.guard_log
                 if info.kind is Kind.RETAIN:
                     self.retaining.append(args[0])
-                    observations.note_hook(args[0], None)
+                    guard_log.note_hook(args[0], None)
                 elif info.kind is Kind.POINTER:
                     self.tracker.note_pointer(args[0])
                 elif info.kind is Kind.HOOK:
                     if (entry := self.tracker.find(args[0])) and entry.edge:
                         entry.edge.is_exposed = True
-                    observations.note_hook(args[0], args[-1] if args[1:] else kwargs["hook"])
+                    guard_log.note_hook(args[0], args[-1] if args[1:] else kwargs["hook"])
                 elif info.kind is Kind.SIZE or info.kind is Kind.GET_GRAD:
                     if info.kind is Kind.GET_GRAD and result is not None:
                         self.origins.note_grad(args[0], result)
-                    observations.note_query(info.name, func, args, kwargs, result)
+                    guard_log.note_query(info.name, func, args, kwargs, result)
         return result
 
     def stack_at(self, frame: FrameType | None) -> Stack:

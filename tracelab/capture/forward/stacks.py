@@ -6,16 +6,16 @@ import inspect
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from types import FrameType
+from types import CodeType, FrameType
 
 import torch
 from torch import nn
 
 import tracelab
+from tracelab.compat.compiler import is_compile_wrapper
 from tracelab.compat.ipython import autoreloaded_file
-from tracelab.compat.torch_internals import is_compile_wrapper
 from tracelab.records import CallRecord, Code, Stack
-from tracelab.source.ranges import LiveCode
+from tracelab.source.ranges import listing_of
 
 TRACELAB_DIR = os.path.dirname(tracelab.__file__) + os.sep
 HIDDEN = (os.path.dirname(torch.__file__) + os.sep, TRACELAB_DIR, "<eval_with_key>")
@@ -38,7 +38,7 @@ def user_frames(frame: FrameType | None, stop: FrameType | None = None) -> Itera
 
 
 @dataclass(slots=True, eq=False)
-class Scope:
+class CallScope:
     """A module call that is running, or the traced code as a whole."""
 
     frame: FrameType | None  # The stack from this frame outwards is known already,
@@ -58,10 +58,11 @@ class Scope:
 class Stacks:
     """Turns a frame into a `Stack`. `scopes` has the open module calls, innermost last."""
 
-    def __init__(self, top: Scope) -> None:
+    def __init__(self, top: CallScope) -> None:
         self.scopes = [top]
         self.met_compiled = False
-        self._codes: dict[int, LiveCode] = {}
+        # By `id`: each code object, its source unless it is hidden, and whether it is a `forward`.
+        self._codes: dict[int, tuple[CodeType, Code | None, bool]] = {}
 
     def read(self, start: FrameType | None, open_forward: OpenForward | None = None) -> Stack:
         """The stack from `start` outwards. It walks no further than the innermost module call.
@@ -72,16 +73,16 @@ class Stacks:
         if start is scope.body and start is not None:
             return scope.body_code, start.f_lasti, scope.stack  # type: ignore[return-value]
         stop, frame = scope.frame, start
-        found: list[tuple[LiveCode, FrameType]] = []
+        found: list[tuple[Code, FrameType]] = []
         while frame is not stop and frame is not None:
-            code = self._codes.get(id(frame.f_code)) or self._meet(frame)
-            if code.is_forward and open_forward and frame not in scope.forwards:
+            _, code, is_forward = self._codes.get(id(frame.f_code)) or self._meet(frame)
+            if is_forward and open_forward and frame not in scope.forwards:
                 owner = frame.f_locals.get(frame.f_code.co_varnames[0])
                 if isinstance(owner, nn.Module) and owner is not scope.module:
                     if open_forward(frame, owner):
                         return self.read(start, open_forward)
                 scope.forwards += (frame,)
-            if not code.hidden:
+            if code is not None:
                 found.append((code, frame))
             frame = frame.f_back
         stack = scope.stack
@@ -93,8 +94,9 @@ class Stacks:
                 scope.body, scope.body_code = start, code
         return stack
 
-    def _meet(self, frame: FrameType) -> LiveCode:
+    def _meet(self, frame: FrameType) -> tuple[CodeType, Code | None, bool]:
         code = frame.f_code
         self.met_compiled |= is_compile_wrapper(code)
-        live = self._codes[id(code)] = LiveCode(code, frame.f_globals, is_hidden(frame))
-        return live
+        listing = None if is_hidden(frame) else listing_of(code, frame.f_globals)
+        self._codes[id(code)] = code, listing, code.co_name == "forward" and code.co_argcount > 0
+        return self._codes[id(code)]

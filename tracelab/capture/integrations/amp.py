@@ -13,7 +13,7 @@ from tracelab.capture.forward.recorder import Recorder, listening
 from tracelab.capture.patching import hub
 from tracelab.capture.training import updates
 from tracelab.capture.training.events import Label
-from tracelab.capture.training.wrapping import run_as_event
+from tracelab.capture.training.loop import run_as_event
 from tracelab.compat import torch_internals as internals
 from tracelab.records import EventKind, UpdateRecord
 
@@ -34,13 +34,13 @@ def _step(original: Any, scaler: GradScaler, /, optimizer: Any, *args: Any, **kw
     recorder = listening()
     if recorder is None or not scaler.is_enabled() or recorder.events.is_inside(sys._getframe()):
         return original(scaler, optimizer, *args, **kwargs)
-    run = recorder.writer.run
-    first_op, first_event, was_quiet = len(run.ops), len(run.events), recorder.origins.is_in_scaler
-    recorder.origins.is_in_scaler = True
+    run, origins = recorder.writer.run, recorder.origins
+    first_op, first_event, expected = len(run.ops), len(run.events), origins.expects_unknown_inputs
+    origins.expects_unknown_inputs = True  # The scaler reads tensors that it made before the trace.
     try:
         result = original(scaler, optimizer, *args, **kwargs)
     finally:
-        recorder.origins.is_in_scaler = was_quiet
+        origins.expects_unknown_inputs = expected
     with recorder.writer, internals.no_torch_function():
         if not run.truncated and not any(event.update for event in run.events[first_event:]):
             _add_skipped_update(recorder, optimizer)

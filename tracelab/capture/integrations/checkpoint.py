@@ -18,11 +18,11 @@ from torch import Tensor
 from torch.utils.checkpoint import CheckpointFunction
 
 from tracelab.capture import interception
-from tracelab.capture.backward.graph import LATER, OUTSIDE, GraphNotes, Node, walk
+from tracelab.capture.backward.graph import LATER, OUTSIDE, GradFn, GraphNotes, walk
 from tracelab.capture.backward.listener import Listener
 from tracelab.capture.backward.shares import Pass
 from tracelab.capture.forward.recorder import Recorder
-from tracelab.capture.forward.stacks import Scope
+from tracelab.capture.forward.stacks import CallScope
 from tracelab.capture.integrations.recomputation import (
     MismatchError,
     Numbering,
@@ -30,15 +30,15 @@ from tracelab.capture.integrations.recomputation import (
     match,
     outline,
 )
-from tracelab.capture.observers import Args, Kwargs
 from tracelab.capture.options import Options
 from tracelab.capture.patching.patches import Patch
 from tracelab.capture.patching.undo import Undo
 from tracelab.capture.values.entries import Entry
 from tracelab.capture.writer import Writer
+from tracelab.compat import engine
 from tracelab.compat import torch_internals as internals
 from tracelab.ops import OpInfo
-from tracelab.records import Run, source_of
+from tracelab.records import Args, Kwargs, Run, source_of
 from tracelab.tensors.nesting import tensors_in
 from tracelab.tensors.store import Store
 
@@ -92,7 +92,9 @@ class _Checkpoints:
             for entry, edge in zip(inputs, edges, strict=True):
                 entry.edge = edge
         with recorder.writer, internals.no_torch_function():
-            node: Node = next(filter(_is_checkpoint, (t.grad_fn for t in tensors_in(result))), None)
+            node: GradFn = next(
+                filter(_is_checkpoint, (t.grad_fn for t in tensors_in(result))), None
+            )
             if node is not None:
                 node.run_function = function
                 self._link_outputs(recorder, node, result, returned, first_op)
@@ -104,7 +106,7 @@ class _Checkpoints:
         return result
 
     def _link_outputs(
-        self, recorder: Recorder, node: Node, result: Any, returned: list[Tensor], first_op: int
+        self, recorder: Recorder, node: GradFn, result: Any, returned: list[Tensor], first_op: int
     ) -> None:
         """The block's results were recorded without a graph, and now hang on the one node."""
         run, tracker = recorder.writer.run, recorder.tracker
@@ -132,7 +134,7 @@ class _Checkpoints:
         if listener is None or running is None:
             return function(*args)
         notes, undo = GraphNotes(outer), Undo()
-        top = Scope(sys._getframe(), None)
+        top = CallScope(sys._getframe(), None)
         options = Options(keep="shapes", is_partial=True)
         recorder = Recorder(Writer(Run()), Store(options.keep), notes, top, [], options)
         inner = _Checkpoints(listener, self.patches, self.around or first.span)
@@ -189,9 +191,9 @@ class _Checkpoints:
         return numbering
 
 
-def _is_checkpoint(node: Node) -> bool:
-    is_custom = isinstance(node, internals.FunctionContext)
-    return is_custom and internals.function_of(node) is CheckpointFunction
+def _is_checkpoint(node: GradFn) -> bool:
+    is_custom = isinstance(node, engine.FunctionContext)
+    return is_custom and engine.function_of(node) is CheckpointFunction
 
 
 def _prepare_nested_pass(
@@ -202,7 +204,7 @@ def _prepare_nested_pass(
     listener.hook(roots, notes, only_leaves=numbering is None)
     listener.include_nested_pass(filter(notes.is_own, roots), running)
 
-    def mark(node: Node) -> bool:
+    def mark(node: GradFn) -> bool:
         """A tensor from the block's closure leads the nested pass into the graph around it."""
         if not notes.is_own(node) and (note := notes.find(node)):
             for edge in note.edges:
@@ -220,13 +222,13 @@ def _renumber(notes: GraphNotes, numbering: Numbering | None) -> None:
         return op if numbering is None or op in (OUTSIDE, LATER) else numbering.ops[op]
 
     for note in notes.made:
-        note.is_shown = note.op not in known.strangers
+        note.is_shown = note.op not in known.unpaired
         note.op = op_in_trace(note.op)
         note.base_sender = note.base_sender and op_in_trace(note.base_sender)
         note.bypasses = tuple(b._replace(sender=op_in_trace(b.sender)) for b in note.bypasses)
         for edge in note.edges:
             edge.op = note.op
-            returners = (op for op in edge.returned_by if numbering and op not in known.strangers)
+            returners = (op for op in edge.returned_by if numbering and op not in known.unpaired)
             edge.returned_by = tuple(map(op_in_trace, returners))
             edge.values = [known.values[value] for value in edge.values if value in known.values]
             edge.boundaries = tuple(

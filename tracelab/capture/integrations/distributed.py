@@ -7,20 +7,17 @@ from functools import cache, partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from tracelab.capture.backward.graph import GraphNotes
 from tracelab.capture.forward.recorder import listening, running_recorder
-from tracelab.capture.integrations.groups import on_collectives
 from tracelab.capture.integrations.wrappers import is_sharded
-from tracelab.capture.observers import CallObserver
 from tracelab.capture.patching import hub
-from tracelab.capture.patching.patches import Patch, hold
-from tracelab.capture.values.origins import Origins
+from tracelab.capture.patching.patches import Handler, Level, Patch, Subscription, hold
+from tracelab.compat import collectives
 from tracelab.ops import Kind, OpInfo
 from tracelab.ops.writes import first_argument
-from tracelab.records import CallRecord, FindingRecord, Run
-from tracelab.tensors.layouts import address_of
+from tracelab.records import FindingRecord, Run
 
 # Parts of the names of ops and autograd Functions whose backward pass talks to other ranks.
 # Libraries bring their own, so no list of whole names could be complete.
@@ -71,30 +68,6 @@ def _wait(original: Any, work: Any, /, *args: Any, **kwargs: Any) -> Any:
     return result
 
 
-class ShardedModules(CallObserver):
-    """FSDP's pre-hook swaps in whole parameters, and wraps each input to learn of its gradient."""
-
-    def __init__(self, origins: Origins) -> None:
-        self.origins = origins
-
-    def hides_pre_hooks(self, module: nn.Module) -> bool:
-        return is_sharded(module)
-
-    def pre_hooks_ended(
-        self, call: CallRecord, module: nn.Module, given: list[Tensor], received: list[Tensor]
-    ) -> None:
-        if not is_sharded(module):
-            return
-        origins = self.origins
-        for inner in module.modules():
-            if id(inner) in origins.modules.records:
-                origins.modules.read(inner)
-        origins.read_parameters(call, module)
-        for old, new in zip(given, received, strict=False):
-            if new is not old and address_of(new) == address_of(old):
-                origins.tracker.add_stand_in(new, origins.entry(old))
-
-
 def why_no_probe(run: Run, notes: GraphNotes, modules: list[nn.Module]) -> FindingRecord | None:
     """A probe runs on this rank alone, so it must not wait for the others."""
     if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
@@ -110,3 +83,15 @@ def why_no_probe(run: Run, notes: GraphNotes, modules: list[nn.Module]) -> Findi
         message = "No trial backward pass ran: it would have to communicate with other ranks."
         return FindingRecord("probe", "note", message, "Call loss.backward() on every rank.")
     return None
+
+
+def has_other_ranks() -> bool:
+    ranks = torch.distributed
+    return ranks.is_available() and ranks.is_initialized() and ranks.get_world_size() > 1
+
+
+def on_collectives(handler: Handler, *more: str, level: Level = Level.RECORDER) -> list[Patch]:
+    """`handler` gets the collective's name, and then what any handler gets."""
+    names = collectives.COLLECTIVES | dict(zip(more, more, strict=True))
+    points = (point for point in hub.COLLECTIVE.points() if point.name in names)
+    return [Subscription(point, partial(handler, names[point.name]), level) for point in points]

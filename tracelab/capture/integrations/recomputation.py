@@ -52,8 +52,8 @@ class Numbering:
     calls: dict[int, int] = field(default_factory=dict)
     values: dict[int, int] = field(default_factory=dict)
     # Ops with no counterpart. In `ops`, a neighbour in the same module call stands for each.
-    strangers: set[int] = field(default_factory=set)
-    difference: Difference | None = None  # The first, if there are strangers.
+    unpaired: set[int] = field(default_factory=set)
+    difference: Difference | None = None  # The first, if there are unpaired.
 
     def then(self, outer: Numbering) -> Numbering:
         """Where the first run was itself part of a second run: the numbers in the trace."""
@@ -61,7 +61,7 @@ class Numbering:
             [outer.ops[op] for op in self.ops],
             {new: outer.calls[old] for new, old in self.calls.items() if old in outer.calls},
             {new: outer.values[old] for new, old in self.values.items() if old in outer.values},
-            self.strangers | {new for new, old in enumerate(self.ops) if old in outer.strangers},
+            self.unpaired | {new for new, old in enumerate(self.ops) if old in outer.unpaired},
             self.difference and self.difference._replace(op=outer.ops[self.difference.op]),
         )
 
@@ -121,11 +121,11 @@ def match(first: Outline, second: Outline) -> Numbering:
             place = olds[min(before, len(olds) - 1)].number
             numbering.difference = Difference(place, _difference(olds[before:], news[before:]))
         for at, new in enumerate(news):
-            is_stranger = before <= at < len(news) - after
+            is_unpaired = before <= at < len(news) - after
             old = olds[min(at, before, len(olds) - 1) if at < len(news) - after else at - len(news)]
             numbering.ops += [old.number] * (new.number + 1 - len(numbering.ops))
-            if is_stranger:
-                numbering.strangers.add(new.number)
+            if is_unpaired:
+                numbering.unpaired.add(new.number)
             else:
                 _pair_values(old, new, made, numbering)
     if numbering.difference and not _are_close(first.results, second.results):
@@ -160,7 +160,7 @@ def _pair_values(old: OpOutline, new: OpOutline, made: set[int], numbering: Numb
     if any(a in made and numbering.values.get(b, a) != a for a, b in inputs):
         if not numbering.difference:
             numbering.difference = Difference(old.number, f"its {new.name} had other inputs")
-        numbering.strangers.add(new.number)
+        numbering.unpaired.add(new.number)
         return
     for value, counterpart in zip(new.outputs, old.outputs, strict=True):
         if value not in new.inputs:  # Else the op returned its input untouched.

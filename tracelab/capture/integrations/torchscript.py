@@ -18,6 +18,7 @@ from torch import Tensor, jit, nn
 from tracelab.capture.forward.modules import is_training
 from tracelab.capture.forward.recorder import Recorder, listening
 from tracelab.capture.patching import hub
+from tracelab.compat import compiler
 from tracelab.compat import torch_internals as internals
 from tracelab.ops import Kind, OpInfo
 from tracelab.ops.writes import every_argument
@@ -25,8 +26,8 @@ from tracelab.records import CallRecord, Document, KnownSites, Stack, ValueRecor
 from tracelab.source.names import positional_names
 from tracelab.tensors.nesting import tensors_in
 
-Values = tuple[ValueRecord, ...]  # What one value of the graph holds, or was computed from.
-Walk = Generator[Any, Values, Values]
+_Operands = tuple[ValueRecord, ...]  # What one value of the graph holds, or was computed from.
+_GraphWalk = Generator[Any, _Operands, _Operands]
 _PLUMBING = ("prim::", "aten::__")
 _LOCATION = re.compile(r'File "(?P<file>.*?)", line (?P<line>\d+)(?:, in (?P<function>.*))?')
 _IN_TORCH = re.compile(r"[\\/]torch[\\/]nn[\\/]")
@@ -51,7 +52,7 @@ def _call_script(original: Any, script: Any, /, *args: Any, **kwargs: Any) -> An
             tuple(recorder.origins.entry(t).value for t in tensors_in(named.get(argument.name)))
             for argument in script.schema.arguments
         ]
-        place = _Place(getattr(script, "owner", None), module, scope.call, stack)
+        place = _CallSite(getattr(script, "owner", None), module, scope.call, stack)
         results = _Inliner(recorder).run(script, place, arguments)
         inputs += [value for value in results if value.role == "inlined"]
     info = OpInfo("script", Kind.COMPUTE, None, lambda a, k: every_argument(a, k) + state, "script")
@@ -66,7 +67,7 @@ def _call_script(original: Any, script: Any, /, *args: Any, **kwargs: Any) -> An
 PATCHES = hub.SCRIPT_CALL.to(_call_script)
 
 
-class _Place(NamedTuple):
+class _CallSite(NamedTuple):
     owner: Any  # The C++ module, if this is a method.
     module: nn.Module | None
     call: CallRecord | None
@@ -83,7 +84,7 @@ class _Inliner:
         self._offsets: dict[str, int | None] = {}
         self._documents: dict[str, Document] = {}
 
-    def run(self, script: Any, place: _Place, arguments: list[Values]) -> Values:
+    def run(self, script: Any, place: _CallSite, arguments: list[_Operands]) -> _Operands:
         # Generators stand in for recursion, so that deep nesting meets no limit.
         walks = [self._graph(script, place, arguments)]
         returned: Any = None
@@ -96,15 +97,15 @@ class _Inliner:
                 returned = stop.value
         return returned  # type: ignore[no-any-return]
 
-    def _graph(self, script: Any, place: _Place, arguments: list[Values]) -> Walk:
-        graph = internals.script_graph(script)
+    def _graph(self, script: Any, place: _CallSite, arguments: list[_Operands]) -> _GraphWalk:
+        graph = compiler.script_graph(script)
         inputs = [value.unique() for value in graph.inputs()]
         modules = {} if place.owner is None else {inputs[0]: (place.owner, place.module)}
         return self._block(graph, place, dict(zip(inputs, arguments, strict=False)), modules)
 
     def _block(
-        self, block: Any, place: _Place, values: dict[int, Values], modules: dict[int, Any]
-    ) -> Walk:
+        self, block: Any, place: _CallSite, values: dict[int, _Operands], modules: dict[int, Any]
+    ) -> _GraphWalk:
         for node in block.nodes():
             kind = node.kind()
             inputs = [value.unique() for value in node.inputs()]
@@ -112,7 +113,7 @@ class _Inliner:
             result = _joined(arguments)
             if kind == "prim::GetAttr" and inputs[0] in modules:
                 owner, module = modules[inputs[0]]
-                child = internals.script_child(owner, node.s("name"))
+                child = compiler.script_child(owner, node.s("name"))
                 attribute = getattr(module, node.s("name"), None)
                 if child is not None:
                     modules[node.output().unique()] = child, attribute
@@ -136,11 +137,11 @@ class _Inliner:
         return _joined([values.get(value.unique(), ()) for value in block.outputs()])
 
     def _method(
-        self, node: Any, around: _Place, owner: Any, module: Any, arguments: list[Values]
-    ) -> Walk:
+        self, node: Any, around: _CallSite, owner: Any, module: Any, arguments: list[_Operands]
+    ) -> _GraphWalk:
         writer = self.recorder.writer
-        method = internals.script_method(owner, node.s("name"))
-        place = _Place(owner, module, around.call, self._stack(node, around))
+        method = compiler.script_method(owner, node.s("name"))
+        place = _CallSite(owner, module, around.call, self._stack(node, around))
         record = self.recorder.modules.records.get(id(module))
         if record is None or module is around.module or around.call is None:
             return (yield self._graph(method, place, arguments))
@@ -152,7 +153,7 @@ class _Inliner:
         call.end = len(writer.run.ops)
         return tuple(call.outputs)
 
-    def _op(self, node: Any, name: str, place: _Place, inputs: Values) -> Values:
+    def _op(self, node: Any, name: str, place: _CallSite, inputs: _Operands) -> _Operands:
         writer = self.recorder.writer
         op = writer.add_op(name, place.call, self._stack(node, place), list(inputs))
         requires_grad = any(value.requires_grad for value in inputs)
@@ -161,7 +162,7 @@ class _Inliner:
         op.args, op.outputs = inputs, [value]
         return (value,)
 
-    def _stack(self, node: Any, place: _Place) -> Stack:
+    def _stack(self, node: Any, place: _CallSite) -> Stack:
         text = node.sourceRange()
         if text not in self._offsets:
             self._offsets[text] = self._parse_range(text)
@@ -186,7 +187,7 @@ class _Inliner:
         return len(self.sites.ranges) - 1
 
 
-def _joined(groups: list[Values]) -> Values:
+def _joined(groups: list[_Operands]) -> _Operands:
     return tuple(dict.fromkeys(value for group in groups for value in group))
 
 

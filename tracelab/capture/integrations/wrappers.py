@@ -6,6 +6,7 @@ import sys
 
 from torch import jit, nn
 
+from tracelab.compat import compiler
 from tracelab.compat import torch_internals as internals
 
 _PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
@@ -30,7 +31,7 @@ def type_name(module: nn.Module) -> str:
 
 def innermost(module: nn.Module) -> nn.Module:
     """The model inside all wrappers, that of `torch.compile` too."""
-    for inner in (wrapped_by(module), internals.uncompiled(module)):
+    for inner in (wrapped_by(module), compiler.uncompiled(module)):
         if inner is not None:
             return innermost(inner)
     return module

@@ -38,6 +38,7 @@ from tracelab.capture.patching.patches import (
     Wrap,
     WrapBody,
 )
+from tracelab.compat import collectives, compiler, engine
 from tracelab.compat import torch_internals as internals
 
 
@@ -100,16 +101,16 @@ MODULE_CALL = Signal(
 FROM_NUMPY = Signal("It does not reach a function mode.", Wrap(torch, "from_numpy"))
 SCRIPT_CALL = Signal(
     "TorchScript runs its ops in C++, where no function mode sees them.",
-    *(Wrap(owner, "__call__") for owner in internals.SCRIPT_CALLABLES),
+    *(Wrap(owner, "__call__") for owner in compiler.SCRIPT_CALLABLES),
 )
 FUNCTION_APPLY = Signal(
     "A custom autograd.Function is one op, and a mode sees only the ops inside it.",
-    *(Wrap(owner, "apply", "classmethod") for owner in internals.APPLY_OWNERS),
+    *(Wrap(owner, "apply", "classmethod") for owner in engine.APPLY_OWNERS),
 )
 FUNCTION_CONTEXT = Signal(
     "From torch 2.14, a name that was bound to `apply` leads straight into C++. The `forward` of"
     " such a Function is then wrapped too.",
-    *[Wrap(internals.FunctionContext, "__init__")] * internals.APPLY_IS_NATIVE,
+    *[Wrap(engine.FunctionContext, "__init__")] * engine.APPLY_IS_NATIVE,
 )
 HAS_TORCH_FUNCTION = Signal(
     "Transformer layers leave their fused path under any mode, which would change results.",
@@ -168,32 +169,32 @@ AUTOGRAD_GRAD = Signal(TENSOR_BACKWARD.reason, Wrap(torch.autograd, "grad"))
 # Backward passes that must leave nothing behind.
 ENGINE = Signal(
     "Every pass goes through it, also one that a hook or a checkpoint starts.",
-    Wrap(torch.autograd, internals.RUN_ENGINE),
+    Wrap(torch.autograd, engine.RUN_ENGINE),
 )
 FUNCTION_BACKWARD = Signal(
     "The probe runs a custom Function's backward, which may be written to run once.",
-    *(Wrap(internals.FunctionContext, name) for name in internals.BACKWARD_METHODS),
+    *(Wrap(engine.FunctionContext, name) for name in engine.BACKWARD_METHODS),
 )
 SAVED_TENSORS = Signal(
     "Such a backward may write to what its forward saved.",
-    Wrap(internals.FunctionContext, "saved_tensors", "property"),
+    Wrap(engine.FunctionContext, "saved_tensors", "property"),
 )
 
 # The compiler.
 COMPILE = Signal("Its first call loads the compiler.", Wrap(torch, "compile"))
 FORCE_EAGER = Setting(
-    internals.compiler_stance,
-    internals.set_compiler_stance,
-    internals.eager_stance,
+    compiler.compiler_stance,
+    compiler.set_compiler_stance,
+    compiler.eager_stance,
     "The compiler would go on to compile the recorder.",
 )
 COMPILED_CALL = Signal(
     "A watch leaves code compiled, and must step aside before that code runs.",
-    find=_if_imported(internals.EVAL_FRAME, internals.CHOOSE_CALLBACK),
+    find=_if_imported(compiler.EVAL_FRAME, compiler.CHOOSE_CALLBACK),
 )
 COMPILER_SWITCH = Signal(
     "It shows when compiled code has returned.",
-    find=_if_imported(internals.EVAL_FRAME, internals.SWITCH_COMPILER),
+    find=_if_imported(compiler.EVAL_FRAME, compiler.SWITCH_COMPILER),
 )
 EXPORT = Signal(
     "It reads the code that it is given, and must meet nothing of tracelab's there.",
@@ -211,10 +212,10 @@ OFFLOAD = Signal(
 )
 NEW_PROCESS_GROUP = Signal(
     "Collectives are patched only once there is a group.",
-    find=_if_imported("torch.distributed.distributed_c10d", internals.SET_DEFAULT_GROUP),
+    find=_if_imported("torch.distributed.distributed_c10d", collectives.SET_DEFAULT_GROUP),
 )
 COLLECTIVE = Signal(
     "Not every function of torch.distributed reaches a mode, but each calls its group.",
-    find=_methods("ProcessGroup", *internals.COLLECTIVES, "barrier"),
+    find=_methods("ProcessGroup", *collectives.COLLECTIVES, "barrier"),
 )
 WAIT = Signal("An asynchronous collective ends there.", find=_methods("Work", "wait"))

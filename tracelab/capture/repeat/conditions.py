@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from tracelab.capture.forward.operations import autocast_state
 from tracelab.capture.forward.recorder import Recorder
-from tracelab.capture.repeat.observations import Obstacle, TensorHook, TensorRead
-from tracelab.capture.repeat.results import Template
+from tracelab.capture.repeat.guard_log import Obstacle, TensorHook, TensorRead
+from tracelab.capture.repeat.results import TreeSpec
 from tracelab.compat import torch_internals as internals
 from tracelab.ops import Tag, has_tag
 from tracelab.records import Run, ValueRecord
@@ -22,14 +22,14 @@ Modes = dict[str, Any]  # For a device type: the dtype of autocast, or None wher
 _DEVICE_TYPES = ("cpu", "cuda", "mps", "xpu")
 
 
-class Conditions:
+class RunConditions:
     """Made when a trace starts, and completed by `read` when it ends. It holds the live model."""
 
     def __init__(self, run: Run) -> None:
         self.run = run
         self.modes = ambient_modes()
         self.is_inference = torch.is_inference_mode_enabled()
-        self.template: Template[ValueRecord] | None = (
+        self.template: TreeSpec[ValueRecord] | None = (
             None  # None if the code did not reach its end.
         )
         self.modules: dict[str, nn.Module] = {}  # By path.
@@ -41,12 +41,12 @@ class Conditions:
         self._owned: set[ValueRecord] = set()
 
     def read(self, recorder: Recorder) -> None:
-        modules, observations = recorder.modules, recorder.operations.observations
+        modules, guard_log = recorder.modules, recorder.operations.guard_log
         self.modules = {modules.records[key].path: each for key, each in modules.live.items()}
         self.externals = recorder.tracker.externals
-        self.reads, self.hooks = observations.reads, observations.hooks
-        self.obstacle = observations.obstacle or observations.rewritten_array()
-        if not self.obstacle and recorder.tracker.has_visitors:
+        self.reads, self.hooks = guard_log.reads, guard_log.hooks
+        self.obstacle = guard_log.obstacle or guard_log.rewritten_array()
+        if not self.obstacle and recorder.tracker.has_offloaded_weights:
             self.obstacle = Obstacle("brought offloaded weights to the device", None)
         inputs = set(self.run.inputs)
         for index, tensor in self.externals.items():

@@ -18,7 +18,7 @@ T = TypeVar("T")
 _DEEPEST = 12
 
 
-class Template(Generic[T]):
+class TreeSpec(Generic[T]):
     """`build(tensors)` makes an object again, with these in the places of `values`.
 
     `values` has what `value_of` gave for the items of the object, where that was not None.
@@ -71,7 +71,7 @@ class Template(Generic[T]):
 
 def replace_tensors(obj: Any, replacement: Callable[[Tensor], Tensor | None]) -> Any:
     """A copy of what holds a tensor that has a replacement, at any depth. The rest is shared."""
-    template = Template(obj, lambda item: replacement(item) if isinstance(item, Tensor) else None)
+    template = TreeSpec(obj, lambda item: replacement(item) if isinstance(item, Tensor) else None)
     return template.build(template.values)
 
 

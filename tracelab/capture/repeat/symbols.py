@@ -19,13 +19,13 @@ import torch
 from torch import Tensor
 
 from tracelab.capture.forward.recorder import Recorder, listening
-from tracelab.capture.observers import Args, Kwargs, OpObserver
+from tracelab.capture.observers import OpObserver
 from tracelab.capture.patching import hub
-from tracelab.compat.torch_internals import constant_node, no_torch_function
-from tracelab.ops import Kind, OpInfo
-from tracelab.records import ValueRecord, map_arguments
-
-_FOLLOWED = ("size", "shape", "numel", "nelement", "item")
+from tracelab.compat.compiler import constant_node
+from tracelab.compat.torch_internals import no_torch_function
+from tracelab.ops import Kind, OpInfo, Tag
+from tracelab.ops.catalogue import entry_of
+from tracelab.records import Args, Kwargs, ValueRecord, map_arguments
 
 
 class Symbol:
@@ -198,8 +198,9 @@ class Symbols(OpObserver):
 
     def _read(self, recorder: Recorder, info: OpInfo, func: Any, args: Args, kwargs: Kwargs) -> Any:
         __tracebackhide__ = True
-        is_followed = info.name in _FOLLOWED and not _is_read_by_torch()
-        if is_followed and info.name != "item":
+        tags = entry_of(info.qualified).spec.tags
+        is_followed = Tag.SYMBOLIC in tags and not _is_read_by_torch()
+        if is_followed and info.kind is Kind.SIZE:
             with recorder.writer, no_torch_function():
                 is_parameter = recorder.origins.entry(args[0]).value.role == "parameter"
                 is_followed = not (is_parameter or args[0].is_nested)

@@ -10,17 +10,18 @@ from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer
 
 from tracelab.capture.backward.graph import walk
-from tracelab.capture.integrations.groups import has_other_ranks, on_collectives
+from tracelab.capture.integrations.distributed import has_other_ranks, on_collectives
 from tracelab.capture.interception import KEEP_FAST_PATHS
-from tracelab.capture.observers import Args, Kwargs
 from tracelab.capture.patching import hub, patches
 from tracelab.capture.patching.patches import Level
 from tracelab.capture.patching.undo import Undo
 from tracelab.capture.state.keeper import State
+from tracelab.compat import compiler, hooks
 from tracelab.compat import torch_internals as internals
-from tracelab.compat.tracers import OwnMode
+from tracelab.compat.torch_internals import OwnMode
 from tracelab.ops import describe
-from tracelab.ops.effects import written_by
+from tracelab.ops.functions import written_by
+from tracelab.records import Args, Kwargs
 
 
 class Refusal(RuntimeError):
@@ -52,7 +53,7 @@ class WriteBarrier(OwnMode):
             *KEEP_FAST_PATHS,
             *hub.ENGINE.to(self._run_pass, Level.RERUN),
             *hub.BEFORE_UPDATE.to(self._refuse_update, Level.RERUN),
-            *[hub.FORCE_EAGER] * internals.is_compiler_loaded(),
+            *[hub.FORCE_EAGER] * compiler.is_compiler_loaded(),
         )
         if self._is_alone:
             patches.hold(
@@ -115,7 +116,7 @@ class WriteBarrier(OwnMode):
         if id(leaf) not in self._with_own_grad:
             self._with_own_grad.add(id(leaf))
             self.state.tensors.add_all([leaf])
-            table = internals.accumulation_hooks(leaf)
+            table = hooks.accumulation_hooks(leaf)
             self._undo.push(table.update, dict(table))
             table.clear()
             if leaf.grad is not None:

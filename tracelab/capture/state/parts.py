@@ -23,15 +23,15 @@ from typing import Any, NamedTuple
 import numpy
 import torch
 
-Contents = tuple[Any, ...]
+PartState = tuple[Any, ...]
 MISSING: Any = object()
 
 
 class Access(NamedTuple):
     """How to read one kind of contents from an object, and how to put them back."""
 
-    read: Callable[[Any], Contents]
-    write: Callable[[Any, Contents], None] | None  # None if a change cannot be undone.
+    read: Callable[[Any], PartState]
+    write: Callable[[Any, PartState], None] | None  # None if a change cannot be undone.
     is_by_value: bool = False  # Otherwise the contents are objects, which code can go on to reach.
 
 
@@ -40,7 +40,7 @@ class Part(NamedTuple):
 
     owner: Any
     access: Access
-    contents: Contents
+    contents: PartState
 
     @staticmethod
     def of(owner: Any, access: Access) -> Part:
@@ -66,11 +66,11 @@ class Variable(NamedTuple):
     name: str
 
 
-def _read_variable(variable: Variable) -> Contents:
+def _read_variable(variable: Variable) -> PartState:
     return (variable.namespace.get(variable.name, MISSING),)
 
 
-def _write_variable(variable: Variable, contents: Contents) -> None:
+def _write_variable(variable: Variable, contents: PartState) -> None:
     if contents[0] is MISSING:
         del variable.namespace[variable.name]
     else:
@@ -78,10 +78,10 @@ def _write_variable(variable: Variable, contents: Contents) -> None:
 
 
 def _mapping(base: Any) -> Access:
-    def read(mapping: Any) -> Contents:
+    def read(mapping: Any) -> PartState:
         return (*base.keys(mapping), *base.values(mapping)) if base.__len__(mapping) else ()
 
-    def write(mapping: Any, contents: Contents) -> None:
+    def write(mapping: Any, contents: PartState) -> None:
         """Another thread may read it, so it is emptied only if its keys have another order."""
         before = _as_dict(contents)
         for key in base.keys(mapping) - before.keys():
@@ -94,26 +94,26 @@ def _mapping(base: Any) -> Access:
     return Access(read, write)
 
 
-def _as_dict(contents: Contents) -> dict[Any, Any]:
+def _as_dict(contents: PartState) -> dict[Any, Any]:
     count = len(contents) // 2
     return dict(zip(contents[:count], contents[count:], strict=True))
 
 
 def _collection(base: Any, fill: Any, is_by_value: bool = False) -> Access:
-    def write(collection: Any, contents: Contents) -> None:
+    def write(collection: Any, contents: PartState) -> None:
         base.clear(collection)
         fill(collection, contents)
 
     return Access(lambda collection: tuple(base.__iter__(collection)), write, is_by_value)
 
 
-def _read_class(kind: type) -> Contents:
+def _read_class(kind: type) -> PartState:
     """Python itself caches things under names with two underscores, such as `__slotnames__`."""
     members = {k: v for k, v in vars(kind).items() if k[:2] != "__" or callable(v)}
     return (*members, *members.values())
 
 
-def _write_class(kind: type, contents: Contents) -> None:
+def _write_class(kind: type, contents: PartState) -> None:
     before, now = _as_dict(contents), _as_dict(_read_class(kind))
     for name in now.keys() - before.keys():
         type.__delattr__(kind, name)
@@ -122,28 +122,28 @@ def _write_class(kind: type, contents: Contents) -> None:
             type.__setattr__(kind, name, item)
 
 
-def _read_cell(cell: CellType) -> Contents:
+def _read_cell(cell: CellType) -> PartState:
     try:
         return (cell.cell_contents,)
     except ValueError:
         return ()
 
 
-def _write_cell(cell: CellType, contents: Contents) -> None:
+def _write_cell(cell: CellType, contents: PartState) -> None:
     if contents:
         cell.cell_contents = contents[0]
     else:
         del cell.cell_contents
 
 
-def _read_context_variable(variable: ContextVar[Any]) -> Contents:
+def _read_context_variable(variable: ContextVar[Any]) -> PartState:
     try:
         return (variable.get(),)
     except LookupError:
         return ()
 
 
-def _write_context_variable(variable: ContextVar[Any], contents: Contents) -> None:
+def _write_context_variable(variable: ContextVar[Any], contents: PartState) -> None:
     if contents:  # Only the code that first set it has the token to unset it.
         variable.set(contents[0])
 
@@ -158,10 +158,10 @@ def instance_access(kind: type) -> Access:
         if type(member) is MemberDescriptorType
     ]
 
-    def read(obj: Any) -> Contents:
+    def read(obj: Any) -> PartState:
         return (type(obj), *[_read_slot(slot, obj) for slot in slots]) if slots else (type(obj),)
 
-    def write(obj: Any, contents: Contents) -> None:
+    def write(obj: Any, contents: PartState) -> None:
         if type(obj) is not contents[0]:  # A lazy module changes its class at its first call.
             object.__setattr__(obj, "__class__", contents[0])
         for slot, item in zip(slots, contents[1:], strict=True):
@@ -189,33 +189,33 @@ def _pickled(get: Callable[[Any], Any], put: Callable[[Any, Any], Any]) -> Acces
     )
 
 
-def _random_bytes(state: torch.Tensor) -> Contents:
+def _random_bytes(state: torch.Tensor) -> PartState:
     return (ctypes.string_at(state.data_ptr(), state.nbytes),)
 
 
-def _random_tensor(contents: Contents) -> torch.Tensor:
+def _random_tensor(contents: PartState) -> torch.Tensor:
     return torch.frombuffer(bytearray(contents[0]), dtype=torch.uint8)
 
 
-def _read_device_generator(device: torch.device) -> Contents:
+def _read_device_generator(device: torch.device) -> PartState:
     return _random_bytes(torch.get_device_module(device).get_rng_state(device).cpu())
 
 
-def _write_device_generator(device: torch.device, contents: Contents) -> None:
+def _write_device_generator(device: torch.device, contents: PartState) -> None:
     torch.get_device_module(device).set_rng_state(_random_tensor(contents), device)
 
 
-def _read_array(numbers: numpy.ndarray[Any, Any]) -> Contents:
+def _read_array(numbers: numpy.ndarray[Any, Any]) -> PartState:
     return numbers.shape, numpy.ndarray.tobytes(numbers)
 
 
-def _write_array(numbers: numpy.ndarray[Any, Any], contents: Contents) -> None:
+def _write_array(numbers: numpy.ndarray[Any, Any], contents: PartState) -> None:
     shape, data = contents
     if numbers.shape == shape:
         numpy.copyto(numpy.asarray(numbers), numpy.frombuffer(data, numbers.dtype).reshape(shape))
 
 
-def _read_iterator(iterator: Any) -> Contents:
+def _read_iterator(iterator: Any) -> PartState:
     """Where an iterator stands. One that is written in C shows that only in its own memory."""
     header = object.__basicsize__
     position = ctypes.string_at(id(iterator) + header, type(iterator).__basicsize__ - header)

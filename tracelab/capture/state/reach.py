@@ -35,7 +35,7 @@ from torch import Tensor, jit, nn
 
 from tracelab.capture.state import parts
 from tracelab.capture.state.parts import Access, Part, Variable
-from tracelab.compat import hooks
+from tracelab.compat import engine, hooks
 from tracelab.compat import torch_internals as internals
 from tracelab.tensors.nesting import ATOMS
 
@@ -177,7 +177,7 @@ class Reach:
         self._waiting.extend([_attributes_of(tensor), *hooks.tables_of(tensor)])
         # A custom Function's context holds Python objects, such as a checkpoint's arguments.
         # To ask a view for its node might make a new one.
-        if not internals.is_view(tensor) and isinstance(tensor.grad_fn, internals.FunctionContext):
+        if not internals.is_view(tensor) and isinstance(tensor.grad_fn, engine.FunctionContext):
             self._waiting.append(tensor.grad_fn)
 
     def _visit_function(self, function: FunctionType) -> None:

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from tracelab.capture.state.parts import Access, Contents, Part
+from tracelab.capture.state.parts import Access, Part, PartState
 from tracelab.compat import hooks
 from tracelab.compat import torch_internals as internals
+from tracelab.compat.engine import is_leaf
 from tracelab.compat.torch_internals import unobserved
 from tracelab.tensors.layouts import address_of, is_plain, layout_of
-from tracelab.tensors.leaves import is_leaf
 from tracelab.tensors.raw import as_integers
 from tracelab.tensors.snapshots import is_freed
 from tracelab.tensors.store import BORROW_ABOVE
@@ -129,11 +129,11 @@ def _placement_of(tensor: Tensor, has_version: bool = True) -> Part:
     alias = tensor.detach()
     has_version = has_version and not tensor.is_inference()
 
-    def read(each: Tensor) -> Contents:
+    def read(each: Tensor) -> PartState:
         version = internals.version_of(each) if has_version else None
         return address_of(each), layout_of(each), each.dtype, version
 
-    def write(each: Tensor, contents: Contents) -> None:
+    def write(each: Tensor, contents: PartState) -> None:
         if read(each)[:3] != contents[:3]:
             each.data = alias
         if has_version:
@@ -142,12 +142,12 @@ def _placement_of(tensor: Tensor, has_version: bool = True) -> Part:
     return Part(tensor, Access(read, write, is_by_value=True), read(tensor))
 
 
-def _read_autograd(tensor: Tensor) -> Contents:
+def _read_autograd(tensor: Tensor) -> PartState:
     has_grad = is_leaf(tensor) or tensor.retains_grad
     return is_leaf(tensor), tensor.requires_grad, tensor.grad if has_grad else None
 
 
-def _write_autograd(tensor: Tensor, contents: Contents) -> None:
+def _write_autograd(tensor: Tensor, contents: PartState) -> None:
     was_leaf, required_grad, grad = contents
     if was_leaf and not is_leaf(tensor) and not internals.is_view(tensor):
         tensor.detach_()  # A write of something that needs gradients has given it a graph.
@@ -157,11 +157,11 @@ def _write_autograd(tensor: Tensor, contents: Contents) -> None:
         tensor.grad = grad
 
 
-def _read_flag(tensor: Tensor) -> Contents:
+def _read_flag(tensor: Tensor) -> PartState:
     return (tensor.requires_grad, tensor.grad is None) if is_leaf(tensor) else ()
 
 
-def _write_flag(tensor: Tensor, contents: Contents) -> None:
+def _write_flag(tensor: Tensor, contents: PartState) -> None:
     if contents and is_leaf(tensor):
         tensor.requires_grad, had_no_grad = contents
         tensor.grad = None if had_no_grad else tensor.grad

@@ -13,7 +13,7 @@ from torch import nn
 from tracelab.capture.forward.recorder import Recorder, listening
 from tracelab.capture.patching import hub
 from tracelab.capture.training.events import Events, Label
-from tracelab.capture.training.wrapping import run_as_event
+from tracelab.capture.training.loop import run_as_event
 from tracelab.compat.python import locals_of
 from tracelab.records import EventKind, EventRecord, LoadedKeys
 

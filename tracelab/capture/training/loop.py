@@ -2,25 +2,58 @@
 
 from __future__ import annotations
 
+import sys
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from tracelab.capture.forward.recorder import Recorder, running_recorder
-from tracelab.capture.integrations import amp
+from tracelab.capture.forward.recorder import Recorder, listening, running_recorder
 from tracelab.capture.patching import hub
 from tracelab.capture.patching.patches import Patch, Subscription, hold
-from tracelab.capture.training import construction, updates
+from tracelab.capture.training import updates
 from tracelab.capture.training.events import Label
 from tracelab.capture.training.updates import rates_text, updates_of
-from tracelab.capture.training.wrapping import run_as_event
 from tracelab.compat import torch_internals as internals
 from tracelab.records import EventKind, EventRecord
 from tracelab.tensors.nesting import tensors_in
 
 _SAMPLE = Label("input", "sample")
+T = TypeVar("T")
+Complete = Callable[[Recorder, EventRecord, Any], None]
+
+
+def run_as_event(
+    kind: str,
+    name: str,
+    body: Callable[[], T],
+    complete: Complete | None = None,
+    label: Label | None = None,
+) -> T:
+    """Call `body`. Then `complete` gets its result, or None if it raised, to add facts."""
+    __tracebackhide__ = True
+    recorder, event, result = listening(), None, None
+    if recorder is not None:
+        with recorder.writer:
+            frame = sys._getframe()
+            event = recorder.events.begin(kind, name, frame, recorder.stack_at(frame))
+            del frame  # A frame that holds itself would outlive this call.
+    if recorder is None or event is None:
+        return body()
+    event.label = label
+    try:
+        result = body()
+        return result
+    finally:
+        with recorder.writer, internals.no_torch_function():
+            recorder.writer.run_deferred()
+            if recorder.events.open is event and not recorder.writer.run.truncated:
+                if complete:
+                    complete(recorder, event.record, result)
+                recorder.events.end()
+        del event
 
 
 def _fetch(original: Any, loader_or_iterator: Any, /) -> Any:
@@ -82,7 +115,7 @@ def _schedule(original: Any, scheduler: LRScheduler, /, *args: Any, **kwargs: An
 
 
 def patches() -> list[Patch]:
-    """All that a recording needs to hear a training loop."""
+    """Those for the calls above, and for the steps of optimizers."""
     has_optimizer = any(map(internals.has_been_made, hub.family(Optimizer)))
     more = _optimizer_patches() if has_optimizer else hub.FIRST_OPTIMIZER.to(_make_optimizer)
     return [*_PATCHES, *more]
@@ -99,10 +132,4 @@ def _make_optimizer(original: Any, optimizer: Optimizer, /) -> None:
     original(optimizer)
 
 
-_PATCHES = (
-    *hub.FETCH.to(_fetch),
-    *hub.ZERO_GRAD.to(_zero_grad),
-    *hub.CLIP.to(_clip),
-    *construction.PATCHES,
-    *amp.PATCHES,
-)
+_PATCHES = (*hub.FETCH.to(_fetch), *hub.ZERO_GRAD.to(_zero_grad), *hub.CLIP.to(_clip))

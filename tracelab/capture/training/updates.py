@@ -13,11 +13,19 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from tracelab.capture.forward.recorder import Recorder, listening, running_recorder
-from tracelab.capture.observers import Args, Kwargs
 from tracelab.capture.patching import hub
 from tracelab.capture.training.events import Label
+from tracelab.compat import engine
 from tracelab.compat import torch_internals as internals
-from tracelab.records import EventKind, EventRecord, GradientState, ParameterUpdate, UpdateRecord
+from tracelab.records import (
+    Args,
+    EventKind,
+    EventRecord,
+    GradientState,
+    Kwargs,
+    ParameterUpdate,
+    UpdateRecord,
+)
 from tracelab.tensors.changes import Baseline, changes_since
 from tracelab.tensors.stats import has_nonzero
 
@@ -94,7 +102,7 @@ def _before_step(
     _: Any, optimizer: Optimizer, args: Args, kwargs: Kwargs
 ) -> tuple[Args, Kwargs] | None:
     if (recorder := listening()) is None:
-        if (paused := running_recorder()) and internals.graph_task() != -1:
+        if (paused := running_recorder()) and engine.graph_task() != -1:
             paused.writer.note_unseen_update()
         return None
     with recorder.writer, internals.no_torch_function():

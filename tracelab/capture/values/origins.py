@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from tracelab.capture.backward.graph import OUTSIDE, Node, walk
+from tracelab.capture.backward.graph import OUTSIDE, GradFn, walk
 from tracelab.capture.forward.modules import Modules, join
 from tracelab.capture.forward.stacks import user_frames
 from tracelab.capture.options import Options
 from tracelab.capture.training.events import Events
 from tracelab.capture.values.entries import Entry
 from tracelab.capture.values.tracker import Tracker
+from tracelab.compat import engine
 from tracelab.compat import torch_internals as internals
 from tracelab.records import CallRecord, Role, ValueRecord, source_of
 from tracelab.source.names import closures_in, index_names, variable_name
@@ -51,7 +52,7 @@ class Origins:
         self.writer = tracker.writer
         self.stacks = tracker.stacks
         self.options = options
-        self.is_in_scaler = False
+        self.expects_unknown_inputs = options.is_partial  # If set, those get no note.
         self.first_node = 0  # No autograd node with a lower number leads into the trace.
         self._compiled_inputs: list[ValueRecord] | None = None  # Of the newest compiled call.
         self._renameable: set[ValueRecord] = set()  # Inputs known by their variables only.
@@ -147,14 +148,14 @@ class Origins:
             return self.tracker.add_outside(tensor, *found)
         if not reaches_trace and (name := self._in_namespaces(tensor)):
             return self._input(tensor, argument or name, renameable=not argument)
-        if internals.node_of(tensor) is not None and (reaches_trace or not at_top):
+        if engine.node_of(tensor) is not None and (reaches_trace or not at_top):
             return self._made_by("unseen", "unknown", tensor, upstream)
         if aliased := self._same_memory(tensor):
             return self._made_by("alias", None, tensor, aliased)
-        return self._input(tensor, label.name) if label else self._stranger(tensor, argument)
+        return self._input(tensor, label.name) if label else self._unknown_input(tensor, argument)
 
     def _claim_stand_in(self, tensor: Tensor) -> Entry | None:
-        node = internals.node_of(tensor)
+        node = engine.node_of(tensor)
         note = node and self.tracker.notes.find(node)
         edge = note.edge(tensor.output_nr) if note else None
         for place, stand_in in reversed(list(enumerate(self._stand_ins))):
@@ -172,7 +173,7 @@ class Origins:
             self._renameable.add(entry.value)
         return entry
 
-    def _stranger(self, tensor: Tensor, argument: str | None) -> Entry:
+    def _unknown_input(self, tensor: Tensor, argument: str | None) -> Entry:
         if tensor.is_meta and not argument:  # It has no contents to account for.
             return self.tracker.add_outside(tensor, "buffer", "placeholder")
         frames = list(user_frames(sys._getframe(), self.stacks.scopes[0].frame))
@@ -182,9 +183,7 @@ class Origins:
         entry = self._input(tensor, name, renameable=not argument)
         # What a running function closes over was there before that function began.
         is_old = any(name in frame.f_code.co_freevars for frame in frames)
-        # A GradScaler reads the tensors that it made before the trace.
-        is_expected = self.options.is_partial or self.is_in_scaler
-        if not (is_expected or is_weight or is_old):
+        if not (self.expects_unknown_inputs or is_weight or is_old):
             message = (
                 f"No recorded op made {name if name != 'tensor' else 'a tensor here'}. It comes "
                 "from before the trace, or from code that tracelab cannot see: another thread, "
@@ -205,20 +204,20 @@ class Origins:
 
     def _upstream(self, tensor: Tensor) -> tuple[list[Any], bool]:
         """What autograd says a tensor was made from, and whether the trace made any of that."""
-        run, notes, root = self.writer.run, self.tracker.notes, internals.node_of(tensor)
+        run, notes, root = self.writer.run, self.tracker.notes, engine.node_of(tensor)
         if root is None or not (run.ops or self._compiled_inputs is not None):
             return [], False
 
-        def is_source(node: Node) -> bool:
-            if type(node) is internals.AccumulateGrad:
+        def is_source(node: GradFn) -> bool:
+            if type(node) is engine.AccumulateGrad:
                 return True
             note = notes.find(node)
-            return bool(note and note.has_values()) or internals.node_number(node) < self.first_node
+            return bool(note and note.has_values()) or engine.node_number(node) < self.first_node
 
         sources: list[Any] = []
         reaches_trace = False
         for node, output_nr in walk([root], is_source):
-            if type(node) is internals.AccumulateGrad:
+            if type(node) is engine.AccumulateGrad:
                 sources.append(node.variable)
             elif notes.is_own(node) and (note := notes.find(node)):
                 edge = note.edge(output_nr)
@@ -243,7 +242,7 @@ class Origins:
             for depth in (1, 3):
                 if name := index_names({"": scope.module}, depth).get(id(tensor)):
                     # `nn.Parameter(...).to(device)` is no parameter any more, but was meant as one.
-                    node = internals.node_of(tensor)
+                    node = engine.node_of(tensor)
                     is_weight = "ToCopy" in node.name() if node else tensor.requires_grad
                     role: Role = "parameter" if is_weight else "buffer"
                     return modules.owner(tensor) or (role, join(scope.call.module.path, name[1:]))

@@ -15,6 +15,7 @@ from tracelab.capture.values.exposure import Exposure
 from tracelab.capture.values.transfers import Transfers
 from tracelab.capture.values.write_log import LoggedWrite
 from tracelab.capture.writer import Writer
+from tracelab.compat import hooks
 from tracelab.compat import torch_internals as internals
 from tracelab.compat.references import is_held_by_python
 from tracelab.compat.torch_internals import base_of, is_view, storage_address, version_of
@@ -34,7 +35,6 @@ from tracelab.tensors.snapshots import Snapshot
 from tracelab.tensors.store import BORROW_ABOVE, PRIVATE, Sharing, Store
 
 _PLAIN_TYPES = (Tensor, nn.Parameter)
-READS_NODE = frozenset({"grad_fn", "is_leaf", "repr", "format", "register_hook", "retain_grad"})
 
 
 class Tracker:
@@ -57,7 +57,7 @@ class Tracker:
         self.externals: dict[int, Tensor] = {}  # By value: what a replay reads again.
         self.wrappers: dict[int | None, Tensor] = {}  # Results inside torch.func, by address.
         self.aliases: list[Alias] = []  # Those that were made inside the open module calls.
-        self.has_visitors = False  # See `add_visitor`.
+        self.has_offloaded_weights = False  # See `add_offloaded`.
         self.transfers = Transfers(store)
         self.early_nodes = views.EarlyNodes()
         self.exposure = Exposure(store, self.entries)
@@ -171,14 +171,14 @@ class Tracker:
         self.externals[entry.value.index] = tensor
         return entry
 
-    def add_visitor(self, tensor: Tensor, on_host: Tensor, role: Role, name: str) -> ValueRecord:
+    def add_offloaded(self, tensor: Tensor, on_host: Tensor, role: Role, name: str) -> ValueRecord:
         """A weight that is on its device for one call. Nothing here may keep it there."""
         storage = TrackedStorage(len(self.run.values), Sharing.BORROWED)
         entry = Entry(tensor, MARK)
         entry.value = value = self.writer.add_value(
             tensor.shape, tensor.dtype, tensor.device, tensor.requires_grad, None, storage.number
         )
-        value.role, value.name, self.has_visitors = role, name, True
+        value.role, value.name, self.has_offloaded_weights = role, name, True
         if (on_host.shape, on_host.dtype) == (tensor.shape, tensor.dtype):
             value.contents = self.store.hold(on_host, storage, version_or_none(on_host))
         entry.storage, entry.writes_seen, entry.version = storage, 0, version_or_none(tensor)
@@ -255,7 +255,7 @@ class Tracker:
             if self.early_nodes and producer is not None:
                 self.early_nodes.use(data_inputs(self.run.ops[producer]))
             edge.values.append(value.index)
-            if producer is None and internals.has_hooks(tensor):
+            if producer is None and hooks.has_hooks(tensor):
                 edge.is_exposed = True
             if viewing:
                 self._view_edges[value.index] = edge

@@ -11,6 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from tracelab.capture.values.entries import Entry
+from tracelab.compat import collectives
 from tracelab.compat import torch_internals as internals
 from tracelab.compat.torch_internals import unobserved
 from tracelab.records import OpRecord, ValueRecord
@@ -30,7 +31,7 @@ class _Transfer:
     waiting: list[tuple[Tensor, Entry, ValueRecord]] = field(default_factory=list)
 
     def is_done(self) -> bool:
-        if self.is_functional and not internals.are_functional_collectives_done():
+        if self.is_functional and not collectives.are_functional_collectives_done():
             return False
         return all(work.is_completed() for work in self.works)
 
@@ -44,7 +45,7 @@ class Transfers:
 
     def begin(self, op: OpRecord, tensors: list[Tensor], result: Any) -> None:
         """`op` has started to fill these tensors, or has waited for them."""
-        is_functional = op.qualified.startswith(internals.COLLECTIVE_OPERATORS)
+        is_functional = op.qualified.startswith(collectives.COLLECTIVE_OPERATORS)
         for address in {address for tensor in tensors for address in _addresses(tensor)}:
             transfer = self.running.setdefault(address, _Transfer())
             if is_functional:
@@ -56,7 +57,7 @@ class Transfers:
 
     def note_subclass(self, tensor: Tensor) -> None:
         """A DTensor starts its collectives inside its own ops, where they do not show."""
-        if internals.is_arriving(tensor) and not internals.are_functional_collectives_done():
+        if collectives.is_arriving(tensor) and not collectives.are_functional_collectives_done():
             for address in _addresses(tensor):
                 self.running.setdefault(address, _Transfer()).is_functional = True
 

@@ -7,14 +7,13 @@ from typing import NamedTuple
 from torch import Tensor
 
 from tracelab.capture.backward import views
-from tracelab.capture.observers import Args, Kwargs
 from tracelab.capture.values.entries import Entry
 from tracelab.capture.values.origins import Origins
 from tracelab.capture.values.tracker import Tracker, is_seen_by_autograd
 from tracelab.compat.torch_internals import is_view, version_of
 from tracelab.ops import OpInfo
-from tracelab.ops.effects import written_by
-from tracelab.records import OpRecord
+from tracelab.ops.functions import written_by
+from tracelab.records import Args, Kwargs, OpRecord
 from tracelab.tensors.checksums import are_equal, checksum
 from tracelab.tensors.devices import wait_for
 from tracelab.tensors.layouts import NO_VERSION

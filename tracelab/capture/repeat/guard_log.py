@@ -13,10 +13,9 @@ import numpy
 from torch import Tensor
 
 from tracelab.capture.forward.stacks import is_hidden
-from tracelab.capture.observers import Args, Kwargs
 from tracelab.capture.values.tracker import Tracker
 from tracelab.config import settings
-from tracelab.records import Stack, ValueRecord
+from tracelab.records import Args, Kwargs, Stack, ValueRecord
 from tracelab.tensors.references import TensorReference, reference_to
 
 AUTOGRAD_STATE = frozenset({"requires_grad", "grad_fn", "is_leaf", "grad"})
@@ -52,7 +51,7 @@ class TensorRead(NamedTuple):
     stack: Stack
 
 
-class Observations:
+class GuardLog:
     """Notes reads and hooks. An ordinary op never comes here."""
 
     def __init__(self, tracker: Tracker) -> None:
