@@ -13,8 +13,8 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 import tracelab
+from tracelab.hierarchy.grouping import repeats_in
 from tracelab.hierarchy.picture import first_open, visible
-from tracelab.hierarchy.repeats import stretches
 from tracelab.hierarchy.tree import Hierarchy
 from tracelab.storage.view.documents import packed_summary
 from tracelab.storage.view.index import RunIndex
@@ -107,7 +107,7 @@ def test_repeats_really_repeat_and_a_planted_one_is_found(seed):
     rng = random.Random(seed)
     body = [9, *rng.choices(range(3), k=rng.randrange(6))]
     keys = [*rng.choices(range(3), k=20), 7, *body * 5, 8]
-    found = list(stretches(keys))
+    found = list(repeats_in(keys))
     for start, period, times in found:
         assert keys[start : start + period * times] == keys[start : start + period] * times
     assert found[-1] == (21, len(body), 5)

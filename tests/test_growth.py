@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import tracelab
-from tracelab.hierarchy.repeats import stretches
+from tracelab.hierarchy.grouping import repeats_in
 from tracelab.records import site_of
 
 
@@ -92,6 +92,6 @@ def test_the_picture_of_a_long_file_is_linear(tmp_path, name):
 def test_the_search_for_repeats_is_linear_where_long_code_runs_only_twice():
     def work_at(count):
         keys = [*range(count), *range(count), *range(count, 3 * count)]
-        return lines_run(lambda: list(stretches(keys)))
+        return lines_run(lambda: list(repeats_in(keys)))
 
     assert_linear(work_at, 50)

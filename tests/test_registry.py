@@ -20,7 +20,7 @@ def test_a_decorator_is_all_that_a_check_needs(monkeypatch):
     @registry.check("steep", rank=1, explains=["broadcast"])
     def steep(flow):
         for op in flow.named("erfinv"):
-            yield report(flow.run, "steep", op, "It is steep.")
+            yield report(op, "It is steep.")
 
     def kinds(**options):
         t = tracelab.trace(lambda x: x / x.erfinv().sum(1), torch.rand(3, 3), **options)

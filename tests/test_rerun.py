@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 import tracelab
 from tracelab import trace
-from tracelab.rerun.attribution import attribute
+from tracelab.rerun.what_if import attribute
 
 pytestmark = pytest.mark.filterwarnings("error:The weights have changed")
 X = torch.linspace(-2, 2, 24).view(6, 4)

@@ -14,7 +14,7 @@ from tracelab.capture.forward.modules import matches
 from tracelab.capture.forward.recorder import running_recorder
 from tracelab.capture.forward.stacks import user_frames
 from tracelab.capture.observers import OpObserver
-from tracelab.checks.non_finite import has_infinite_argument, non_finite_sources
+from tracelab.checks.failures.non_finite import has_infinite_argument, non_finite_sources
 from tracelab.compat.ipython import ipython_shell
 from tracelab.display.text.encoding import for_stdout
 from tracelab.facts.describe import op_text

@@ -11,7 +11,7 @@ from tracelab.api.handles import Op, Owner
 from tracelab.differ.outcome import Comparison, Counterparts, Outcome
 from tracelab.differ.outputs import compare_numbers
 from tracelab.differ.structure import compare_structure
-from tracelab.differ.values import compare_values
+from tracelab.differ.values.comparer import compare_values
 from tracelab.display.text import diff as diff_text
 from tracelab.display.text.encoding import for_stdout
 from tracelab.facts.describe import count_text

@@ -13,9 +13,9 @@ from torch import Size, Tensor
 from tracelab.compat.torch_internals import unobserved
 from tracelab.config import Metadata
 from tracelab.display.text.encoding import for_stdout
-from tracelab.facts.attention import attention_of
 from tracelab.facts.dataflow import Dataflow
 from tracelab.facts.describe import dtype_text, module_text, shapes_text, variable_of
+from tracelab.facts.fused import attention_of
 from tracelab.facts.modules import parameters_of
 from tracelab.ops.flops import flops_of
 from tracelab.records import (

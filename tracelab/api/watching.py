@@ -21,7 +21,7 @@ from tracelab.capture.integrations.wrappers import innermost
 from tracelab.capture.patching.undo import ExitMethod, Undo
 from tracelab.capture.session import Session
 from tracelab.capture.tracebacks import hide_own_frames
-from tracelab.checks.trends.verdict import without_graph
+from tracelab.checks.trends.findings import without_graph
 from tracelab.compat.ipython import ipython_shell
 from tracelab.compat.python import caller_of_with
 from tracelab.display.text import watch as watch_text

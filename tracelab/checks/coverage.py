@@ -16,15 +16,13 @@ def unseen(flow: Dataflow) -> Findings:
         hidden = [op for op in hidden if not (op.writes and op.inputs[0].role == "parameter")]
     first = {str(op.opaque): op for op in reversed(hidden)}
     for kind, op in first.items():
-        yield report(
-            flow.run, "unseen", op, f"The node {op.name!r} {HIDDEN_BY[kind]}.", severity="note"
-        )
+        yield report(op, f"The node {op.name!r} {HIDDEN_BY[kind]}.", severity="note")
     for op in flow.tagged(Tag.FUSED)[:1]:
         headline = (
             "PyTorch ran a fused inference kernel here, as it does untraced, so it is one node."
         )
         fix = "To see its steps, trace with gradients enabled."
-        yield report(flow.run, "unseen", op, headline, fix=fix, severity="note")
+        yield report(op, headline, fix=fix, severity="note")
 
 
 @check("empty", rank=960)
@@ -32,4 +30,4 @@ def empty(flow: Dataflow) -> Findings:
     run = flow.run
     if not run.ops and not run.events and not run.failures and not run.truncated:
         fix = "Trace code that calls a model or computes with tensors, such as model(x)."
-        yield report(run, "empty", None, "No tensor ops ran.", fix=fix, severity="note")
+        yield report(None, "No tensor ops ran.", fix=fix, severity="note")

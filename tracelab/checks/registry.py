@@ -30,7 +30,7 @@ class Check(NamedTuple):
     name: str
     run: Callable[..., Iterable[Any]]
     stage: Stage = "trace"
-    kind: str = ""  # The first kind that it is declared with. A user's check has none.
+    kind: str = ""  # That of its first `@check`, and so of its reports. A user's check has none.
 
 
 KINDS: dict[str, FindingKind] = {}
@@ -44,6 +44,14 @@ def declare_kind(
     if kind in KINDS:
         raise ValueError(f"The kind {kind!r} has a rank already.")
     KINDS[kind] = FindingKind(rank, tuple(explains), tuple(explains_there))
+
+
+# Code outside the checks reports these.
+declare_kind("rerun-differs", 830)
+declare_kind("fast-path", 930)
+declare_kind("truncated", 950)
+declare_kind("check-failed", 970)
+declare_kind("internal", 980)
 
 
 def check(

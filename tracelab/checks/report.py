@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from tracelab.facts.describe import shape_text, value_text
@@ -24,27 +25,26 @@ T = TypeVar("T")
 
 
 def report(
-    run: Run,
-    kind: str,
     blamed: Action | None,
     headline: str,
     evidence: str = "",
     fix: str = "",
     *,
+    kind: str = "",
     see: Iterable[tuple[str, Action | None]] = (),
     severity: Severity = "warning",
     is_sure: bool = True,
 ) -> FindingRecord:
-    """A finding that marks `blamed`. `see` has other places, each with its part in the story.
+    """A finding that marks `blamed`. `see` has other places, each with a label.
 
     Where the code may be meant as it is, `is_sure=False` makes the finding a note that asks.
+    Only a check that reports several kinds gives `kind`. The default is that of its first `@check`.
     """
     if not is_sure:
         severity, fix = "note", f"Is that meant? If not, {fix[:1].lower()}{fix[1:]}"
     source = source_of(blamed.stack) if blamed else None
     others = [(label, each) for label, each in see if each is not None]
     places = {found: label for label, each in reversed(others) if (found := source_of(each.stack))}
-    call = blamed.index if isinstance(blamed, CallRecord) else blamed.call if blamed else None
     return FindingRecord(
         kind,
         severity,
@@ -53,12 +53,22 @@ def report(
         op=blamed.index if isinstance(blamed, OpRecord) else None,
         call=blamed.index if isinstance(blamed, CallRecord) else None,
         event=blamed.index if isinstance(blamed, EventRecord) else None,
-        module=None if call is None else run.calls[call].module.path,
         source=source,
         evidence=evidence,
         places=tuple(Place(*place) for place in reversed(places.items()) if place[0] != source),
         related_ops=tuple(each.index for _, each in others if isinstance(each, OpRecord)),
     )
+
+
+def completed(finding: FindingRecord, run: Run, kind: str) -> FindingRecord:
+    """A check's report, with the check's kind and the path of the module that it blames."""
+    call = finding.call
+    if call is None and finding.op is not None:
+        call = run.ops[finding.op].call
+    elif finding.event is not None:
+        call = run.events[finding.event].call
+    module = finding.module if call is None else run.calls[call].module.path
+    return replace(finding, kind=finding.kind or kind, module=module)
 
 
 def sized(run: Run, value: ValueRecord) -> str:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import traceback
 import weakref
-from typing import NamedTuple
 
 from tracelab.checks.registry import (
     KINDS,
@@ -15,10 +14,12 @@ from tracelab.checks.registry import (
     rank_of,
     without_consequences,
 )
+from tracelab.checks.report import completed
 from tracelab.compat.collector import without_collector
 from tracelab.compat.threads import on_one_thread
 from tracelab.compat.torch_internals import unobserved
 from tracelab.errors import fault_note, message_of
+from tracelab.facts.cache import per_revision
 from tracelab.facts.dataflow import Dataflow
 from tracelab.facts.describe import count_text, listing
 from tracelab.facts.steps import steps_of
@@ -26,17 +27,6 @@ from tracelab.ops import Tag, has_tag
 from tracelab.records import Experiments, FindingRecord, Run, one_line
 from tracelab.tensors.seals import reading_once
 
-
-class _Result(NamedTuple):
-    """The findings of a run, with all that they were made from."""
-
-    revision: int
-    built_in: list[FindingRecord]
-    checks: list[Check]
-    findings: list[FindingRecord]
-
-
-_results: weakref.WeakKeyDictionary[Run, _Result] = weakref.WeakKeyDictionary()
 _experiments: weakref.WeakKeyDictionary[Run, Experiments] = weakref.WeakKeyDictionary()
 
 
@@ -46,7 +36,6 @@ def experiments_of(run: Run) -> Experiments:
 
 def add_experiments(run: Run, results: Experiments) -> None:
     _experiments[run] = results
-    _results.pop(run, None)
 
 
 def findings_of(run: Run) -> list[FindingRecord]:
@@ -54,25 +43,26 @@ def findings_of(run: Run) -> list[FindingRecord]:
 
     A loaded run has those that its file came with, in place of the built-in checks' own.
     """
-    flow, checks, known, revision = Dataflow(run), own_checks(), _results.get(run), run.revision
-    if known and known.revision == revision:
-        if known.checks == checks:
-            return known.findings
-        built_in = known.built_in
-    elif run.findings is None:
-        found = [*run.notes, *_run_built_in(flow), *experiments_of(run).findings]
-        built_in = without_consequences(_in_order(run, found))
-    else:
-        built_in = list(run.findings)
-    # A user's check may read `t.findings`, and must not start the checks again.
-    _results[run] = _Result(revision, built_in, checks, built_in)
-    try:
-        own = [f for check in checks for f in _run(check, flow)]
-    finally:
-        _results[run] = _Result(revision, built_in, [], built_in)
-    findings = _in_order(run, [*built_in, *own]) if own else built_in
-    _results[run] = _Result(revision, built_in, checks, findings)
-    return findings
+    known, checks, experiments = _orderings(run), own_checks(), experiments_of(run)
+    if (key := (experiments.have_run, *checks)) not in known:
+        if run.findings is None:
+            found = [*run.notes, *_run_built_in(run), *experiments.findings]
+            built_in = without_consequences(_in_order(run, found))
+        else:
+            built_in = list(run.findings)
+        known[key] = built_in  # A user's check may read `t.findings`, and must not start itself.
+        try:
+            own = [finding for check in checks for finding in _run(check, Dataflow(run))]
+        finally:
+            del known[key]
+        known[key] = _in_order(run, [*built_in, *own]) if own else built_in
+    return known[key]
+
+
+@per_revision
+def _orderings(run: Run) -> dict[object, list[FindingRecord]]:
+    """A run's findings, by whether its experiments had run and by the user's checks."""
+    return {}
 
 
 def checked_text(run: Run) -> str:
@@ -90,11 +80,13 @@ def checked_text(run: Run) -> str:
     return f"Checked: {listing(done, len(done))}.{missing}"
 
 
+@per_revision
 @unobserved
 @on_one_thread
 @without_collector()
 @reading_once()
-def _run_built_in(flow: Dataflow) -> list[FindingRecord]:
+def _run_built_in(run: Run) -> list[FindingRecord]:
+    flow = Dataflow(run)
     return [finding for check in built_in_checks("trace") for finding in _run(check, flow)]
 
 
@@ -115,7 +107,7 @@ def _run(check: Check, flow: Dataflow) -> list[FindingRecord]:
     found: list[FindingRecord] = []
     try:
         for finding in check.run(flow):
-            found.append(finding)
+            found.append(completed(finding, flow.run, check.kind) if check.kind else finding)
     except Exception as error:
         if check.kind:
             return [*found, fault_note(error, f"The check {check.name} was left out.")]

@@ -1,1 +1,1 @@
-"""Compares two runs. `structure.py` pairs their ops by name, and `values.py` by their numbers."""
+"""Compares two runs. `structure.py` pairs their ops by name, and `values/` by their numbers."""

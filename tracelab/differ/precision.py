@@ -7,10 +7,9 @@ from collections.abc import Iterable
 
 import torch
 
-from tracelab.differ.likeness import only_copies
 from tracelab.differ.outcome import Comparison
-from tracelab.ops import data_inputs
-from tracelab.records import Run, ValueRecord
+from tracelab.ops import Tag, data_inputs, has_tag
+from tracelab.records import OpRecord, Run, ValueRecord
 
 _FLOATS = (torch.bfloat16, torch.half, torch.float, torch.double, torch.cfloat, torch.cdouble)
 _USUAL_GAIN = 2  # A sound op hands on its inputs' error, and may about double it.
@@ -25,6 +24,11 @@ def coarsest(values: Iterable[ValueRecord]) -> float:
 def round_off(epsilon: float) -> float:
     """How far apart two ways to compute one op can be, relative to the result."""
     return 4 * epsilon if epsilon > 1e-4 else max(80 * epsilon, 1e-11)
+
+
+def only_copies(op: OpRecord) -> bool:
+    """Whether each number in its result is one of its inputs', up to its sign, or a constant."""
+    return has_tag(op, Tag.KEEPS_NUMBERS, Tag.SELECTS, Tag.JOINS, Tag.DETACHES, Tag.COPIES)
 
 
 def mixed_epsilon(a: Run, b: Run) -> float | None:

@@ -6,14 +6,13 @@ first line that runs again.
 
 from __future__ import annotations
 
-import weakref
 from bisect import bisect_right
 from collections.abc import Hashable, Sequence
 from itertools import groupby, pairwise
 from typing import Any
 
+from tracelab.facts.cache import per_revision
 from tracelab.facts.counter import StepCounter
-from tracelab.facts.training import StepLoss
 from tracelab.records import (
     Action,
     CallRecord,
@@ -30,17 +29,6 @@ from tracelab.records.losses import losses_of, number_in
 
 _CLOSING = (EventKind.ZERO_GRAD, EventKind.SCHEDULE, EventKind.RESCALE, EventKind.CLIP)
 _SETTING_UP = (EventKind.CONSTRUCT, EventKind.LOAD)
-# The steps of each run, with how many ops and events it had when they were found.
-_known: weakref.WeakKeyDictionary[Run, tuple[tuple[int, int], list[StepRecord]]]
-_known = weakref.WeakKeyDictionary()
-
-
-def steps_of(run: Run) -> list[StepRecord]:
-    """They follow from the records, so a run from a file is cut as a new one is."""
-    size = len(run.ops), len(run.events)
-    if run not in _known or _known[run][0] != size:
-        _known[run] = size, _find_steps(run)
-    return _known[run][1]
 
 
 class Groups:
@@ -66,7 +54,9 @@ class Groups:
         return known or weights
 
 
-def _find_steps(run: Run) -> list[StepRecord]:
+@per_revision
+def steps_of(run: Run) -> list[StepRecord]:
+    """They follow from the records, so a run from a file is cut as a new one is."""
     marks = [event for event in run.events if event.kind == EventKind.BACKWARD or event.update]
     if not marks:
         return []
@@ -160,6 +150,23 @@ def _end_of_step(actions: Sequence[Action], end: int, stop: int, tail: set[Stack
         elif isinstance(action, CallRecord | EventRecord):
             break
     return end
+
+
+class StepLoss:
+    """`value` is the loss behind the newest update: the sum, where several passes accumulate."""
+
+    def __init__(self) -> None:
+        self.value: float | None = None
+        self.is_spent = True  # The gradients of those passes were read or cleared.
+        self.is_repeat = False  # An optimizer has called its closure again. The first loss counts.
+
+    def add(self, loss: float | None) -> None:
+        if self.is_repeat:
+            return
+        if self.is_spent:
+            self.value, self.is_spent = loss, False
+        else:
+            self.value = None if loss is None or self.value is None else self.value + loss
 
 
 def loss_of(run: Run, step: StepRecord) -> float | None:

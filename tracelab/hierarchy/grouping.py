@@ -1,4 +1,4 @@
-"""Chooses which of the things that ran side by side belong together, and names such groups."""
+"""Finds which of the things that ran side by side form a group or a repeat, and names them."""
 
 from __future__ import annotations
 
@@ -22,6 +22,8 @@ from tracelab.records import (
 _FEW_ITEMS = 12  # A level with no more than these needs no groups.
 _FEWEST_IN_FUNCTION, _FEWEST_LOOSE = 3, 5
 _LONGEST_LOSS = 16  # More ops than these after a module are more of the model.
+_FEWEST_TIMES = 3
+_CANDIDATES = 8  # How many later occurrences of an item are tried as the start of a repeat.
 
 
 class Group(NamedTuple):
@@ -164,3 +166,48 @@ def _without_setup(items: Sequence[Item], cuts: list[int]) -> list[int]:
         if _is_event(items[place], EventKind.CONSTRUCT, EventKind.LOAD):
             cuts[0] = place + 1
     return cuts
+
+
+class Repeat(NamedTuple):
+    """`times` equal parts of `period` keys each, from `start` on."""
+
+    start: int
+    period: int
+    times: int
+
+
+def repeats_in(keys: Sequence[int]) -> Iterator[Repeat]:
+    """Repeats that do not overlap, from left to right, each as long as it can be."""
+    following = [len(keys)] * len(keys)
+    latest: dict[int, int] = {}
+    for at in reversed(range(len(keys))):
+        following[at] = latest.get(keys[at], len(keys))
+        latest[keys[at]] = at
+    start = 0
+    breaks: dict[int, int] = {}  # For each period, where the last comparison with it stopped.
+    while start < len(keys):
+        best, again = Repeat(start, 1, 1), start
+        for _ in range(_CANDIDATES):
+            again = following[again]
+            period = again - start
+            if start + _FEWEST_TIMES * period > len(keys):
+                break
+            if (
+                best.times < _FEWEST_TIMES
+                or period % best.period
+                or period >= best.period * best.times
+            ):
+                breaks[period] = _next_break(keys, max(again, breaks.get(period, 0)), period)
+                times = (breaks[period] - start) // period
+                if times >= _FEWEST_TIMES and times * period > best.times * best.period:
+                    best = Repeat(start, period, times)
+        if best.times >= _FEWEST_TIMES:
+            yield best
+        start += best.period * best.times
+
+
+def _next_break(keys: Sequence[int], at: int, period: int) -> int:
+    """The first place from `at` on whose key is not that of one period earlier."""
+    while at < len(keys) and keys[at] == keys[at - period]:
+        at += 1
+    return at

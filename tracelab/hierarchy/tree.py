@@ -12,7 +12,6 @@ from tracelab.facts.steps import steps_of
 from tracelab.hierarchy import grouping
 from tracelab.hierarchy.node_flow import NodeFlow
 from tracelab.hierarchy.nodes import NOTHING, Item, Node, NodeKind, RecordKind, covering
-from tracelab.hierarchy.repeats import stretches
 from tracelab.records import (
     Action,
     CallRecord,
@@ -181,7 +180,7 @@ class Hierarchy:
         for _ in range(4):
             folded: list[Item] = []
             at = 0
-            for start, period, times in stretches([self._key(item) for item in items]):
+            for start, period, times in grouping.repeats_in(list(map(self._key, items))):
                 stop = start + period * times
                 label = self._types_in(items[start : start + period])
                 repeat = self._repeat(items[start:stop], range(0, stop - start + 1, period), label)

@@ -9,16 +9,17 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from tracelab.capture.repeat.symbols import plain
 from tracelab.capture.session import Session
 from tracelab.capture.state.barrier import Refusal
 from tracelab.config import Metadata
 from tracelab.facts.describe import listing
-from tracelab.records import FindingRecord
-from tracelab.rerun.control import changed_weights
+from tracelab.records import FindingRecord, ValueRecord
+from tracelab.rerun.control import changed_weights, seen_ops
 from tracelab.rerun.editor import CodeEditor
-from tracelab.rerun.edits import Edit
+from tracelab.rerun.edits import Addresses, Edit
 from tracelab.rerun.start import Start, lasting_change
 
 _CAUSED_BY_EDITS = {"dead", "vanishing", "constant-term"}
@@ -143,3 +144,31 @@ def _add_gradients(session: Session, editor: CodeEditor, wants_probe: bool) -> N
         session.probe.run()
         session.store.drop_unwanted()
         session.store.leave_devices()
+
+
+def attribute(session: Session, value: ValueRecord, index: Sequence[int]) -> dict[int, float]:
+    """By the index of a value. It takes a rerun, so the trace's own gradients stay as they are."""
+    caught: list[Tensor] = []
+    edit = Addresses(session.conditions).edit(value, caught.append)
+    done = rerun(session, [edit], lambda: caught[0][tuple(index)])
+    if done.note:
+        raise ValueError("The weights have changed since the trace. Trace again.")
+    again = done.session.run
+    if not again.gradients.passes:
+        raise ValueError(
+            "That element has no gradient. It must depend on something that requires grad."
+        )
+    pairs = list(zip(session.run.inputs, again.inputs, strict=False))
+    repeated = (op for op in seen_ops(again) if op.index != done.first_edit)
+    for old, new in zip(seen_ops(session.run), repeated, strict=False):
+        if old.name == new.name:
+            pairs += zip(old.outputs, new.outputs, strict=False)
+    scores = {}
+    for old_value, new_value in pairs:
+        grad = again.grad(new_value, again.gradients.passes[-1])
+        activation, slope = new_value.tensor, grad and grad.tensor
+        if activation is not None and slope is not None and activation.layout == torch.strided:
+            # A masked score is -inf, and has a gradient of 0.
+            products = (activation.cpu() * slope.cpu()).masked_fill(slope.cpu() == 0, 0)
+            scores[old_value.index] = float(products.real.sum(dtype=torch.float64))
+    return scores

@@ -1,13 +1,14 @@
 """Turns the rows of a trace file back into records.
 
 A file is not trusted. The schema has checked the type of each field, and this module checks that
-each index is in range. `nesting` then checks how the records lie in one another.
+each index is in range. It then checks how the records lie in one another.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache, partial
+from itertools import pairwise
 from typing import Any, TypeVar
 
 import torch
@@ -41,7 +42,6 @@ from tracelab.records import (
 from tracelab.storage import arguments
 from tracelab.storage.fields import Converters, copy_fields
 from tracelab.storage.members import Members
-from tracelab.storage.nesting import check_nesting
 from tracelab.storage.schema import file as rows
 from tracelab.storage.schema.common import FileRow, FindingRow, SiteRow, Span, from_real
 from tracelab.storage.tensors import StoredContents
@@ -125,7 +125,7 @@ class Decoder:
             ],
             experiments=record(Experiments, done, have_run=True) if done else Experiments(),
         )
-        check_nesting(run)
+        _check_nesting(run)
         run.freeze()
         return run
 
@@ -254,3 +254,28 @@ def _optional_at(items: Sequence[T], index: int | None) -> T | None:
 
 def _range(count: int, span: Span) -> range:
     return range(_below(span.end + 1, span.start), _below(count + 1, span.end))
+
+
+def _check_nesting(run: Run) -> None:
+    """Calls and events must come in run order, each inside its caller and after what that did
+    before. Every walk over a run relies on that. It raises ValueError."""
+    if any(a.calls_before > b.calls_before for a, b in pairwise(run.events)):
+        raise ValueError("the events are out of order")
+    actions: list[CallRecord | EventRecord] = [*run.events, *run.calls]
+    around: list[CallRecord] = []
+    at = 0
+    for action in sorted(actions, key=_calls_before):
+        caller = action.parent if isinstance(action, CallRecord) else action.call
+        while around and around[-1].index != caller:
+            at = around.pop().end
+        end = around[-1].end if around else len(run.ops)
+        if not at <= action.start <= action.end <= end or (caller is not None and not around):
+            noun = "call" if isinstance(action, CallRecord) else "event"
+            raise ValueError(f"{noun} {action.index} does not lie inside its parent")
+        if isinstance(action, CallRecord):
+            around.append(action)
+        at = action.start if isinstance(action, CallRecord) else action.end
+
+
+def _calls_before(action: CallRecord | EventRecord) -> int:
+    return action.index if isinstance(action, CallRecord) else action.calls_before

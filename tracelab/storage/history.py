@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
-from tracelab.checks.trends.verdict import without_graph
+from tracelab.checks.trends.findings import without_graph
 from tracelab.compat.collector import without_collector
 from tracelab.facts.history import METRICS, Curve, History
 from tracelab.records import Run, StepNumbers, WatchFinding

@@ -12,8 +12,7 @@ from torch import nn
 
 from tracelab.capture.training.updates import learning_rates
 from tracelab.facts.counter import ModelCall
-from tracelab.facts.steps import steps_of
-from tracelab.facts.training import StepLoss
+from tracelab.facts.steps import StepLoss, steps_of
 from tracelab.records import ModelState, Sample, StepNumbers
 from tracelab.watcher.log import WatchLog
 from tracelab.watcher.memory import Survivors, memory_in_use

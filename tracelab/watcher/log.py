@@ -8,7 +8,7 @@ from typing import Any
 from tracelab.capture.integrations.distributed import has_other_ranks
 from tracelab.capture.session import Session
 from tracelab.capture.tracebacks import failure_in
-from tracelab.checks.trends.verdict import WatchFindings
+from tracelab.checks.trends.findings import WatchFindings
 from tracelab.facts.history import History
 from tracelab.facts.training import Training
 from tracelab.records import FindingRecord, ModelState, Sample

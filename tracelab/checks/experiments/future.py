@@ -121,8 +121,6 @@ def future_leak(
         blamed = masking[0]
         fix = "This mask leaves a later key open. Check its diagonal, and which way round it is."
     yield report(
-        flow.run,
-        "future-leak",
         blamed,
         "A position sees what it is to predict, so the loss falls without learning.",
         f"The prediction at position {position} depends on the input at position {position + 1}, "

@@ -137,8 +137,6 @@ def padding_matters(
         "of its prediction reaches them."
     )
     yield report(
-        flow.run,
-        "padding",
         blamed,
         headline,
         evidence,

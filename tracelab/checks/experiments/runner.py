@@ -18,7 +18,7 @@ from tracelab.checks.experiments import future, padding, samples
 from tracelab.checks.experiments.dependence import Dependence
 from tracelab.checks.experiments.subjects import Subject, choose_subject
 from tracelab.checks.registry import built_in_checks, check, declare_kind
-from tracelab.checks.report import Findings
+from tracelab.checks.report import Findings, completed
 from tracelab.checks.runner import add_experiments, experiments_of
 from tracelab.compat import torch_internals as internals
 from tracelab.errors import fault_note
@@ -62,7 +62,7 @@ def _run_experiments(run: Run, is_asked_for: bool) -> Experiments:
     def run_checks() -> None:
         if trial := _prepare(Dataflow(run), results.tested, undo):
             for each in built_in_checks("experiment"):
-                results.findings += each.run(trial)
+                results.findings += (completed(found, run, each.kind) for found in each.run(trial))
 
     try:
         with internals.no_torch_function(), internals.outside_inference_mode(), torch.enable_grad():

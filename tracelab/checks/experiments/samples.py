@@ -127,8 +127,6 @@ def samples_mix(dependence: Dependence, batch: Batch, supports: Supports) -> Fin
     severity, fix = _intent(flow, op, value, batch)
     if severity:
         yield report(
-            flow.run,
-            "samples-mix",
             op,
             f"{op.name} mixes the samples of a batch, so one sample's prediction depends on "
             "the others.",
@@ -207,8 +205,6 @@ def batch_position(dependence: Dependence, batch: Batch, supports: Supports) -> 
             )
             if not is_drawn and not torch.equal(numbers.select(at, 0), numbers.select(at, -1)):
                 yield report(
-                    flow.run,
-                    "batch-position",
                     op,
                     "A sample's prediction depends on its place in the batch.",
                     f"{op.name} lays {sized(flow.run, table)} along axis {axis} of its input, "
@@ -216,5 +212,6 @@ def batch_position(dependence: Dependence, batch: Batch, supports: Supports) -> 
                     "Lay the table along the axis of the positions. "
                     "Code for (time, batch, …) needs a change for (batch, time, …).",
                     see=[("the table", flow.producer(table))],
+                    kind="batch-position",
                 )
                 return

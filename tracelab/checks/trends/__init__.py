@@ -1,1 +1,1 @@
-"""What only a whole run shows. `verdict.py` merges it with the findings of the sampled steps."""
+"""What only a whole run shows. `findings.py` merges it with the findings of the sampled steps."""

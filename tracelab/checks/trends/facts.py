@@ -7,7 +7,7 @@ import statistics
 from functools import cached_property
 from typing import NamedTuple
 
-from tracelab.checks.loops import LoopFacts, Point, UpdateSeries, has_learned, last_level
+from tracelab.checks.training.loops import LoopFacts, Point, UpdateSeries, has_learned, last_level
 from tracelab.facts.dataflow import Dataflow
 from tracelab.facts.history import History
 from tracelab.facts.training import Training

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 import statistics
 
-from tracelab.checks.loops import Point, StepFindings, level
 from tracelab.checks.registry import check
+from tracelab.checks.training.loops import Point, StepFindings, level
 from tracelab.checks.trends.facts import WatchFacts
 
 _FEWEST_STEPS = 30
@@ -32,7 +32,6 @@ def diverges(watch: WatchFacts) -> StepFindings:
     above = _final_stretch(losses, 1.5 * start)
     yield watch.finding(
         above[0].step if above else losses[-1].step,
-        "loss-diverges",
         watch.backward,
         "The loss diverges.",
         f"It began at {watch.first_loss:.3g}, and is near {watch.last_loss:.3g} "
@@ -54,7 +53,6 @@ def _loses_what_it_learned(watch: WatchFacts) -> StepFindings:
             return
         yield watch.finding(
             next((p.step for p in losses[last_good:] if p.value > chance), losses[-1].step),
-            "loss-diverges",
             watch.backward,
             "The loss has jumped, and the model has lost what it had learned.",
             f"It was down to {best:.3g}, and is near {watch.last_loss:.3g} at step "
@@ -68,7 +66,6 @@ def _falls_without_end(watch: WatchFacts) -> StepFindings:
     if watch.last_loss < min(limit, 1.5 * level(losses[len(losses) // 2 :][:5])):
         yield watch.finding(
             next(point.step for point in losses if point.value < limit / 100),
-            "loss-diverges",
             watch.backward,
             "The loss falls without end.",
             f"It began at {watch.first_loss:.3g}, and is near {watch.last_loss:.3g} "
@@ -89,7 +86,7 @@ def stuck(watch: WatchFacts) -> StepFindings:
     )
     if max(values) - min(values) < 1e-3 * abs(watch.last_loss):
         evidence = f"It stays at {watch.last_loss:.4g} for {steps:,} steps."
-        yield watch.finding(0, "loss-stuck", watch.backward, "The loss never moves.", evidence, fix)
+        yield watch.finding(0, watch.backward, "The loss never moves.", evidence, fix)
         return
     quarter = len(losses) // 4
     early, late = level(losses[quarter : 2 * quarter]), level(losses[-quarter:])
@@ -100,18 +97,12 @@ def stuck(watch: WatchFacts) -> StepFindings:
     if best > 0.95 and watch.against_chance is not None and watch.against_chance < 2:
         headline = "The loss stays where a guess that ignores the input would put it."
         evidence = f"It is near {late:.3g} after {steps:,} steps, and has stopped falling."
-        yield watch.finding(0, "loss-stuck", watch.backward, headline, evidence, fix)
+        yield watch.finding(0, watch.backward, headline, evidence, fix)
     elif abs(level(losses[:5]) - late) < _noise(losses[-quarter:]):
         evidence = f"It is near {late:.3g} at the start, and after {steps:,} steps."
         fix = f"Had the model converged already? If not: {fix}"
         yield watch.finding(
-            0,
-            "loss-stuck",
-            watch.backward,
-            "The loss does not fall.",
-            evidence,
-            fix,
-            severity="note",
+            0, watch.backward, "The loss does not fall.", evidence, fix, severity="note"
         )
 
 

@@ -1,14 +1,17 @@
-"""Weights that stay as they are while the training goes on."""
+"""Weights that stay as they are, and ReLU units that die, while the training goes on."""
 
 from __future__ import annotations
 
-from tracelab.checks.loops import StepFindings
 from tracelab.checks.registry import check
-from tracelab.checks.trends.facts import WatchFacts
-from tracelab.checks.updates import FEWEST_UPDATES
+from tracelab.checks.training.loops import StepFindings
+from tracelab.checks.training.updates import FEWEST_UPDATES
+from tracelab.checks.trends.facts import WatchFacts, place_of
 from tracelab.facts.describe import count_text, listing, path_text
 
 _NOTHING = 5e-5  # Of the highest learning rate. Four steps down by a tenth are still a schedule.
+# A healthy network has silent units too, and often more as it learns.
+_NEARLY_ALL, _MOST, _RISE = 0.9, 0.6, 0.3
+_FEWEST_UNITS = 8
 
 
 @check("never-changes", rank=720, stage="watch")
@@ -20,7 +23,6 @@ def never_changes(watch: WatchFacts) -> StepFindings:
         names = listing([path_text(path) for path in unchanged])
         yield watch.finding(
             0,
-            "never-changes",
             next(calls, watch.update),
             f"The weights of {names} never change.",
             f"{'It gets' if is_one else 'They get'} gradients, and "
@@ -45,7 +47,6 @@ def learning_rate_gone(watch: WatchFacts) -> StepFindings:
         has_converged = bool(watch.losses) and watch.last_loss < watch.first_loss / 100
         yield watch.finding(
             since,
-            "learning-rate",
             watch.update,
             "The learning rate has fallen to nothing, and the training goes on.",
             f"It was {peak:.3g}, and is {rate:.2g} at step {now:,}.",
@@ -53,3 +54,30 @@ def learning_rate_gone(watch: WatchFacts) -> StepFindings:
             "not once a batch.",
             severity="note" if has_converged else "warning",
         )
+
+
+@check("dying-units", rank=730, stage="watch")
+def dying_units(watch: WatchFacts) -> StepFindings:
+    run = watch.newest.run
+    for units in watch.newest.silent_units:
+        op = run.ops[units.op]
+        place = place_of(run, op)
+        seen = [(r.step, r.silent[place]) for r in watch.readings if place in r.silent]
+        if len(seen) < 2 or units.count < _FEWEST_UNITS:
+            continue
+        (first_step, at_first), *later = seen
+        dead = frozenset.intersection(*(silent for _, silent in later[-3:]))
+        share, first_share = len(dead) / units.count, len(at_first) / units.count
+        is_harmful = share >= _NEARLY_ALL or (share >= _MOST and not watch.has_learned)
+        if is_harmful and share - first_share >= _RISE:
+            halfway = (len(dead) + len(at_first)) / 2
+            where = f" in {path_text(path)}" if (path := run.path_of(op)) else ""
+            yield watch.finding(
+                next(step for step, silent in seen if len(silent) >= halfway),
+                op,
+                f"{len(dead):,} of the {units.count:,} units of {op.name}{where} have died.",
+                "They give 0 for every input, so no gradient can bring them back. "
+                f"At step {first_step}, {len(at_first) or 'none'} of them did.",
+                "Lower the learning rate, standardise the inputs, or use LeakyReLU or GELU.",
+            )
+            return  # A dead layer starves those after it.

@@ -17,7 +17,7 @@ from tracelab.storage.schema.view import (
     OpDiff,
     TraceDocument,
 )
-from tracelab.storage.view.overview import MOST_POINTS
+from tracelab.storage.view.documents import MOST_POINTS
 from tracelab.storage.view.tables import TableBuilder
 
 _MOST_STRUCTURE = 20

@@ -21,9 +21,8 @@ from tracelab.display.answers.trace import Answers, Reply
 from tracelab.display.text import diff as diff_text
 from tracelab.facts.describe import count_text, short_name
 from tracelab.records import Run, ValueRecord
-from tracelab.rerun.attribution import attribute
 from tracelab.rerun.edits import Addresses
-from tracelab.rerun.what_if import Rerun, rerun
+from tracelab.rerun.what_if import Rerun, attribute, rerun
 from tracelab.storage.schema import protocol
 from tracelab.storage.schema.common import to_real
 from tracelab.storage.schema.view import DiffVerdict, OutputChange, TraceDocument

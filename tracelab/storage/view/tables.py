@@ -9,17 +9,17 @@ from typing import Any
 
 from tracelab.compat.threads import on_one_thread
 from tracelab.config import check_metadata
-from tracelab.facts.attention import weights_shape
-from tracelab.facts.describe import argument_text
+from tracelab.facts.describe import argument_text, listing, variable_of
+from tracelab.facts.fused import weights_shape
 from tracelab.facts.modules import parameters_of
 from tracelab.hierarchy.nodes import Node, RecordKind
 from tracelab.ops import Tag, has_tag, is_op
-from tracelab.records import CallRecord, EventRecord, ModuleRecord, OpRecord, ValueRecord
+from tracelab.records import CallRecord, EventRecord, ModuleRecord, OpRecord, Run, ValueRecord
 from tracelab.storage.encode import ValueRows, value_row
 from tracelab.storage.schema import view as rows
 from tracelab.storage.schema.common import Real, Span
+from tracelab.storage.schema.view import EventView, UpdatedView
 from tracelab.storage.sources import SourceTables
-from tracelab.storage.view.events import event_view
 from tracelab.storage.view.index import RunIndex
 from tracelab.storage.view.numbers import TINY_GRAPH, own_gradient, rounded, rule_view, value_view
 from tracelab.tensors.seals import reading_once
@@ -27,6 +27,7 @@ from tracelab.tensors.snapshots import prepare_stats
 
 _MOST_LISTED = 64  # Of the inputs or outputs of one op or call.
 _MOST_DRAWN = 4  # Of the outputs of one node.
+_MOST_UPDATED = 24
 
 
 class TableBuilder:
@@ -235,3 +236,26 @@ class TableBuilder:
     def _event(self, event: EventRecord) -> None:
         stack, values = self.sources.stack(event.stack), self.values(event.values)
         self.tables.events[event.index] = event_view(self.run, event, stack, values)
+
+
+def event_view(run: Run, event: EventRecord, stack: int | None, values: list[int]) -> EventView:
+    view = EventView(event.kind, event.name, event.summary, event.call, stack, values)
+    if keys := event.keys:
+        view.facts["loaded"] = str(keys.loaded)
+        view.facts["missing"] = listing(keys.missing, 8) or "none"
+        view.facts["unexpected"] = listing(keys.unexpected, 8) or "none"
+    if update := event.update:
+        view.facts["optimizer"] = update.optimizer or "none: the code changes the weights itself"
+        if update.learning_rates:
+            view.facts["learning rate"] = ", ".join(f"{rate:g}" for rate in update.learning_rates)
+        if update.skipped:
+            view.facts["skipped"] = "The GradScaler found inf or NaN among the gradients."
+        moved = sum(each.moved for each in update.parameters)
+        view.facts["moved"] = f"{moved:,} of {len(update.parameters):,} tensors"
+        # Those that did not move come first, since they are the ones to look into.
+        for each in sorted(update.parameters, key=lambda each: each.moved)[:_MOST_UPDATED]:
+            name = variable_of(run, each.value) if each.value else "a tensor that no op used"
+            change = rounded(each.relative_change)
+            view.updated.append(UpdatedView(name or "tensor", each.gradient, each.moved, change))
+        view.more_updated = len(update.parameters) - len(view.updated)
+    return view

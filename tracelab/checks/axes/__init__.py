@@ -1,0 +1,1 @@
+"""Code that runs without complaint, and works along the wrong axis."""

@@ -1,0 +1,1 @@
+"""Runs that fail outright: with an exception, or with NaN or inf."""

@@ -1,0 +1,297 @@
+"""Exceptions in the forward pass and in backward passes."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import replace
+from functools import partial
+
+from tracelab.checks.failures.clashes import clash_of
+from tracelab.checks.registry import check
+from tracelab.checks.report import Findings, capital, first_and_last, report, sized
+from tracelab.facts.costs import new_bytes
+from tracelab.facts.dataflow import Dataflow
+from tracelab.facts.describe import (
+    is_float,
+    listing,
+    module_text,
+    op_text,
+    origin_text,
+    shape_text,
+)
+from tracelab.ops import Tag, argument, has_tag, is_op
+from tracelab.records import (
+    EventKind,
+    Failure,
+    FindingRecord,
+    OpRecord,
+    Run,
+    Severity,
+    ValueRecord,
+    one_line,
+)
+
+_MOST_SUSPECTS = 5
+_DEBUG = "In a notebook, %debug opens the failing frame."
+# Autograd raises RuntimeError for all of these, so only its words tell them apart.
+_OVERWRITTEN, _FREED, _NO_DERIVATIVE = "inplace", "second time", "not implemented"
+_ONLY_IN_TRAINING = "can only be called in training mode"  # A cuDNN RNN says so.
+
+
+@check("exception", rank=10, explains=["graph-kept"])
+def exception(flow: Dataflow) -> Findings:
+    for failure in flow.run.failures:
+        if failure.during != "forward":
+            continue
+        if flow.run.failed_devices:
+            yield on_failed_device(flow, failure)
+        elif failure.op is not None:
+            yield _in_op(flow, failure, flow.run.ops[failure.op])
+        else:
+            yield _in_python(flow, failure)
+
+
+def said(failure: Failure) -> str:
+    """The exception in its own words, on one line."""
+    first_line = failure.message.strip().split("\n")[0]
+    if failure.during != "forward":  # Autograd goes on with advice that seldom fits the case.
+        first_line = re.split(r"\. (?=Saved intermediate|Hint)", first_line)[0]
+    first_line = one_line(first_line, 240).rstrip(".")
+    return f"{failure.type}: {first_line}." if first_line else f"{failure.type}."
+
+
+def is_out_of_memory(failure: Failure) -> bool:
+    words = ("out of memory", "can't allocate memory", "not enough memory")
+    return "MemoryError" in failure.type or any(each in failure.message for each in words)
+
+
+def without_gradient(run: Run) -> bool:
+    """Whether the run ended as it called backward() on a tensor that has no graph."""
+    last = run.events[-1] if run.events and run.failures else None
+    if last is None or last.kind != EventKind.BACKWARD or last.start < len(run.ops):
+        return False
+    return not all(value.requires_grad for value in last.values)
+
+
+def on_failed_device(flow: Dataflow, failure: Failure) -> FindingRecord:
+    """A kernel runs some time after its op has returned, and its error shows at a later one."""
+    run = flow.run
+    picking = flow.tagged(Tag.EMBEDDING, Tag.SELECTS, Tag.LOSS) + flow.named(
+        "setitem", "scatter", "one_hot"
+    )
+    picking += [] if failure.op is None else [run.ops[failure.op]]
+    suspects = [op for op in picking if any(not is_float(value) for value in op.inputs)]
+    suspects = first_and_last(sorted(set(suspects), key=lambda op: -op.index))[:_MOST_SUSPECTS]
+    evidence = "A device reports errors late, so an earlier op may be at fault."
+    if suspects:
+        evidence += (
+            " These took indices: "
+            f"{listing([op_text(run, op) for op in suspects], _MOST_SUSPECTS)}."
+        )
+    found = report(
+        None if failure.op is None else run.ops[failure.op],
+        f"{listing(run.failed_devices)} failed with {said(failure)}",
+        evidence,
+        "Restart the kernel, and trace this once on the CPU, where the error names its op.",
+        see=[("an op that took indices", op) for op in suspects],
+        severity="error",
+        kind="exception",
+    )
+    return replace(found, source=failure.source)
+
+
+def _in_op(flow: Dataflow, failure: Failure, op: OpRecord) -> FindingRecord:
+    run = flow.run
+    if is_out_of_memory(failure):
+        return _out_of_memory(flow, failure, op)
+    clash = clash_of(run, op)
+    operands = clash.operands if clash else op.inputs[:3]
+    if squeezed := _lost_batch_axis(flow, failure, operands):
+        return replace(squeezed, related_ops=(op.index,))
+    headline = f"{op.name} failed: {clash.text}." if clash else f"{op.name} raised {said(failure)}"
+    evidence = f"{_origins(run, operands)} {said(failure) if clash else ''}".strip()
+    see = [("an operand", flow.producer(value)) for value in operands]
+    fix = clash.fix if clash else _DEBUG
+    return report(op, headline, evidence, fix, see=see, severity="error")
+
+
+def _in_python(flow: Dataflow, failure: Failure) -> FindingRecord:
+    run = flow.run
+    call = None if failure.call is None else run.calls[failure.call]
+    headline, evidence, fix = said(failure), "", _DEBUG
+    inputs = call.inputs[:3] if call else []
+    if call and call.start == call.end and (squeezed := _lost_batch_axis(flow, failure, inputs)):
+        return squeezed
+    if without_gradient(run):
+        evidence = "Nothing that the loss was computed from requires a gradient."
+        fix = "Compute the loss outside torch.no_grad(), from weights that are not frozen."
+    elif call:
+        headline, evidence = f"{module_text(call.module)} raised {headline}", _origins(run, inputs)
+    see = [("an input", flow.producer(value)) for value in inputs]
+    found = report(call, headline, evidence, fix, see=see, severity="error")
+    return replace(found, source=failure.source)
+
+
+def _origins(run: Run, values: list[ValueRecord]) -> str:
+    origins = [f"{sized(run, value)} {origin_text(run, value)}" for value in values]
+    return f"Here {listing(origins)}." if origins else ""
+
+
+def _lost_batch_axis(
+    flow: Dataflow, failure: Failure, values: list[ValueRecord]
+) -> FindingRecord | None:
+    """A `squeeze()` with no axis, on a batch of one, whose rank is handed on to the failure."""
+    if not any(word in failure.message.lower() for word in ("dim", "size", "shape", "d input")):
+        return None
+    for value in values:
+        op = flow.producer(value, through=partial(_hands_on_rank, len(value.shape)))
+        if not op or not is_op(op, "squeeze") or argument(op, "dim") is not None:
+            continue
+        before, after = op.inputs[0].shape, op.outputs[0].shape
+        # If the batch axis is the only one of size 1, the call was meant to drop it.
+        if before[:1] == (1,) and before.count(1) > 1:
+            return report(
+                op,
+                "squeeze() also drops the batch axis, since this batch has one sample.",
+                f"It turns {shape_text(before)} into {shape_text(after)}, and later code fails "
+                f"with {said(failure)}",
+                "Name the axes to drop, as in .squeeze(-1), or use .flatten(1).",
+                severity="error",
+            )
+    return None
+
+
+def _hands_on_rank(rank: int, op: OpRecord) -> bool:
+    return len(op.inputs[0].shape) == rank and not has_tag(op, Tag.RESHAPES)
+
+
+def _out_of_memory(flow: Dataflow, failure: Failure, op: OpRecord) -> FindingRecord:
+    run = flow.run
+    largest = max(run.ops, key=new_bytes)
+    evidence = f"{said(failure)} {_origins(run, op.inputs[:3])}".strip()
+    if size := new_bytes(largest):
+        evidence += (
+            f" The largest result before it is {size / 2**20:,.1f} MB, of {op_text(run, largest)}."
+        )
+    fix = (
+        "Check that the shapes are the ones you meant. Then use a smaller batch, or "
+        "torch.no_grad() if this is inference. With keep='stats', tracelab itself holds little."
+    )
+    return report(op, f"{op.name} ran out of memory.", evidence, fix, severity="error")
+
+
+@check("overwritten", rank=30, explains=["graph-kept", "input-overwritten"])
+@check("exception")
+@check("probe", rank=910)
+def failed_backward(flow: Dataflow) -> Findings:
+    run = flow.run
+    for failure in run.failures:
+        if failure.during == "forward":
+            continue
+        op = None if failure.op is None else run.ops[failure.op]
+        found = None
+        if run.failed_devices:
+            yield on_failed_device(flow, failure)
+            continue
+        if _FREED in failure.message or _OVERWRITTEN in failure.message:
+            found = _old_graph(flow, failure)
+        if op and not found and _OVERWRITTEN in failure.message:
+            found = _overwritten(flow, op, failure)
+        yield found or _in_torchs_words(flow, op, failure)
+
+
+def _in_torchs_words(flow: Dataflow, op: OpRecord | None, failure: Failure) -> FindingRecord:
+    is_probe = failure.during == "probe"
+    severity: Severity = "warning" if is_probe else "error"
+    fix = "Your own backward() is likely to fail here too." if is_probe else ""
+    # A probe runs uninvited, and a model need not be differentiable to be healthy.
+    if is_probe and (_NO_DERIVATIVE in failure.message or _FREED in failure.message):
+        severity = "note"
+    elif is_probe and _ONLY_IN_TRAINING in failure.message:
+        severity, fix = "note", "Nothing is wrong. To see gradients, trace after model.train()."
+    elif is_probe and is_out_of_memory(failure):
+        severity, fix = "note", "Trace with backward=False (%trace --no-backward)."
+    elif _FREED in failure.message:
+        fix = (
+            "An earlier backward() has freed this graph. Run the forward pass again, and detach() "
+            "any state that is carried over from it."
+        )
+    headline = f"The {'trial ' * is_probe}backward pass failed with {said(failure)}"
+    kind = "probe" if is_probe else "exception"
+    return report(op, headline, fix=fix, severity=severity, kind=kind)
+
+
+def _old_graph(flow: Dataflow, failure: Failure) -> FindingRecord | None:
+    """The failing pass has run into ops that an earlier pass went through."""
+    run = flow.run
+    passes = [event for event in run.events if event.kind == EventKind.BACKWARD]
+    if len(passes) < 2 or failure.during == "probe":
+        return None
+    earlier = passes[-2]
+
+    def is_old(value: ValueRecord) -> bool:
+        return value.role == "result" and (value.producer or 0) < earlier.start
+
+    def new_inputs(op: OpRecord, value: ValueRecord) -> list[ValueRecord]:
+        return [] if is_old(value) else [v for v in op.inputs if v.requires_grad]
+
+    fed = flow.upstream(passes[-1].values, new_inputs)
+    old = [
+        value for value in fed if is_old(value) and value.producer is not None and run.grad(value)
+    ]
+    consumers = [
+        (op, v)
+        for v in old
+        for op in flow.consumers(v)
+        if op.index >= earlier.start and fed & {*op.outputs}
+    ]
+    if not consumers:
+        return None
+    consumer, value = min(consumers, key=lambda pair: pair[0].index)
+    is_loop = any(op.stack == consumer.stack for op in run.ops[: earlier.start])
+    if is_loop:
+        headline = (
+            f"{capital(sized(run, value))} is carried over from an earlier step with its graph."
+        )
+        fix = "Cut it from the old graph with .detach() between steps, or compute it anew in each."
+    elif _FREED in failure.message:
+        headline = (
+            f"Two backward passes go through {sized(run, value)}, and the first frees its graph."
+        )
+        fix = (
+            "Give .detach() to the loss that need not train it. "
+            "If both do, add the losses and call backward() once."
+        )
+    else:
+        return None
+    evidence = f"So the next backward pass runs into the old graph, and fails with {said(failure)}"
+    see = [("where it was made", flow.producer(value)), ("the failing pass", passes[-1])]
+    return report(consumer, headline, evidence, fix, see=see, severity="error", kind="exception")
+
+
+def _overwritten(flow: Dataflow, saver: OpRecord, failure: Failure) -> FindingRecord | None:
+    run, saved = flow.run, [*saver.outputs, *saver.inputs]
+    # Autograd's message names the shape of the tensor that it misses, perhaps transposed.
+    shapes = ((v, [list(v.shape), list(v.shape)[::-1]]) for v in saved)
+    named = [
+        value for value, forms in shapes if any(str(form) in failure.message for form in forms)
+    ]
+    by_storage = {value.storage: value for value in reversed(named or saved)}
+    for writer in [*run.ops[saver.index + 1 :], saver]:
+        if value := next((by_storage[s] for s in writer.writes if s in by_storage), None):
+            event = flow.event_of(writer)
+            fix = "Use the out-of-place form (x = x + y, inplace=False), or write to a clone()."
+            if event and event.kind == EventKind.UPDATE:
+                fix = (
+                    "Run this backward pass before the update, or run its forward pass again "
+                    "after it."
+                )
+            return report(
+                event or writer,
+                f"{(event or writer).name} overwrites {sized(run, value)} in place.",
+                f"But {op_text(run, saver)} saved it for the backward pass.",
+                fix,
+                see=[("the op that needs it", saver)],
+                severity="error",
+            )
+    return None

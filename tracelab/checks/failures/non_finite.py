@@ -1,0 +1,225 @@
+"""NaN and inf: followed back from where they first do harm to where they began.
+
+Once a step has gone wrong every later one does too, so only the first is reported.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tracelab.checks.failures.domains import backward_cause, forward_cause
+from tracelab.checks.registry import check
+from tracelab.checks.report import Findings, range_text, report
+from tracelab.facts.dataflow import Dataflow
+from tracelab.facts.describe import role_and_name, shape_text, value_text
+from tracelab.facts.training import is_scaled
+from tracelab.ops import Tag, data_inputs, has_tag, operand
+from tracelab.records import (
+    EventKind,
+    FindingRecord,
+    NodeRecord,
+    OpRecord,
+    PassRecord,
+    Run,
+    Stats,
+    ValueRecord,
+    leaves,
+)
+from tracelab.tensors.snapshots import non_finite
+
+# These are meant to meet a mask's inf. Any other op that does is not at fault for what follows.
+_TAKES_MASKS = (
+    Tag.ELEMENTWISE,
+    Tag.PROBABILITIES,
+    Tag.LOG_PROBABILITIES,
+    Tag.ATTENTION,
+    Tag.REDUCTION,
+)
+
+
+class NonFiniteSource(NamedTuple):
+    """An autograd node that sent NaN or inf towards a leaf, and was not handed that by another."""
+
+    node: NodeRecord
+    leaf: ValueRecord
+
+    @property
+    def is_from_outside(self) -> bool:
+        return bool(non_finite(filter(None, self.node.incoming)))
+
+
+@check("non-finite", rank=20, explains=["labels-ignored", "dead", "update-too-small"])
+@check("non-finite-gradient", rank=40)
+def first_non_finite(flow: Dataflow) -> Findings:
+    run = flow.run
+    non_finite(run.losses)  # One batch for all steps.
+    for backward in run.gradients.passes:
+        ends = backward.losses if backward.position is not None else run.outputs
+        found = _in_forward(flow, ends) or _in_backward(flow, backward)
+        yield from found
+        if any(finding.severity == "error" for finding in found):
+            return
+    yield from _in_forward(flow, [*run.losses, *run.outputs])
+
+
+def has_infinite_argument(op: OpRecord) -> bool:
+    return any(map(math.isinf, leaves([op.args, op.kwargs], float)))
+
+
+def non_finite_sources(run: Run, backward: PassRecord) -> list[NonFiniteSource]:
+    """Where the NaN and inf in the leaves' gradients began."""
+
+    def spoiled(indices: list[int]) -> NodeRecord | None:
+        nodes = (backward.nodes[index] for index in indices)
+        return next((node for node in nodes if non_finite(filter(None, node.outgoing))), None)
+
+    leaf_of = {backward.grads[leaf]: leaf for leaf in backward.fed_by}
+    visited, sources = set(), []
+    for grad in non_finite(leaf_of):
+        node = spoiled(backward.fed_by[leaf_of[grad]])
+        while node and node not in visited:
+            visited.add(node)
+            if non_finite(filter(None, node.incoming)) and (earlier := spoiled(node.after)):
+                node = earlier
+            else:
+                sources.append(NonFiniteSource(node, run.values[leaf_of[grad]]))
+    return sources
+
+
+def _in_forward(flow: Dataflow, ends: Sequence[ValueRecord]) -> list[FindingRecord]:
+    harmed = non_finite(dict.fromkeys(ends))
+    carriers: dict[ValueRecord, list[ValueRecord]] = {}
+
+    def bad_inputs(op: OpRecord, value: ValueRecord) -> list[ValueRecord]:
+        # What a write left in place comes last: it may be the garbage of `torch.empty`.
+        carriers[value] = sorted(
+            non_finite(data_inputs(op)), key=lambda v: v.index == value.earlier
+        )
+        return carriers[value]
+
+    masks: set[ValueRecord] = set()
+    for value in sorted(flow.upstream(harmed, bad_inputs), key=lambda value: value.index):
+        if _is_mask(flow, value, carriers.get(value, []), masks):
+            masks.add(value)
+    found: dict[ValueRecord, FindingRecord] = {}
+    for end in harmed:
+        if end in masks and end.numel > 1:
+            continue  # Masked logits are meant to hold -inf.
+        value, reached = end, "the loss" if end in flow.run.losses else "the output"
+        while op := flow.producer(value):
+            sources = [v for v in carriers.get(value, []) if v not in masks]
+            if not sources and (value in masks or not has_tag(op, *_TAKES_MASKS)):
+                sources = carriers.get(value, [])
+            if not sources:
+                break
+            value = next((v for v in sources if _stats(value).nan and _stats(v).nan), sources[0])
+            if has_tag(op, Tag.LOSS) and value is operand(op, "target"):
+                reached = "the loss through its target"
+        found.setdefault(value, _blame(flow, value, reached))
+    return list(found.values())
+
+
+def _is_mask(
+    flow: Dataflow, value: ValueRecord, sources: list[ValueRecord], masks: set[ValueRecord]
+) -> bool:
+    """Whether every inf in a value was put there on purpose."""
+    stats, op = _stats(value), flow.producer(value)
+    if stats.nan:
+        return False
+    if sources:
+        return masks.issuperset(sources) and not has_tag(op, Tag.MATRIX_PRODUCT, Tag.CONVOLUTION)
+    if op is None:
+        return value.role != "parameter" and stats.inf + stats.zeros == value.numel
+    return has_infinite_argument(op)
+
+
+def _blame(flow: Dataflow, value: ValueRecord, reached: str) -> FindingRecord:
+    run, op = flow.run, flow.producer(value)
+    event, shape = flow.event_of(op), shape_text(value.shape)
+    blamed = event if event and event.kind != EventKind.SCALE else None
+    if op and not blamed:
+        cause = forward_cause(flow, op)
+        headline = f"{op.name} makes {_counts(value)}, and they reach {reached}."
+        evidence = f"{cause.text} {_operands(run, op)}".strip()
+        return report(op, headline, evidence, cause.fix, severity="error")
+    if blamed and blamed.kind == EventKind.UPDATE:
+        headline = (
+            f"{blamed.name} leaves {_counts(value)} in {value.name}, and they reach {reached}."
+        )
+        fix = (
+            "Its gradient was finite. Check the learning rate, and that eps fits the "
+            "weight's dtype."
+        )
+    else:
+        name = (
+            "The batch"
+            if blamed and blamed.kind == EventKind.FETCH
+            else f"The {role_and_name(value)}"
+        )
+        headline = f"{name} {shape} already holds {_counts(value)}, and they reach {reached}."
+        is_data = value.role in ("input", "result")
+        fix = (
+            "Check the data."
+            if is_data
+            else "It was spoiled earlier. tracelab.watch finds the step."
+        )
+    consumer = blamed or next(iter(flow.consumers(value)), None)
+    return report(consumer, headline, fix=fix, severity="error")
+
+
+def _in_backward(flow: Dataflow, backward: PassRecord) -> list[FindingRecord]:
+    run, found = flow.run, []
+    for source in non_finite_sources(run, backward):
+        op, kind = run.ops[source.node.op], "non-finite-gradient"
+        reach = f"They reach the gradient of {source.leaf.name or value_text(run, source.leaf)}."
+        cause = backward_cause(op)
+        if source.is_from_outside:
+            arrived = non_finite(filter(None, source.node.incoming))[0]
+            headline = f"The gradient already holds {_counts(arrived)} when it reaches this trace."
+            evidence = f"They come from code after {op.name} that was not traced. {reach}"
+            fix = "Trace the loss and backward() too, with %%trace, to see where they begin."
+            found.append(report(op, headline, evidence, fix, severity="error", kind=kind))
+        elif is_scaled(run, backward) and not cause.text:
+            headline = "The scaled gradients overflow in this step."
+            evidence = (
+                "A GradScaler then skips the update and lowers its scale, as it does in its "
+                "first steps."
+            )
+            return [
+                report(
+                    run.events[backward.event or 0], headline, evidence, severity="note", kind=kind
+                )
+            ]
+        else:
+            made = non_finite(filter(None, source.node.outgoing))[0]
+            headline = (
+                f"The forward pass is finite, but the backward of {op.name} makes {_counts(made)}."
+            )
+            evidence = " ".join(filter(None, [cause.text, _operands(run, op), reach]))
+            found.append(report(op, headline, evidence, cause.fix, severity="error", kind=kind))
+    return found
+
+
+def _stats(value: ValueRecord) -> Stats:
+    assert value.stats is not None
+    return value.stats
+
+
+def _counts(value: ValueRecord) -> str:
+    stats = _stats(value)
+    counts = [f"{n:,} {name}" for name, n in (("NaN", stats.nan), ("inf", stats.inf)) if n]
+    return f"{' and '.join(counts)} among {value.numel:,} value{'s' * (value.numel != 1)}"
+
+
+def _operands(run: Run, op: OpRecord) -> str:
+    parts = []
+    for value in data_inputs(op)[:3]:
+        if stats := value.stats:
+            counts = [
+                f"{n:,} {name}" for name, n in (("zero", stats.zeros), ("inf", stats.inf)) if n
+            ]
+            facts = ", ".join(filter(None, [range_text(value), *counts]))
+            parts.append(f"{value_text(run, value)} ({facts or 'empty'})")
+    return f"It got {' and '.join(parts)}." if parts else ""

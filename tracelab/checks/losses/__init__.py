@@ -1,0 +1,1 @@
+"""Losses that are given the wrong predictions or labels."""

@@ -1,0 +1,1 @@
+"""Mistakes in how a model is put together and called."""

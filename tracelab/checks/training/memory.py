@@ -1,0 +1,98 @@
+"""Memory that grows with every step, as it does when graphs outlive their step."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from itertools import pairwise
+
+from tracelab.checks.registry import check
+from tracelab.checks.report import capital, sized
+from tracelab.checks.training.loops import LoopFacts, Point, StepFindings, level, loop_check
+from tracelab.checks.trends.facts import WatchFacts
+from tracelab.facts.dataflow import Dataflow
+from tracelab.facts.steps import steps_of
+from tracelab.ops import Tag, data_inputs
+from tracelab.records import OpRecord, ValueRecord
+
+_FEWEST_STEPS = 20  # A loop may keep a few results on purpose, as for truncated backpropagation.
+_LEAST_GROWTH = 64 * 2**20
+
+
+@loop_check("graph-kept", rank=810)
+def graph_kept(loop: LoopFacts) -> StepFindings:
+    if carried := _carried(loop):
+        old, op = carried
+        users = loop.flow.consumers(op.outputs[0]) if op else []
+        if op and len(op.inputs) == 1 == len(users) and users[0].call == op.call:
+            op = users[0]  # In `0.9 * mean + new`, the sum is what joins the two graphs.
+        yield loop.finding(
+            1,
+            op,
+            f"{capital(sized(loop.run, old))} is carried into the next step with its graph.",
+            "So the graphs of all earlier steps stay alive, and memory grows with each one.",
+            "Add up plain numbers, as in total += loss.item()."
+            if old.numel == 1
+            else "Cut it from the old graph with .detach() before it is carried over.",
+            see=[("where it was made", loop.flow.producer(old))],
+        )
+    elif (kept := loop.kept_graphs) and kept.steps >= _FEWEST_STEPS:
+        found = loop.finding(
+            kept.first_step,
+            None,
+            "This result is kept from each step, with its graph.",
+            f"Those of at least {kept.steps:,} steps are still held, so memory grows with each.",
+            "Keep loss.item() or tensor.detach(), not the tensor itself.",
+        )
+        yield found._replace(record=replace(found.record, source=kept.source))
+
+
+def _carried(loop: LoopFacts) -> tuple[ValueRecord, OpRecord | None] | None:
+    """A value with the graph of an earlier step, and the op that extends that graph."""
+    flow, run = loop.flow, loop.run
+    if loop.carried:
+        return loop.carried, next(filter(_extends_graph, flow.consumers(loop.carried)), None)
+    steps = [s for s in steps_of(run) if any(run.events[index].update for index in s.events)]
+    for op in flow.ops if len(steps) > 1 else ():
+        if op.index >= steps[1].ops.start and _extends_graph(op):
+            if old := next(
+                (v for v in data_inputs(op) if _is_from_earlier_step(flow, v, op)), None
+            ):
+                return old, op
+    return None
+
+
+def _extends_graph(op: OpRecord) -> bool:
+    return op.grad_enabled and any(v.requires_grad and not v.same_as for v in op.outputs)
+
+
+def _is_from_earlier_step(flow: Dataflow, value: ValueRecord, user: OpRecord) -> bool:
+    if not value.requires_grad or value.role != "result" or value.producer is None:
+        return False
+    made_in, used_in = flow.step_of(value.producer), flow.step_of(user.index)
+    if made_in is None or made_in >= (len(steps_of(flow.run)) - 1 if used_in is None else used_in):
+        return False
+    # A leaf that the code makes anew, as with `.detach().requires_grad_()`, has no old graph.
+    maker = flow.producer(value.original, through=Tag.KEEPS_NUMBERS)
+    return bool(maker and maker.grad_enabled and any(each.requires_grad for each in maker.inputs))
+
+
+@check("memory-grows", rank=820, stage="watch")
+def memory_grows(watch: WatchFacts) -> StepFindings:
+    """An allocator grows at first, and then in jumps. A leak grows in every part of the run."""
+    points = [Point(p.step, p.memory) for p in watch.history.curve.points if p.memory is not None]
+    points = points[len(points) // 6 :]
+    if len(points) < 5:
+        return
+    parts = [points[len(points) * n // 5 : len(points) * (n + 1) // 5] for n in range(5)]
+    levels = [level(part) for part in parts]
+    growth = levels[-1] - levels[0]
+    if growth > _LEAST_GROWTH and all(b - a > growth / 8 for a, b in pairwise(levels)):
+        steps = parts[-1][len(parts[-1]) // 2].step - parts[0][len(parts[0]) // 2].step
+        yield watch.finding(
+            0,
+            None,
+            "Memory grows with each step.",
+            f"It has grown by {growth / 2**20:,.0f} MB in {steps:,} steps, and steadily.",
+            "Look for a list or a cache that keeps tensors from every step. "
+            "A replay buffer that is still filling grows like this too.",
+        )

@@ -1,0 +1,127 @@
+"""Weights that get a gradient, and that no optimizer updates."""
+
+from __future__ import annotations
+
+from tracelab.checks.models.unused import strays
+from tracelab.checks.registry import check
+from tracelab.checks.report import Findings, report
+from tracelab.facts.dataflow import Dataflow
+from tracelab.facts.describe import count_text
+from tracelab.facts.modules import calls_using, names_text, uses_by_weight
+from tracelab.facts.steps import steps_of
+from tracelab.facts.training import usage_of, weights_of
+from tracelab.records import EventKind, EventRecord, FindingRecord, Run, ValueRecord
+
+
+@check("not-optimized", rank=120)
+def not_optimized(flow: Dataflow) -> Findings:
+    """Weights get a gradient, and the updates pass them by."""
+    run, usage = flow.run, flow.shared(usage_of)
+    updates = [event for event in run.events if event.update]
+    passes = [
+        each for event, each in usage.passes.items() if updates and event.index < updates[-1].index
+    ]
+    reached = {w for each in passes for w in weights_of(run, each) if w.role == "parameter"}
+    left_out = reached - usage.held - flow.shared(strays).keys()
+    # A network in eval mode is a fixed one, such as the features of a perceptual loss.
+    left_out = {w for w in left_out if _is_in_training(flow, w)}
+    if not left_out:
+        return
+    forgotten, waiting = left_out - run.in_idle_optimizer, left_out & run.in_idle_optimizer
+    stranger = next((e for e in updates if _holds_nothing_used(flow, e)), None)
+    if stranger and stranger.update and (forgotten or not usage.trained):
+        count = count_text(len(stranger.update.parameters), "tensor")
+        yield report(
+            stranger,
+            f"{stranger.name} holds other tensors than the model's, so the model never changes.",
+            f"The run uses none of its {count}, while {names_text(left_out)} get gradients.",
+            "Make the optimizer after the model is final: "
+            "not before it is built again, copied or given new layers.",
+        )
+    elif remade := _made_in_a_step(flow, forgotten):
+        headline = (
+            f"{remade.name.partition('.')[0]} is made anew in each step, so it is always random "
+            "and never learns."
+        )
+        fix = (
+            "Make it once, in __init__ or before the optimizer, and give the optimizer its "
+            "parameters."
+        )
+        yield report(remade, headline, fix=fix)
+    elif forgotten:
+        s = "s" * (len(forgotten) == 1)
+        yield report(
+            updates[0],
+            f"{names_text(forgotten)} get{s} a gradient, but no optimizer holds "
+            f"{'it' if s else 'them'}.",
+            f"So {updates[0].name} leaves {'it' if s else 'them'} unchanged.",
+            "Give the optimizer these parameters too, or freeze them with requires_grad_(False).",
+            see=[
+                (
+                    "the first use",
+                    flow.shared(uses_by_weight).get(min(forgotten, key=lambda w: w.index), [None])[
+                        0
+                    ],
+                )
+            ],
+        )
+    elif len(steps_of(run)) > 1:
+        yield _idle_optimizer(
+            run, updates, waiting, is_only_loss=len({e.stack for e in usage.passes}) == 1
+        )
+
+
+def _made_in_a_step(flow: Dataflow, weights: set[ValueRecord]) -> EventRecord | None:
+    ordered = sorted(weights, key=lambda weight: weight.index)
+    events = (
+        flow.event_of(op) for w in ordered for op in (flow.producer(w), *flow.consumers(w)[:1])
+    )
+    made = [event for event in events if event and event.kind == EventKind.CONSTRUCT]
+    return next((e for e in made if any(e.stack == o.stack and e is not o for o in made)), None)
+
+
+def _is_in_training(flow: Dataflow, weight: ValueRecord) -> bool:
+    calls = calls_using(flow, [weight])
+    has_trained_root = any(c.module.root in flow.shared(_trained_roots) for c in calls)
+    return (
+        not calls
+        or has_trained_root
+        or any(call.training for call in calls)
+        or not flow.shared(usage_of).trained
+    )
+
+
+def _trained_roots(flow: Dataflow) -> set[int]:
+    """The models that are in eval mode as a whole, and that an optimizer updates all the same."""
+    calls = calls_using(flow, flow.shared(usage_of).held)
+    return {c.module.root for c in calls} - {c.module.root for c in flow.run.calls if c.training}
+
+
+def _holds_nothing_used(flow: Dataflow, event: EventRecord) -> bool:
+    values = [each.value for each in event.update.parameters] if event.update else []
+    used = (
+        value for value in values if value for op in flow.consumers(value) if not flow.event_of(op)
+    )
+    return next(used, None) is None
+
+
+def _idle_optimizer(
+    run: Run, updates: list[EventRecord], weights: set[ValueRecord], is_only_loss: bool
+) -> FindingRecord:
+    """In a GAN the other optimizer's turn may not have come. Then nobody clears its gradients."""
+    stepped = {event.optimizer for event in updates} | {None}
+    clearing = [
+        e for e in run.events if e.kind == EventKind.ZERO_GRAD and e.optimizer not in stepped
+    ]
+    is_sure = is_only_loss and len(clearing) > 1
+    return report(
+        updates[0],
+        f"The optimizer that holds {names_text(weights)} never steps.",
+        f"They get gradients in {count_text(len(steps_of(run)), 'step')}, and only "
+        f"{updates[0].name} runs.",
+        "Call its step() too."
+        if is_sure
+        else "Does its turn come later? If not, call its step() too.",
+        see=[("where it is cleared", event) for event in clearing[:1]],
+        severity="warning" if is_sure else "note",
+    )

@@ -1,0 +1,1 @@
+"""Compares two implementations by their numbers. Start reading at `comparer.py`."""
