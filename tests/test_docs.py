@@ -66,3 +66,16 @@ def test_an_example_gives_its_message_and_its_fix_works(kind, tmp_path):
 def test_the_reference_is_current():
     written = runpy.run_path(str(ROOT / "docs" / "reference.py"))["reference"]()
     assert (ROOT / "docs" / "reference.md").read_text() == written, "Run python docs/reference.py."
+
+
+@pytest.mark.parametrize("page", ["architecture.md", "one-file.md"])
+def test_the_files_and_classes_that_contributors_are_sent_to_exist(page):
+    prose = re.sub(r"```.*?```", "", (ROOT / "docs" / page).read_text(), flags=re.DOTALL)
+    files = [*(ROOT / "tracelab").rglob("*.py"), *(ROOT / "tests").rglob("*.py")]
+    paths = "\n".join(path.as_posix() for path in files)
+    words = set(re.findall(r"\w+", "".join(path.read_text() for path in files)))
+    for name in re.findall(r"`([^` ]+)`", prose):
+        if re.fullmatch(r"[\w/]+(/|\.py)", name):
+            assert f"/{name}" in paths, name
+        elif re.fullmatch(r"@?[\w.]+", name):
+            assert set(re.findall(r"\w+", name)) <= words, name
