@@ -1,4 +1,5 @@
 import os
+import signal
 from collections import Counter
 
 import pytest
@@ -24,6 +25,12 @@ def pytest_collection_modifyitems(config, items):
         counts = Counter(item.path for item in items)
         slow = {path for path in counts if any(part in path.as_posix() for part in SLOW)}
         items.sort(key=lambda item: (item.path not in slow, -counts[item.path], item.path))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def interruptible():
+    """A shell's background job ignores SIGINT, and so would each process that a test interrupts."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)
