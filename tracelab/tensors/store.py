@@ -30,7 +30,8 @@ _LEND_ABOVE = 2**18
 COPY_UP_TO = 2**16  # Bytes. A copy of so few costs less than a seal.
 _SMALL_BYTES = 1024
 _LABEL_BYTES = 2**16  # Labels, masks and ids are this small. Checks read their elements.
-_BATCH_BYTES = 32 * 2**20
+_BATCH_BYTES = 32 * 2**20  # Of tensors that are held only until their statistics are read.
+_HOST_BATCH_BYTES = 2 * 2**20  # So few are still in the cache, and need no fresh memory.
 _EVICTED = "It was dropped to stay within the memory budget. Trace with keep='all' to keep it."
 _LOST = "Its device failed before it could be read."
 _UNWANTED = "This trace kept only its statistics."
@@ -336,6 +337,10 @@ class Store:
 
     def _admit(self, snapshot: Snapshot, data: Tensor, storage: Storage, expendable: bool) -> None:
         with _lock:
+            # Only a new storage begins a batch, so that a tensor is read once for all its views.
+            is_host_batch = not (self.copies_at_once or self.offloaders or storage.charged)
+            if is_host_batch and self.nbytes > _HOST_BATCH_BYTES:
+                self.drop_unwanted()
             storage.snapshots.append(snapshot)
             if not storage.charged:
                 storage.charged = storage_bytes(data) or 1
