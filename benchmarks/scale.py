@@ -103,9 +103,9 @@ def watch_overhead():
     head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 10)
     wide = nn.Linear(784, 512), nn.ReLU(), nn.Linear(512, 512), nn.ReLU(), nn.Linear(512, 10)
     layers = (nn.TransformerEncoderLayer(128, 4, 512, batch_first=True) for _ in range(2))
-    encoder = nn.Sequential(*layers, nn.Flatten(), nn.Linear(64 * 128, 10))
+    encoder = nn.Sequential(*layers, nn.Flatten(), nn.Linear(32 * 128, 10))
     for name, model, x in [
-        ("transformer", encoder, torch.randn(16, 64, 128)),
+        ("transformer", encoder, torch.randn(6, 32, 128)),
         ("small CNN", nn.Sequential(*sum(blocks, ()), *head), torch.randn(32, 3, 24, 24)),
         ("MLP", nn.Sequential(*wide), torch.randn(256, 784)),
         (

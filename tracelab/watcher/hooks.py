@@ -14,6 +14,7 @@ from torch import Tensor, is_grad_enabled, nn
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
+from tracelab.capture.forward.recorder import is_traced_by_user, recorders
 from tracelab.capture.integrations.distributed import on_collectives
 from tracelab.capture.integrations.moved_weights import ALLOW_SWAPS
 from tracelab.capture.integrations.wrappers import innermost
@@ -63,7 +64,9 @@ def _detach(thread: int, loop: Loop, follower: Follower) -> None:
 
 def _call_module(original: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     __tracebackhide__ = True
-    if is_torch_tracing() or (loop := _loops.get(get_ident())) is None or not loop.is_listening:
+    if is_torch_tracing() or (loop := _loops.get(get_ident())) is None or loop.is_broken:
+        return original(module, *args, **kwargs)
+    if recorders and is_traced_by_user():
         return original(module, *args, **kwargs)
     if not loop.depth and (
         loop.is_watched(module)
@@ -76,7 +79,7 @@ def _call_module(original: Any, module: nn.Module, /, *args: Any, **kwargs: Any)
 
 
 def _untaped(original: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """A loader runs ops for every sample, and clipping for every weight. Those are not taped."""
+    """Keeps off the tape what runs ops for every sample or weight, and cannot lead to a loss."""
     __tracebackhide__ = True
     if (loop := _loops.get(get_ident())) is None or not loop.tape.is_on:
         return original(*args, **kwargs)
@@ -240,6 +243,7 @@ _PATCHES = (
     *hub.TENSOR_BACKWARD.to(_backward, Level.WATCH),
     *hub.AUTOGRAD_BACKWARD.to(_backward, Level.WATCH),
     *hub.AUTOGRAD_GRAD.to(_grad, Level.WATCH),
+    *hub.ZERO_GRAD.to(_untaped, Level.WATCH),
     *hub.CLIP.to(_untaped, Level.WATCH),
     *hub.SCALER_STEP.to(_scaler_step, Level.WATCH),
     *hub.BEFORE_UPDATE.to(_before_step, Level.WATCH),
