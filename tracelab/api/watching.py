@@ -30,9 +30,9 @@ from tracelab.facts.history import History
 from tracelab.records import Run
 from tracelab.source.names import variable_name
 from tracelab.watcher import hooks
-from tracelab.watcher.follower import Follower
 from tracelab.watcher.log import WatchLog
 from tracelab.watcher.loop import Loop
+from tracelab.watcher.monitor import Monitor
 
 if TYPE_CHECKING:
     from tracelab.storage.members import Members
@@ -45,7 +45,7 @@ class Watch:
         self._models = models
         self._history = history
         self._log = WatchLog(history, _failed_trace)
-        self._running: tuple[Loop, Follower] | None = None
+        self._running: tuple[Loop, Monitor] | None = None
         self._undo = Undo()
 
     @property
@@ -135,15 +135,15 @@ class Watch:
         if not self._models:
             raise RuntimeError("A Watch runs once. Start another with tracelab.watch(model).")
         self_test.doubt()
-        follower, self._models = Follower(self._models, self._log), {}
+        monitor, self._models = Monitor(self._models, self._log), {}
         if getattr(ipython_shell(), "kernel", None):
             self._ipython_display_()
         elif (marimo := sys.modules.get("marimo")) and marimo.running_in_notebook():
             marimo.output.append(self)
         try:
             self._running = (
-                hooks.attach(follower, caller_of_with(sys._getframe(1)), self._undo),
-                follower,
+                hooks.attach(monitor, caller_of_with(sys._getframe(1)), self._undo),
+                monitor,
             )
         except BaseException:
             self._undo.run()
@@ -154,12 +154,12 @@ class Watch:
     def __exit__(self, kind: object = None, error: BaseException | None = None, *_: object) -> None:
         if self._running is None:
             return
-        (loop, follower), self._running = self._running, None
-        self._undo.after(partial(loop.finish, follower, error))
+        (loop, monitor), self._running = self._running, None
+        self._undo.after(partial(loop.finish, monitor, error))
         with loop:
             if not has_other_ranks():  # The code might wait for ranks that are elsewhere by now.
                 loop.aside(self._log.run_failed_code)
-            self._log.renew(follower.model_state(), is_important=True)
+            self._log.renew(monitor.model_state(), is_important=True)
         if error is not None:
             hide_own_frames(error)
         elif not self._history.step_count and not loop.is_broken:

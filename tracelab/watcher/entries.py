@@ -26,12 +26,14 @@ from tracelab.records import Kwargs, leaves
 from tracelab.tensors.layouts import version_or_none
 from tracelab.tensors.references import MARK
 
-Position = tuple[CodeType, dict[str, Any], int]  # The user's code, its globals, and an offset.
-Writes = Mapping[int | None, Sequence["TapeEntry"]]  # By the address of a storage, oldest first.
+CodePosition = tuple[CodeType, dict[str, Any], int]  # The user's code, its globals, and an offset.
+WritesByAddress = Mapping[
+    int | None, Sequence["TapeEntry"]
+]  # By the address of a storage, oldest first.
 
 
-def position_of(frame: Any, is_in_model: bool = False) -> Position | None:
-    """That of the innermost frame of the user's.
+def position_of(frame: Any, is_in_model: bool = False) -> CodePosition | None:
+    """The position of the innermost frame of the user's, from `frame` outwards.
 
     In a model, code in one of torch's own layers has None, since the layer's call has its position.
     """
@@ -53,9 +55,9 @@ class TensorPlace:
     ) -> None:
         self.reference = ref(tensor, MARK)
         self.entry = entry
-        self.number = number  # Among the entry's results. None stands for all of them.
+        self.number = number  # Its place among the entry's results. None stands for them all.
         self.serial = serial  # Writes after this entry are not in the result.
-        # A custom Function may return what an op made without gradients. `PlaceIndex.of` finds out.
+        # What an op made without gradients may turn out to be the result of a custom Function.
         self.is_simple = entry is None or entry.grad_enabled
         try:
             self.address: int | None = storage_address(tensor)
@@ -63,7 +65,7 @@ class TensorPlace:
             self.address = None
 
 
-class Outside(TensorPlace):
+class ExternalTensor(TensorPlace):
     """A tensor that no entry made, with the numbers that it had when an entry first took it."""
 
     __slots__ = ("copy", "tensor", "version")
@@ -77,20 +79,20 @@ class Outside(TensorPlace):
         return self.copy is None and version_or_none(self.tensor) != self.version
 
 
-class Cut(TensorPlace):
+class FunctionResult(TensorPlace):
     """The result of a custom Function. Only the user's code can take a gradient through it."""
 
     __slots__ = ()
 
 
-class Alike(TensorPlace):
-    """One of the results of compiled code, which cannot be seen. `likeness` tells which."""
+class CompiledResult(TensorPlace):
+    """A result of compiled code. When that runs again, it is the result nearest to `likeness`."""
 
     __slots__ = ("likeness",)
     likeness: Tensor
 
 
-class Nested(NamedTuple):
+class NestedArgument(NamedTuple):
     """An argument with tensors in it that is no list, tuple or dict, such as a named tuple."""
 
     build: Callable[[list[Tensor]], Any]
@@ -105,9 +107,9 @@ class ModuleCall:
     parent: ModuleCall | None
     args: list[Any]
     kwargs: Kwargs
-    position: Position | None
-    serial: int  # Of the last entry before it.
-    # The serial and the number of each result. Its place would lead back here, and form a cycle.
+    position: CodePosition | None
+    serial: int  # That of the last entry before the call.
+    # The serial and the number of each result. A TensorPlace would form a cycle with this call.
     results: tuple[tuple[int, int | None], ...] = ()
 
 
@@ -119,7 +121,7 @@ class TapeEntry:
     func: Callable[..., Any]
     args: list[Any]
     kwargs: Kwargs | None
-    position: Position | None
+    position: CodePosition | None
     inside: ModuleCall | None
     grad_enabled: bool
     autocast: dict[str, torch.dtype | None] | None  # By type of device.
@@ -147,12 +149,14 @@ def results_of(entry: TapeEntry) -> TensorPlace:
 
 
 class Ancestry:
-    """All that some places depend on: `entries`, oldest first, and the `places` that those take.
+    """All that some tensors depend on: `entries`, oldest first, and the `places` that those take.
 
     With `opens_calls` a model's call is its ops. Otherwise it is one entry.
     """
 
-    def __init__(self, ends: Iterable[TensorPlace], writes: Writes, opens_calls: bool) -> None:
+    def __init__(
+        self, ends: Iterable[TensorPlace], writes: WritesByAddress, opens_calls: bool
+    ) -> None:
         self.opens_calls = opens_calls
         self.places: list[TensorPlace] = []
         found: set[TapeEntry | ModuleCall] = set()
@@ -181,17 +185,17 @@ class Ancestry:
         self.entries = sorted((e for e in found if isinstance(e, TapeEntry)), key=_serial_of)
 
     @property
-    def outsides(self) -> list[Outside]:
-        return [each for each in dict.fromkeys(self.places) if isinstance(each, Outside)]
+    def externals(self) -> list[ExternalTensor]:
+        return [each for each in dict.fromkeys(self.places) if isinstance(each, ExternalTensor)]
 
 
 _serial_of = attrgetter("serial")
 
 
-def _last_write(place: TensorPlace, read_at: float, writes: Writes) -> Sequence[TapeEntry]:
-    """The tensor was alive from its birth to the read, so no other storage had its address then.
+def _last_write(place: TensorPlace, read_at: float, writes: WritesByAddress) -> Sequence[TapeEntry]:
+    """The last write to a tensor before a read. That write leads to the earlier ones itself.
 
-    That write has read the storage itself, and so leads to those before it.
+    The tensor was alive until the read, so no other storage had its address meanwhile.
     """
     if not (all_writes := writes.get(place.address)):
         return ()
@@ -199,7 +203,7 @@ def _last_write(place: TensorPlace, read_at: float, writes: Writes) -> Sequence[
     return [each for each in all_writes[max(count - 1, 0) : count] if each.serial > place.serial]
 
 
-def calls_behind(ends: Iterable[TensorPlace], writes: Writes) -> list[ModelCall]:
+def calls_behind(ends: Iterable[TensorPlace], writes: WritesByAddress) -> list[ModelCall]:
     """The calls of watched models that a gradient from these places reaches, oldest first."""
     found: set[TapeEntry] = set()
     waiting: list[tuple[TensorPlace, float]] = [(end, math.inf) for end in ends]

@@ -34,7 +34,14 @@ from tracelab.ops.catalogue import entry_of
 from tracelab.tensors.layouts import is_plain
 from tracelab.tensors.nesting import tensors_in
 from tracelab.tensors.snapshots import non_finite
-from tracelab.watcher.entries import Ancestry, CodeEntry, Cut, TapeEntry, TensorPlace, Writes
+from tracelab.watcher.entries import (
+    Ancestry,
+    CodeEntry,
+    FunctionResult,
+    TapeEntry,
+    TensorPlace,
+    WritesByAddress,
+)
 from tracelab.watcher.playback import Playback
 
 _WAITING = (
@@ -43,12 +50,12 @@ _WAITING = (
 )
 _NOT_REPEATED = "Run again, the step gave another loss: it depends on something that was not kept."
 _WAS_FINITE = "Run again, the step was finite: it depends on something that was not kept."
-# Where the graph is cut, or only a part of the step is played, these would be said of the playback.
+# A playback may cut the graph or hold only a part of the step, which would cause these findings.
 _ABOUT_THE_WHOLE = frozenset({"gradient-cut", "unused", "constant-term", "dropped-result", "dead"})
 
 
 class FailedStep:
-    """`session` has the step's trace. If there is none, `why` says so to the user.
+    """A step that went wrong. `session` has its trace, or else `why` tells the user why not.
 
     While `is_waiting`, `run_code` can still make one.
     """
@@ -58,7 +65,7 @@ class FailedStep:
         title: str,
         models: Mapping[str, nn.Module],
         ends: Sequence[TensorPlace],
-        writes: Writes,
+        writes: WritesByAddress,
         losses: Sequence[Tensor],
         error: BaseException | None,
     ) -> None:
@@ -75,7 +82,7 @@ class FailedStep:
         if not ends:
             return
         ops = Ancestry(ends, writes, opens_calls=True)
-        is_cut = any(isinstance(place, Cut) for place in ops.places)
+        is_cut = any(isinstance(place, FunctionResult) for place in ops.places)
         if _is_whole(ops) and all(map(_is_harmless, ops.entries)):
             if not is_cut or error or not all(loss.isfinite().all() for loss in self._losses):
                 if self._trace(ops, wants_probe=not is_cut):
@@ -101,7 +108,7 @@ class FailedStep:
         if not any(entry.is_code or not _is_harmless(entry) for entry in calls.entries):
             return
         if self._error is None:  # Otherwise the run has ended, and nothing will change any more.
-            held: list[Any] = [each.tensor for each in calls.outsides if each.copy is None]
+            held: list[Any] = [each.tensor for each in calls.externals if each.copy is None]
             held += [t for m in self._models.values() for t in (*m.parameters(), *m.buffers())]
             start = StateChanges(_roots_of(calls.entries, self._models))
             if not start.copy_to_host(held, room=4 * settings.memory_budget):
@@ -144,7 +151,7 @@ class FailedStep:
 
     @internals.unobserved
     def _prepare(self, played: Ancestry, undo: Undo) -> None:
-        tensors = [each.tensor for each in played.outsides if each.tensor is not None]
+        tensors = [each.tensor for each in played.externals if each.tensor is not None]
         roots = [*tensors, *(part.owner for each in played.entries for part in each.random or ())]
         if played.opens_calls:
             for table in filter(None, (hooks.tables_of(tensor)[0] for tensor in tensors)):
@@ -182,7 +189,7 @@ class FailedStep:
 
 @internals.unobserved
 def _is_whole(played: Ancestry) -> bool:
-    return not any(each.is_lost() for each in played.outsides)
+    return not any(each.is_lost() for each in played.externals)
 
 
 def _is_harmless(entry: TapeEntry) -> bool:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import cache, partial
 from threading import get_ident
 from types import FrameType
 from typing import Any
 
 import torch
-from torch import Tensor, is_grad_enabled, nn
+from torch import Tensor, nn
 from torch.amp.grad_scaler import GradScaler
 from torch.optim import Optimizer
 
@@ -23,59 +23,53 @@ from tracelab.capture.patching import hub, patches
 from tracelab.capture.patching.patches import Level, Patch
 from tracelab.capture.patching.undo import Undo
 from tracelab.compat import compiler
-from tracelab.compat import torch_internals as internals
 from tracelab.compat.compiler import is_torch_tracing
 from tracelab.records import Args, Kwargs
 from tracelab.tensors.nesting import tensors_in
 from tracelab.watcher import compiled
-from tracelab.watcher.follower import Follower
 from tracelab.watcher.loop import Loop
+from tracelab.watcher.monitor import Monitor
 
 _SEVERAL = (list, tuple, Iterator)
 _loops: dict[int, Loop] = {}  # By thread.
-_stepping: dict[Loop, FrameType] = {}  # The frame of the outermost optimizer's step.
 
 
-def attach(follower: Follower, stop: FrameType | None, undo: Undo) -> Loop:
-    """Tell `follower` of this thread's training, until `undo` runs."""
+def attach(monitor: Monitor, stop: FrameType | None, undo: Undo) -> Loop:
+    """Tell `monitor` of this thread's training, until `undo` runs."""
     thread = get_ident()
     loop = _loops.get(thread) or Loop(stop)
-    undo.push(_detach, thread, loop, follower)
+    undo.push(_detach, thread, loop, monitor)
     _loops[thread] = loop
     patches.hold(loop, *_PATCHES)
-    _listen_to_compiler(loop)
-    loop.add(follower)
+    compiled.listen(loop, _backward_in_compiled_code)
+    loop.add(monitor)
     return loop
 
 
-def _detach(thread: int, loop: Loop, follower: Follower) -> None:
-    loop.followers = [other for other in loop.followers if other is not follower]
-    if loop.followers:
+def _detach(thread: int, loop: Loop, monitor: Monitor) -> None:
+    loop.monitors[:] = [other for other in loop.monitors if other is not monitor]
+    if loop.monitors:
         with loop:
             loop.settle()
         return
     loop.abandon()
     compiled.forget()
-    for holder in (_CompiledCall, loop, loop.tape):
-        patches.release(holder)
-    _stepping.pop(loop, None)
+    patches.release(loop)
+    patches.release(loop.tape)
     _loops.pop(thread, None)
 
 
 def _call_module(original: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     __tracebackhide__ = True
-    if is_torch_tracing() or (loop := _loops.get(get_ident())) is None or loop.is_broken:
-        return original(module, *args, **kwargs)
-    if recorders and is_traced_by_user():
+    loop = None if is_torch_tracing() else _loops.get(get_ident())
+    if loop is None or loop.is_broken or (recorders and is_traced_by_user()):
         return original(module, *args, **kwargs)
     if not loop.depth and (
         loop.is_watched(module)
         or (compiler.uncompiled(module) is not None and loop.is_watched(innermost(module)))
     ):
         return loop.call_module(original, module, args, kwargs)
-    if loop.tape.is_on:
-        return loop.tape.call_module(original, module, args, kwargs)
-    return original(module, *args, **kwargs)
+    return loop.tape.call_module(original, module, args, kwargs)
 
 
 def _untaped(original: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -91,7 +85,7 @@ def _untaped(original: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _collective(name: str, original: Any, group: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """One rank alone cannot repeat it, so what arrives counts as data."""
+    """One rank alone cannot repeat a collective, so what arrives counts as data."""
     __tracebackhide__ = True
     if (loop := _loops.get(get_ident())) and name != "send":
         with loop:
@@ -139,11 +133,11 @@ def _grad(original: Any, /, outputs: Any, inputs: Any, *args: Any, **kwargs: Any
 def _before_step(proceed: Any, optimizer: Optimizer, args: Args, kwargs: Kwargs) -> Any:
     if (loop := _loops.get(get_ident())) and not loop.is_broken and not is_torch_tracing():
         # An optimizer may hand the work to another, or to its base class. The outer one counts.
-        frame: FrameType | None = hub.caller() if loop in _stepping else None
-        while frame and frame is not _stepping[loop]:
+        frame = hub.caller() if loop.stepping else None
+        while frame and frame is not loop.stepping:
             frame = frame.f_back
         if frame is None:
-            _stepping[loop] = hub.caller()
+            loop.stepping = hub.caller()
             loop.before_update(optimizer, any(map(callable, [*args[1:], kwargs.get("closure")])))
     return proceed(optimizer, args, kwargs)
 
@@ -151,8 +145,8 @@ def _before_step(proceed: Any, optimizer: Optimizer, args: Args, kwargs: Kwargs)
 def _after_step(proceed: Any, optimizer: Optimizer, args: Args, kwargs: Kwargs) -> None:
     proceed(optimizer, args, kwargs)
     loop = _loops.get(get_ident())
-    if loop and _stepping.get(loop) is hub.caller():
-        del _stepping[loop]
+    if loop and loop.stepping is hub.caller():
+        loop.stepping = None
         loop.after_update(optimizer)
 
 
@@ -173,62 +167,12 @@ def _scaler_step(original: Any, scaler: Any, /, optimizer: Any, *args: Any, **kw
 
 
 def _compile(original: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """The first call loads the compiler."""
+    """The first call of `torch.compile` loads the compiler, which can be heard only from then."""
     __tracebackhide__ = True
     result = original(*args, **kwargs)
     if loop := _loops.get(get_ident()):
-        _listen_to_compiler(loop)
+        compiled.listen(loop, _backward_in_compiled_code)
     return result
-
-
-def _listen_to_compiler(loop: Loop) -> None:
-    if compiler.is_compiler_loaded() and get_ident() not in compiled.observers:
-        call = _CompiledCall(loop)
-        compiled.observers[get_ident()] = compiled.Observer(call.begin, call.end)
-        patches.hold(loop.tape, *compiled.patches())  # These stay when the loop's are lifted.
-
-
-class _CompiledCall:
-    """Takes every patch and mode away while compiled code runs, except one for `backward`."""
-
-    def __init__(self, loop: Loop) -> None:
-        self._loop = loop
-        self._undo = Undo()
-
-    def begin(self, function: Callable[..., Any], args: Args, kwargs: Kwargs) -> None:
-        loop, undo = self._loop, self._undo
-        with loop:
-            is_outermost = not loop.depth and loop.is_listening
-            is_taping = loop.tape.is_on
-            if is_outermost and is_grad_enabled() and not loop.closure_passes:
-                with internals.no_torch_function():
-                    is_model = not any(t.requires_grad for t in tensors_in([args, kwargs]))
-                call = loop.begin_call(function, True) if is_model else None
-                loop.tape.begin_compiled(function, args, kwargs, call)
-                undo.push(self._end_outermost)
-            elif is_taping:
-                undo.push(loop.tape.switch, True)
-            loop.tape.switch(False)
-            holders: list[object] = [loop]
-            if sampler := loop.sampler:
-                undo.push(sampler.pause_for_compiled(tensors_in([args, kwargs])))
-                holders += [sampler.recorder]
-            undo.push(setattr, loop, "depth", loop.depth)
-            loop.depth += 1
-            undo.push(patches.lift(*holders))
-            undo.push(patches.release, _CompiledCall)
-            patches.hold(_CompiledCall, *_backward_in_compiled_code())
-
-    def end(self) -> None:
-        with self._loop:
-            self._undo.run()
-
-    def _end_outermost(self) -> None:
-        """The function may have held the update."""
-        self._loop.tape.running = None
-        for follower in self._loop.followers:
-            follower.look_for_update_by_hand()
-        self._loop.end_call(is_taping=True)
 
 
 @cache

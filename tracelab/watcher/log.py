@@ -17,7 +17,7 @@ from tracelab.watcher.failure import FailedStep
 
 
 class WatchLog:
-    """Puts what a Follower learns into the history, has it judged, and tells the display."""
+    """Puts what a Monitor learns into the history, has it judged, and tells the display."""
 
     def __init__(
         self, history: History, make_trace: Callable[[Session, BaseException | None], Any]

@@ -13,15 +13,16 @@ from tracelab.compat.linux import process_size
 from tracelab.records import KeptGraphs
 from tracelab.source.ranges import listing_of
 from tracelab.tensors.references import TensorReference, reference_to
-from tracelab.watcher.entries import Position
+from tracelab.watcher.entries import CodePosition
 from tracelab.watcher.tape import Tape
 
-_MOST_SURVIVORS = 1_000
+_MOST_RETAINED = 1_000
 
 
 def memory_in_use(devices: Iterable[torch.device]) -> int | None:
     """The bytes of this process, and of its tensors on these devices. None if neither is known."""
-    counts = [_resident_bytes()]
+    size = process_size()
+    counts = [size.resident if size else psutil.Process().memory_info().rss]
     for device in devices:
         backend = torch.get_device_module(device)
         if hasattr(backend, "memory_allocated"):
@@ -29,32 +30,28 @@ def memory_in_use(devices: Iterable[torch.device]) -> int | None:
     return sum(filter(None, counts)) or None
 
 
-def _resident_bytes() -> int:
-    size = process_size()
-    return size.resident if size else int(psutil.Process().memory_info().rss)
-
-
-class _Survivor(NamedTuple):
+class _RetainedResult(NamedTuple):
     """A result that was alive when its step ended."""
 
     tensor: TensorReference
     step: int
-    position: Position
+    position: CodePosition
 
 
-class Survivors:
+class RetainedResults:
     """The results with a graph that outlive their step, as in `losses.append(loss)`."""
 
     def __init__(self) -> None:
-        self._alive: list[_Survivor] = []
+        self._alive: list[_RetainedResult] = []
 
     def add(self, tape: Tape, step: int) -> None:
-        if len(self._alive) % 16 == 0 or len(self._alive) >= _MOST_SURVIVORS:
+        if len(self._alive) % 16 == 0 or len(self._alive) >= _MOST_RETAINED:
             self._alive = [each for each in self._alive if each.tensor() is not None]
-        if len(self._alive) < _MOST_SURVIVORS:
+        if len(self._alive) < _MOST_RETAINED:
             results = tape.live_results()[-8:]
             self._alive += [
-                _Survivor(reference_to(tensor), step, position) for tensor, position in results
+                _RetainedResult(reference_to(tensor), step, position)
+                for tensor, position in results
             ]
 
     @internals.unobserved

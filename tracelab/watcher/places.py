@@ -21,7 +21,15 @@ from tracelab.tensors.layouts import address_of, version_or_none
 from tracelab.tensors.nesting import ATOMS, tensors_in
 from tracelab.tensors.raw import copy_of
 from tracelab.tensors.snapshots import storage_bytes
-from tracelab.watcher.entries import Alike, Ancestry, Cut, Nested, Outside, TapeEntry, TensorPlace
+from tracelab.watcher.entries import (
+    Ancestry,
+    CompiledResult,
+    ExternalTensor,
+    FunctionResult,
+    NestedArgument,
+    TapeEntry,
+    TensorPlace,
+)
 
 PLAIN = frozenset({Tensor, Parameter})
 _TORCH_LITERALS = {torch.dtype, torch.device, torch.Size, torch.memory_format, torch.layout}
@@ -33,7 +41,7 @@ _MOST_ENTRIES = 200_000  # Between two sweeps.
 
 
 class PlaceIndex:
-    """It holds results weakly. What came from outside it holds for one step, up to a limit.
+    """Maps tensors to places. It holds results weakly, and external tensors for at most one step.
 
     A running total, as in `correct += hits.sum()`, depends on every batch so far. So whenever
     enough bytes have come from outside, the oldest places without a graph are forgotten. To forget
@@ -41,22 +49,23 @@ class PlaceIndex:
     """
 
     def __init__(self) -> None:
-        self.known: dict[int, TensorPlace] = {}  # By the `id` of the tensor. That may be gone.
+        self.known: dict[int, TensorPlace] = {}  # By the `id` of a tensor, which may be gone.
         self.writes: dict[int | None, list[TapeEntry]] = defaultdict(list)
         self.spoiled: dict[int | None, int] = {}  # By address: when a write was left off the tape.
-        self.serial = 0  # Of the newest entry.
+        self.serial = 0  # That of the newest entry.
         self.is_in_model = False
         self.compiled: TapeEntry | None = None  # The newest call of a compiled function.
-        self._outsides: dict[int | None, list[Outside]] = defaultdict(list)  # Not yet copied.
+        self._externals: dict[int | None, list[ExternalTensor]] = defaultdict(
+            list
+        )  # Not yet copied.
         self._held_bytes = self._copied_bytes = self._last_sweep = 0
 
     def find(self, tensor: Tensor) -> TensorPlace | None:
         place = self.known.get(id(tensor))
         if place is None or place.reference() is not tensor:
             return None
-        return (
-            None if self.spoiled and self.spoiled.get(place.address, -1) >= place.serial else place
-        )
+        is_spoiled = self.spoiled and self.spoiled.get(place.address, -1) >= place.serial
+        return None if is_spoiled else place
 
     def of(self, tensor: Tensor) -> TensorPlace:
         """The place of any tensor."""
@@ -65,31 +74,31 @@ class PlaceIndex:
             return place
         with no_torch_function():
             if place is None:
-                place = (self.compiled and self.compiled_result(tensor)) or self.outside(tensor)
+                place = (self.compiled and self.compiled_result(tensor)) or self.external(tensor)
             elif tensor.requires_grad and isinstance(node_of(tensor), FunctionContext):
-                place = Cut(tensor, place.entry, place.number, place.serial)
+                place = FunctionResult(tensor, place.entry, place.number, place.serial)
                 place.is_simple = True
         self.known[id(tensor)] = place
         return place
 
-    def compiled_result(self, tensor: Tensor) -> Alike | None:
+    def compiled_result(self, tensor: Tensor) -> CompiledResult | None:
         """A tensor with a graph that no entry made may come from the newest compiled call."""
         if self.compiled is None or self.is_in_model or is_leaf(tensor):
             return None
-        place = Alike(tensor, self.compiled, None, self.next_serial())
+        place = CompiledResult(tensor, self.compiled, None, self.next_serial())
         place.likeness = detached(tensor)
         return place
 
-    def outside(self, tensor: Tensor) -> Outside:
-        """Inside a model a tensor with a graph is an activation. To hold it would cost memory."""
+    def external(self, tensor: Tensor) -> ExternalTensor:
+        """Holds the tensor, unless it is an activation inside a model, which would cost memory."""
         self.serial += 1
-        place = Outside(tensor, None, 0, self.serial)
+        place = ExternalTensor(tensor, None, 0, self.serial)
         place.tensor, place.version, place.copy = tensor, version_or_none(tensor), None
         if type(tensor) is not Parameter:
             if tensor.requires_grad and not is_leaf(tensor):
                 place.tensor = None if self.is_in_model else detached(tensor).requires_grad_()
             self._held_bytes += 0 if place.tensor is None else storage_bytes(tensor)
-        self._outsides[place.address].append(place)
+        self._externals[place.address].append(place)
         return place
 
     def taped(self, items: Iterable[Any], others: list[Any], holds_data: bool = False) -> list[Any]:
@@ -118,7 +127,7 @@ class PlaceIndex:
         if isinstance(obj, Tensor):
             if kind not in PLAIN:
                 others.append(obj)
-            return self.outside(obj) if holds_data and not obj.requires_grad else self.of(obj)
+            return self.external(obj) if holds_data and not obj.requires_grad else self.of(obj)
         if kind is numpy.ndarray:
             return obj.copy()
         if kind is torch.Generator or callable(obj):
@@ -126,7 +135,7 @@ class PlaceIndex:
         if not (found := set(map(id, tensors_in(obj)))):
             return obj
         template = TreeSpec(obj, lambda item: item if id(item) in found else None)
-        return Nested(template.build, self.taped(template.values, others, holds_data))
+        return NestedArgument(template.build, self.taped(template.values, others, holds_data))
 
     @unobserved
     def keep_before_writes(self, written: list[Tensor], is_in_call: bool) -> bool:
@@ -138,7 +147,7 @@ class PlaceIndex:
         may_copy = (is_in_call or is_grad_enabled()) and not is_torch_tracing()
         for tensor in written:
             address, original = address_of(tensor), None
-            for each in self._outsides.get(address, ()):
+            for each in self._externals.get(address, ()):
                 if each.tensor is not None and original is not None and each.tensor is not original:
                     return False  # Two views of one storage would not stay such in their copies.
                 original = original if each.tensor is None else each.tensor
@@ -150,21 +159,21 @@ class PlaceIndex:
                 return False
             self._copied_bytes += size
             copy = copy_of(original.detach() if original.requires_grad else original)
-            for each in self._outsides.pop(address):
+            for each in self._externals.pop(address):
                 each.copy = copy
         return True
 
     def spoil(self, written: Tensor) -> None:
         """A write is left off the tape. From now on this memory counts as from outside."""
         self.spoiled[address := address_of(written)] = self.next_serial()
-        for each in self._outsides.pop(address, ()):
+        for each in self._externals.pop(address, ()):
             each.tensor = None
 
     def forget_weights(self) -> None:
-        """An optimizer has changed some. Their versions tell which, unless it is a fused one."""
-        for key, place in list(self.known.items()):
-            if type(place) is Outside:
-                del self.known[key]
+        """After an update every weight needs a new place. A fused optimizer changes no version."""
+        self.known = {
+            key: each for key, each in self.known.items() if type(each) is not ExternalTensor
+        }
 
     def sweep_if_due(self) -> None:
         if self._held_bytes < _HELD_BYTES and self.serial - self._last_sweep < _MOST_ENTRIES:
@@ -182,16 +191,16 @@ class PlaceIndex:
             }
         needed = Ancestry(self.known.values(), self.writes, opens_calls=True)
         writes, entries = self.writes, set(needed.entries)
-        self.writes, self._outsides = defaultdict(list), defaultdict(list)
+        self.writes, self._externals = defaultdict(list), defaultdict(list)
         for address, writers in writes.items():
             self.writes[address] = [entry for entry in writers if entry in entries]
-        for each in needed.outsides:
-            self._outsides[each.address] += [each] * (each.copy is None)
+        for each in needed.externals:
+            self._externals[each.address] += [each] * (each.copy is None)
         self._held_bytes, self._last_sweep = 0, self.serial
 
     def clear(self) -> None:
         self.known, self.writes, self.spoiled = {}, defaultdict(list), {}
-        self._outsides, self.compiled = defaultdict(list), None
+        self._externals, self.compiled = defaultdict(list), None
         self._held_bytes, self._copied_bytes, self._last_sweep = 0, 0, self.serial
 
     def next_serial(self) -> int:

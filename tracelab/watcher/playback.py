@@ -20,13 +20,13 @@ from tracelab.rerun.interpreter import Interpreter
 from tracelab.source.ranges import listing_of
 from tracelab.tensors.nesting import result_tensors, tensors_in
 from tracelab.watcher.entries import (
-    Alike,
     CodeEntry,
-    Cut,
+    CodePosition,
+    CompiledResult,
+    ExternalTensor,
+    FunctionResult,
     ModuleCall,
-    Nested,
-    Outside,
-    Position,
+    NestedArgument,
     TapeEntry,
     TensorPlace,
 )
@@ -41,12 +41,12 @@ def _stop_at_backward(recorder: Any, info: Any, func: Any, args: Args, kwargs: K
 
 
 class Playback(Interpreter[TapeEntry, Any]):
-    """With `opens_calls` a model's call is played as its ops. Otherwise the model itself is called.
+    """Plays entries once, and tells the recorder of the module calls around them.
 
-    The recorder is told of each module call around the ops, so the trace looks like any other.
+    With `opens_calls` a model's call is played as its ops. Otherwise the model itself is called.
     """
 
-    value_type = TensorPlace | Nested
+    value_type = TensorPlace | NestedArgument
 
     def __init__(self, recorder: Recorder, opens_calls: bool) -> None:
         self._recorder, self._opens_calls = recorder, opens_calls
@@ -85,13 +85,13 @@ class Playback(Interpreter[TapeEntry, Any]):
     def modes_of(self, op: TapeEntry) -> Modes:
         return exactly({GRAD: op.grad_enabled, **(op.autocast or {})})
 
-    def fetch(self, value: TensorPlace | Nested) -> Any:
-        if isinstance(value, Nested):
+    def fetch(self, value: TensorPlace | NestedArgument) -> Any:
+        if isinstance(value, NestedArgument):
             return value.build(self.fetch_all(value.places))
         tensor = self._candidates(value)[0]
-        if isinstance(value, Cut) and value not in self._stand_ins:
+        if isinstance(value, FunctionResult) and value not in self._stand_ins:
             self._stand_ins[value] = tensor.detach().requires_grad_()
-        return self._stand_ins[value] if isinstance(value, Cut) else tensor
+        return self._stand_ins[value] if isinstance(value, FunctionResult) else tensor
 
     def store(self, op: TapeEntry, result: Any) -> None:
         results = self._results[op.serial] = result_tensors(result)
@@ -118,11 +118,11 @@ class Playback(Interpreter[TapeEntry, Any]):
             self._open.append((each, calls.begin(each.module, self._frame, stack, args, kwargs)))
 
     def _candidates(self, place: TensorPlace) -> list[Tensor]:
-        if isinstance(place, Outside):
-            return [self._from_outside(place)]
+        if isinstance(place, ExternalTensor):
+            return [self._external_tensor(place)]
         assert place.entry is not None
         results = self._results[place.entry.serial]
-        if not isinstance(place, Alike):
+        if not isinstance(place, CompiledResult):
             return results if place.number is None else [results[place.number]]
         with no_torch_function():
             wanted = place.likeness
@@ -130,25 +130,22 @@ class Playback(Interpreter[TapeEntry, Any]):
             nearest = min(alike, key=partial(_distance, wanted), default=None)
             return [wanted.detach().requires_grad_() if nearest is None else nearest]
 
-    def _from_outside(self, outside: Outside) -> Tensor:
-        """One that the step wrote to is played on a copy, which goes by the same name."""
-        tensor = outside.tensor
+    def _external_tensor(self, external: ExternalTensor) -> Tensor:
+        """A tensor that the step wrote to is played on a copy, which goes by the same name."""
+        tensor = external.tensor
         assert tensor is not None
-        if outside.copy is not None and outside not in self._stand_ins:
+        if external.copy is not None and external not in self._stand_ins:
             with no_torch_function():
-                copy = outside.copy.clone().requires_grad_(tensor.requires_grad)
-                copy = (
-                    nn.Parameter(copy, copy.requires_grad)
-                    if isinstance(tensor, nn.Parameter)
-                    else copy
-                )
-            self._stand_ins[outside], owners = copy, self._recorder.modules.owners
+                copy = external.copy.clone().requires_grad_(tensor.requires_grad)
+                if isinstance(tensor, nn.Parameter):
+                    copy = nn.Parameter(copy, copy.requires_grad)
+            self._stand_ins[external], owners = copy, self._recorder.modules.owners
             if id(tensor) in owners:
                 owners[id(copy)] = owners[id(tensor)]._replace(tensor=copy)
-        return self._stand_ins.get(outside, tensor)
+        return self._stand_ins.get(external, tensor)
 
 
-def _stack_at(position: Position | None, around: Stack) -> Stack:
+def _stack_at(position: CodePosition | None, around: Stack) -> Stack:
     """An op in one of torch's own layers has the position of the layer's call."""
     if position is None:
         return around

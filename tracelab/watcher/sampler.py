@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from types import FrameType
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,30 +16,24 @@ from tracelab.compat import engine
 from tracelab.compat import torch_internals as internals
 from tracelab.config import settings
 from tracelab.ops import Tag, has_tag, spec_of
-from tracelab.records import ModuleRecord, OpRecord, Run, SilentUnits, ValueRecord
+from tracelab.records import (
+    OpRecord,
+    Sample,
+    SilentUnits,
+    StepNumbers,
+)
 from tracelab.tensors.layouts import is_plain
 
 # Before the model's first call with gradients, a long stretch is validation or a rollout.
 _MOST_OPS_BEFORE = 2_000
 _MOST_OPS = 30_000
 _SMALL_TENSORS_BYTES = 4 * 2**20
-_FEWEST_ROWS = 16  # In fewer, a healthy unit is often silent.
+_FEWEST_ROWS = 16  # In a smaller batch, a healthy unit is often silent.
 _STEPS_IN_A_CHAIN = 5
 
 
-class Excerpt(NamedTuple):
-    """The stretch of a loop that a Sampler has recorded."""
-
-    run: Run
-    records: dict[int, ModuleRecord]  # By the `id` of the module.
-    silent_units: list[SilentUnits]
-    carried: ValueRecord | None
-    has_compiled_code: bool
-    is_late: bool
-
-
 class Sampler:
-    """One recording. It keeps statistics and small tensors, and leaves compiled code compiled."""
+    """Records one sample, with statistics and small tensors. Compiled code stays compiled."""
 
     def __init__(
         self, models: Mapping[str, nn.Module], stop: FrameType | None, is_late: bool
@@ -63,7 +56,7 @@ class Sampler:
 
     @property
     def is_wasted(self) -> bool:
-        """It filled up before the step's own work began."""
+        """Whether it filled up before the step's own work began."""
         return self.session.run.truncated and not self.has_training_call
 
     def note_training_call(self) -> None:
@@ -71,13 +64,13 @@ class Sampler:
         self.session.writer.max_ops = min(_MOST_OPS, settings.max_ops)
 
     def note_compiled_module(self, compiled: nn.Module, module: nn.Module) -> None:
-        """A call of the one is recorded as a call of the other."""
+        """Record the calls of a compiled module as calls of the module inside it."""
         records = self.recorder.modules.records
         if id(module) in records:
             records[id(compiled)] = records[id(module)]
 
     def pause_for_compiled(self, inputs: list[Tensor]) -> Callable[[], None]:
-        """Returns the function that resumes."""
+        """Stop recording while compiled code runs. Returns the function that resumes."""
         recorder, was_on = self.recorder, self.recorder in internals.modes()
         if not recorder.suspension.depth:
             with recorder.writer, internals.no_torch_function():
@@ -93,18 +86,19 @@ class Sampler:
 
         return resume
 
-    def end(self, step_starts: Sequence[int], error: BaseException | None = None) -> Excerpt:
-        """`step_starts` has the number of the first autograd node of each recent step."""
+    def end(self, step_starts: Sequence[int], error: BaseException | None = None) -> Sample:
+        """`step_starts` has the number of the first autograd node of each recent step.
+
+        Each watch fills in the sample's numbers, paths and update ratios for itself.
+        """
         session, recorder = self.session, self.recorder
         session.end(None, error)
         session.probe = None  # It would hold the step's graph.
         outside = recorder.tracker.externals.items()
         chained = (index for index, tensor in outside if _is_chained(tensor, step_starts))
         carried = next((session.run.values[index] for index in chained), None)
-        records, silent = recorder.modules.records, self._units.result()
-        return Excerpt(
-            session.run, records, silent, carried, self._has_compiled_code, self._is_late
-        )
+        seen = self._units.result(), carried, self._has_compiled_code, self._is_late
+        return Sample(StepNumbers(0, None, None), session.run, {}, {}, None, *seen)
 
 
 class _UnitCounter(OpObserver):
@@ -125,10 +119,13 @@ class _UnitCounter(OpObserver):
         tensor = getattr(value.contents, "data", None)
         if tensor is None or not is_plain(tensor) or tensor.dim() < 2 or not tensor.numel():
             return
-        maker = op.inputs[0].producer
+        producer = op.inputs[0].producer
         has_channels = tensor.dim() > 3 or (
-            maker is not None
-            and (has_tag(run.ops[maker], Tag.CONVOLUTION) or run.ops[maker].name == "batch_norm")
+            producer is not None
+            and (
+                has_tag(run.ops[producer], Tag.CONVOLUTION)
+                or run.ops[producer].name == "batch_norm"
+            )
         )
         axis = 1 if has_channels else tensor.dim() - 1
         if tensor.numel() // tensor.shape[axis] < _FEWEST_ROWS:

@@ -29,20 +29,23 @@ from tracelab.tensors.layouts import address_of
 from tracelab.tensors.nesting import result_tensors, tensors_in
 from tracelab.watcher.entries import (
     CodeEntry,
+    CodePosition,
     ModuleCall,
-    Position,
     TapeEntry,
     TensorPlace,
     position_of,
+    results_of,
 )
 from tracelab.watcher.places import LITERALS, PLAIN, PlaceIndex
 
 _MOST_EXAMINED = 16
 
 
-class Raised(NamedTuple):
-    """The entry at which an exception began. The exception's frames may fill a device, so it is
-    known only by its `id` and its type."""
+class RaisedAt(NamedTuple):
+    """The entry at which an exception began.
+
+    The exception's frames may fill a device, so only its `id` and its type are kept.
+    """
 
     entry: TapeEntry
     error: tuple[int, type]
@@ -53,18 +56,18 @@ class Raised(NamedTuple):
         )
 
 
-class _Treatment(NamedTuple):
+class _OpTraits(NamedTuple):
     """How the tape treats the calls of one function."""
 
     info: OpInfo
-    is_special: bool  # It writes, or one of the others below holds.
-    may_draw: bool = False
+    is_special: bool  # It writes to a tensor, or one of the flags below is set.
+    may_draw: bool = False  # It may draw random numbers.
     is_code: bool = False  # To run it again would run code of the user's, or wait for other ranks.
     takes_data: bool = False  # Its result is data, unless it is given a result of the tape's.
     is_read: bool = False  # It hands numbers to Python.
 
 
-def _treatment_of(func: Any) -> _Treatment | None:
+def _traits_of(func: Any) -> _OpTraits | None:
     """None for a call that makes no tensor, such as `x.shape`."""
     info, found = describe(func), None
     if info.kind in (Kind.COMPUTE, Kind.OPEN, Kind.GRAD, Kind.FLAG, Kind.IMPORT):
@@ -74,34 +77,34 @@ def _treatment_of(func: Any) -> _Treatment | None:
             not name.startswith(("torch.", "aten.")) or "distributed" in name,
             info.kind in (Kind.FLAG, Kind.IMPORT) or info.name == "tensor",
         )
-        found = _Treatment(info, bool(info.written) or any(traits), *traits)
+        found = _OpTraits(info, bool(info.written) or any(traits), *traits)
     elif info.kind in (Kind.EXTRACT, Kind.EXPORT):
-        found = _Treatment(info, True, is_read=True)
-    if "<" not in getattr(func, "__qualname__", ""):  # Closures would pile up.
-        _treatments[func] = found
+        found = _OpTraits(info, True, is_read=True)
+    if "<" not in getattr(func, "__qualname__", ""):  # Closures would pile up in the table.
+        _known_traits[func] = found
     return found
 
 
-_treatments: dict[Any, _Treatment | None] = {}
+_known_traits: dict[Any, _OpTraits | None] = {}
 
 
 class Tape(OwnMode):
-    """As a mode it adds an entry for each op. The loop tells it of the calls of modules."""
+    """A function mode that adds an entry for each op. The loop tells it of the calls of modules."""
 
     def __init__(self, on_fault: Callable[[Exception], None]) -> None:
         self.is_on = False
         self.places = PlaceIndex()
         self.devices: set[torch.device] = set()  # The accelerators that the models are on.
         self.running: CodeEntry | None = None  # A call of a model that has not returned.
-        self.raised: Raised | None = None
-        self.newest: TapeEntry | None = None  # The newest outside the models that made a graph.
+        self.raised: RaisedAt | None = None
+        self.newest: TapeEntry | None = None  # The newest entry outside the models with a graph.
         self.unused_result: Tensor | None = None  # Its result, until a backward pass comes.
         # Scalars with a graph that the loop has looked at, as it must to skip a bad loss.
         self.examined: deque[tuple[TensorPlace, Tensor]] = deque(maxlen=_MOST_EXAMINED)
         self.has_read = False  # Numbers have reached Python, so a device has been waited for.
         self._on_fault = on_fault
         self._inside: ModuleCall | None = None
-        self._last: TapeEntry | None = None  # The newest of all.
+        self._last: TapeEntry | None = None  # The newest entry of any kind.
 
     def __torch_function__(
         self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
@@ -110,9 +113,9 @@ class Tape(OwnMode):
         __tracebackhide__ = True
         entry = None
         try:
-            how = _treatments[func] if func in _treatments else _treatment_of(func)
+            how = _known_traits[func] if func in _known_traits else _traits_of(func)
             if how and self.is_on and not (in_transform() or (recorders and is_traced_by_user())):
-                entry = self._begin_op(how, func, args, kwargs)
+                entry = self._begin_op(how, func, args, kwargs, _getframe(1))
         except Exception as error:
             self._on_fault(error)
         if entry is None:
@@ -120,7 +123,7 @@ class Tape(OwnMode):
         try:
             result = func(*args, **kwargs) if kwargs else func(*args)
         except Exception as error:
-            self.raised = Raised(entry, (id(error), type(error)))
+            self.raised = RaisedAt(entry, (id(error), type(error)))
             raise
         try:
             if type(result) is Tensor and self.running and not entry.is_code:
@@ -143,14 +146,14 @@ class Tape(OwnMode):
     def code_entry(
         self, function: Any, args: Args, kwargs: Kwargs, call: ModelCall | None
     ) -> CodeEntry:
-        """For a call of the user's code as a whole. It holds the inputs themselves."""
+        """An entry for a call of the user's code as a whole. It holds the inputs themselves."""
         places = self.places
         places.sweep_if_due()
         others: list[Any] = []
         with no_torch_function():
             given = places.taped(args, others, holds_data=True)
             named = dict(zip(kwargs, places.taped(kwargs.values(), others, True), strict=True))
-        serial, position = places.next_serial(), position_of(_getframe(2))
+        serial, position = places.next_serial(), position_of(_getframe(1))
         modes = is_grad_enabled(), self._autocast()
         entry = CodeEntry(serial, function, given, named, position, self._inside, *modes)
         entry.random, entry.is_code = random_state(self.devices, others), True
@@ -172,7 +175,7 @@ class Tape(OwnMode):
         elif (
             error is not None and self._last and not (self.raised and self.raised.is_behind(error))
         ):
-            self.raised = Raised(self._last, (id(error), type(error)))
+            self.raised = RaisedAt(self._last, (id(error), type(error)))
 
     def begin_compiled(
         self, function: Any, args: Args, kwargs: Kwargs, call: ModelCall | None
@@ -183,21 +186,16 @@ class Tape(OwnMode):
         entry.has_graph = True
 
     def call_module(self, original: Any, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
-        """Run any module, and note which entries lie inside it."""
+        """Run any module. While the tape is on, note which entries lie inside it."""
         __tracebackhide__ = True
         parent, places = self._inside, self.places
-        # The same module again has come through a second wrapper.
-        if (parent and parent.module is module) or in_transform():
+        # A call of the running module is the same call, passing through a second wrapper.
+        if not self.is_on or (parent and parent.module is module) or in_transform():
             return original(module, *args, **kwargs)
         try:
-            given, named = [], {}
-            for each in args:
-                given.append(places.of(each) if type(each) in PLAIN else None)
-            if kwargs:
-                named = {
-                    key: places.of(each) for key, each in kwargs.items() if type(each) in PLAIN
-                }
-            position = position_of(_getframe(3), bool(parent and self.running))
+            given = [places.of(each) if type(each) in PLAIN else None for each in args]
+            named = kwargs and {k: places.of(v) for k, v in kwargs.items() if type(v) in PLAIN}
+            position = position_of(_getframe(1), bool(parent and self.running))
             call = self._inside = ModuleCall(module, parent, given, named, position, places.serial)
         except Exception as error:
             self._on_fault(error)
@@ -218,8 +216,16 @@ class Tape(OwnMode):
             return None if self.running else self.places.compiled_result(tensor)
         return self.places.of(tensor) if place.entry else None
 
-    def live_results(self) -> list[tuple[Tensor, Position]]:
-        """Those with a graph that the loop itself has got."""
+    def places_of(self, tensors: list[Tensor]) -> list[TensorPlace]:
+        return [*filter(None, map(self.place_of, tensors))]
+
+    def newest_places(self) -> list[TensorPlace]:
+        """Where a loss most likely is, when the loop has not named one."""
+        entry = self.running or self.newest
+        return [results_of(entry)] if entry else []
+
+    def live_results(self) -> list[tuple[Tensor, CodePosition]]:
+        """The live tensors with a graph that the loop's own code has received."""
         entries = ((place, place.entry) for place in list(self.places.known.values()))
         found = (
             (place.reference(), e.position)
@@ -239,7 +245,7 @@ class Tape(OwnMode):
         self.raised = self.newest = self._last = None
 
     def _begin_op(
-        self, how: _Treatment, func: Any, args: Args, kwargs: Kwargs | None
+        self, how: _OpTraits, func: Any, args: Args, kwargs: Kwargs | None, frame: Any
     ) -> TapeEntry | None:
         """None for a call that is left off the tape. Its results then count as from outside."""
         places, is_special, is_running = self.places, how.is_special, self.running is not None
@@ -268,7 +274,7 @@ class Tape(OwnMode):
             return None
         places.serial += 1
         inside, autocast = self._inside, self._autocast() if any_autocast() else None
-        position = position_of(_getframe(2), is_running and inside is not None)
+        position = position_of(frame, is_running and inside is not None)
         entry = TapeEntry(
             places.serial, func, given, named, position, inside, is_grad_enabled(), autocast
         )
@@ -287,7 +293,7 @@ class Tape(OwnMode):
             with_graph = [tensor for tensor in results if tensor.requires_grad]
             has_graph = entry.grad_enabled and bool(with_graph or not results)
             if entry.is_code and not has_graph and not isinstance(entry, CodeEntry):
-                return  # Its results are as good as data.
+                return  # No gradient goes through its results, so they can count as data.
             for number, tensor in enumerate(results):
                 self.places.known[id(tensor)] = TensorPlace(tensor, entry, number, entry.serial)
             if self.running:

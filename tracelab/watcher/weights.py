@@ -18,44 +18,38 @@ from tracelab.config import settings
 from tracelab.tensors.changes import Baseline, changes_since
 from tracelab.tensors.stats import has_nonzero
 
-Weights = frozenset[int]  # The `id` of each of some watched parameters.
+WeightIds = frozenset[int]  # The `id` of each of some watched parameters.
 _MOST_COPIED_BYTES = 8 * 2**20  # Beyond this, a change is estimated from a sample.
 _DEVICE_SHARE = 40  # A device may be nearly full, so the copies are one part in this many.
 
 
-class Weight(NamedTuple):
+class WatchedWeight(NamedTuple):
     """A watched parameter."""
 
-    path: str  # Of its module.
+    path: str  # The path of its module.
     module: nn.Module
     tensor: Tensor
 
 
-class Changes(NamedTuple):
-    """The norm of a step's change, over that of the weights."""
-
-    by_module: dict[str, float]
-    of_matrices: float | None  # The median. A bias starts near 0, so its change says little.
-
-
 class WatchedWeights:
-    """`paths` and `weights` describe the models as they were at the last `read`."""
+    """The modules and parameters of one watch's models, as they were at the last `read`."""
 
     def __init__(self, models: Mapping[str, nn.Module]) -> None:
         self.models = models  # As in a trace, the first one's name is no part of a path.
-        # Now, or at an earlier read. A GAN's loop toggles `requires_grad`.
-        self.trainable: Weights = frozenset()
-        self._before_step: list[tuple[Weight, Baseline]] = []
+        # A GAN's loop toggles `requires_grad`, so a weight that was once trainable stays so here.
+        self.trainable: WeightIds = frozenset()
+        self._before_step: list[tuple[WatchedWeight, Baseline]] = []
         self._shards: dict[tuple[str, str], Tensor] = {}  # By path and name.
         self._sentinels: list[Baseline] = []
         self._moved: set[str] = set()
-        self._still: dict[int, tuple[Weight, Baseline]] = {}  # Since it first had a gradient.
+        # The weights that have not been seen to move, each as it was at its first gradient.
+        self._still: dict[int, tuple[WatchedWeight, Baseline]] = {}
         self.read()
 
     @unobserved
     def read(self) -> None:
         self.paths: dict[int, str] = {}  # By the `id` of the module.
-        self.weights: dict[int, Weight] = {}
+        self.weights: dict[int, WatchedWeight] = {}
         for place, (name, model) in enumerate(self.models.items()):
             for inner, module in model.named_modules():
                 path = self.paths.setdefault(id(module), join(name if place else "", inner))
@@ -64,13 +58,13 @@ class WatchedWeights:
                         self._shards[path, key] = held
                     # During a pass FSDP puts a gathered copy in its place, and frees it later.
                     parameter = self._shards.get((path, key), held)
-                    self.weights.setdefault(id(parameter), Weight(path, module, parameter))
+                    self.weights.setdefault(id(parameter), WatchedWeight(path, module, parameter))
         now = {key for key, weight in self.weights.items() if weight.tensor.requires_grad}
         self.trainable = frozenset((self.trainable | now) & self.weights.keys())
         self.tensors = [weight.tensor for weight in self.weights.values()]
         self.devices = {t.device for t in self.tensors if t.device.type not in ("cpu", "meta")}
 
-    def held_by(self, optimizer: torch.optim.Optimizer) -> Weights:
+    def held_by(self, optimizer: torch.optim.Optimizer) -> WeightIds:
         held = (id(p) for group in optimizer.param_groups for p in group["params"])
         return frozenset(self.weights.keys() & held)
 
@@ -79,7 +73,7 @@ class WatchedWeights:
             return [grad for tensor in self.tensors if (grad := tensor.grad) is not None]
 
     @unobserved
-    def have_gradients(self, among: Weights | None = None) -> bool:
+    def have_gradients(self, among: WeightIds | None = None) -> bool:
         keys = self.weights.keys() if among is None else self.weights.keys() & among
         gradients = [self.weights[key].tensor.grad for key in keys]
         return any(has_nonzero(each) for each in reversed(gradients) if each is not None)
@@ -92,12 +86,11 @@ class WatchedWeights:
         self._sentinels = [Baseline(tensor) for tensor in trained[:-2][:1] + trained[-2:]]
 
     def have_sentinels_moved(self) -> bool:
-        """It answers True once."""
-        sentinels = self._sentinels
-        if sentinels and any(change.moved for change in changes_since(sentinels)):
-            self._sentinels = []
-            return True
-        return False
+        """Whether a weight has changed since `set_sentinels`. It answers True only once."""
+        has_moved = bool(self._sentinels) and any(c.moved for c in changes_since(self._sentinels))
+        if has_moved:
+            self.drop_sentinels()
+        return has_moved
 
     def drop_sentinels(self) -> None:
         self._sentinels = []
@@ -108,14 +101,18 @@ class WatchedWeights:
         if self.devices:
             room = min(room, sum(t.nbytes for t in self.tensors if not is_lazy(t)) / _DEVICE_SHARE)
         self._before_step = []
-        for weight in (self.weights[key] for key in self.weights if key in self.trainable):
-            if not is_lazy(weight.tensor):
+        for key, weight in self.weights.items():
+            if key in self.trainable and not is_lazy(weight.tensor):
                 is_whole = weight.tensor.nbytes <= room
                 room -= weight.tensor.nbytes * is_whole
                 self._before_step.append((weight, Baseline(weight.tensor, is_whole)))
 
     @unobserved
-    def changes_in_step(self) -> Changes:
+    def update_ratios(self) -> tuple[dict[str, float], float | None]:
+        """The norm of the step's change over that of the weights: by module, and the median.
+
+        The median is over the matrices. A bias starts near 0, so its change says little.
+        """
         before, self._before_step = self._before_step, []
         squares: dict[str, list[float]] = {}
         matrices = []
@@ -129,7 +126,7 @@ class WatchedWeights:
             if weight.tensor.dim() > 1 and change.relative and math.isfinite(change.relative):
                 matrices.append(change.relative)
         ratios = {path: math.sqrt(moved / size) for path, (moved, size) in squares.items() if size}
-        return Changes(ratios, statistics.median(matrices) if matrices else None)
+        return ratios, statistics.median(matrices) if matrices else None
 
     @unobserved
     def note_gradients(self) -> None:

@@ -13,18 +13,17 @@ from torch import nn
 from tracelab.capture.training.updates import learning_rates
 from tracelab.facts.counter import ModelCall
 from tracelab.facts.steps import StepLoss, steps_of
-from tracelab.records import ModelState, Sample, StepNumbers
+from tracelab.records import ModelState, ModuleRecord, Sample, StepNumbers
 from tracelab.watcher.log import WatchLog
-from tracelab.watcher.memory import Survivors, memory_in_use
-from tracelab.watcher.sampler import Excerpt
-from tracelab.watcher.weights import WatchedWeights, Weights
+from tracelab.watcher.memory import RetainedResults, memory_in_use
+from tracelab.watcher.weights import WatchedWeights, WeightIds
 
 _MEMORY_EVERY = 8
-# To see that gradients are zero takes a scan of them all, so later only the samples look.
+# To see that gradients are zero takes a scan of them all, so after these steps only samples look.
 _STEPS_WITH_SCAN = 3
 
 
-class Follower:
+class Monitor:
     """Feeds one watch's `Training` with what the `Loop` hears.
 
     When `has_ended` is set, the loop calls `end_step` as soon as it can.
@@ -33,13 +32,13 @@ class Follower:
     def __init__(self, models: Mapping[str, nn.Module], log: WatchLog) -> None:
         self.log, self.training, self.counter = log, log.training, log.training.counter
         self.weights = WatchedWeights(models)
-        self.survivors = Survivors()
+        self.retained = RetainedResults()
         self.has_ended = False
         self.failed_at: int | None = None
         self.is_sampling = log.history.is_due(0)
-        self.recording: Excerpt | None = None  # Of the running step.
+        self._sample: Sample | None = None  # That of the running step.
         # The watched weights of each optimizer that has stepped.
-        self._groups = weakref.WeakKeyDictionary[torch.optim.Optimizer, Weights]()
+        self._groups = weakref.WeakKeyDictionary[torch.optim.Optimizer, WeightIds]()
         self._loss = StepLoss()
         self._update_loss: float | None = None  # The loss behind the newest update.
         self._rate: float | None = None
@@ -57,11 +56,8 @@ class Follower:
 
     def before_pass(self, fed_by: Sequence[ModelCall], is_in_closure: bool) -> None:
         """`is_in_closure`: the running update's closure has run a pass already."""
-        counter, number, have_gradients = (
-            self.counter,
-            self.counter.number,
-            self.weights.have_gradients,
-        )
+        counter, number = self.counter, self.counter.number
+        have_gradients = self.weights.have_gradients
         if not (self._loss.is_spent or have_gradients()):
             self._loss.is_spent, self._loss.is_repeat = True, is_in_closure
         for group in self._followed():
@@ -108,7 +104,7 @@ class Follower:
             self.weights.note_before_step()
 
     def after_update(self, optimizer: torch.optim.Optimizer) -> bool:
-        """False if it came after its step had been ended."""
+        """Returns False if the update belongs to a step that was taken to have ended."""
         self._loss.is_spent, self._loss.is_repeat = True, False
         if not (group := self._group_of(optimizer)):
             return True
@@ -124,11 +120,13 @@ class Follower:
             # An optimizer may yet follow. So the first step ends when its call comes round again.
             self.has_ended &= bool(self.counter.number or not self.counter.step.calls)
 
-    def offer(self, recording: Excerpt) -> None:
-        """Another watch may cut a step into several recordings. The last with a pass is kept."""
-        if self.is_sampling and (self.recording is None or recording.run.losses):
-            run = replace(recording.run, follows_update=self._follows_update)
-            self.recording = recording._replace(run=run)
+    def offer(self, sample: Sample, records: Mapping[int, ModuleRecord]) -> None:
+        """Another watch may cut a step into several samples. The last with a pass is kept."""
+        if self.is_sampling and (self._sample is None or sample.run.losses):
+            known = self.weights.paths
+            run = replace(sample.run, follows_update=self._follows_update)
+            paths = {record: known[key] for key, record in records.items() if key in known}
+            self._sample = replace(sample, run=run, paths=paths)
         self._follows_update = False
 
     def end_step(self) -> None:
@@ -140,11 +138,11 @@ class Follower:
         self.log.history.add_step(numbers)
         self._follows_update = bool(counter.step.updates)
         counter.end_step()
-        if self.recording:
-            self.log.sampled(self._sample(self.recording, numbers), self.model_state())
-        if self._loss.is_spent or not self._follows_update:  # Else its passes began the next step.
+        if self._sample:
+            self.log.sampled(self._completed(self._sample, numbers), self.model_state())
+        if self._loss.is_spent or not self._follows_update:  # Or its passes began the next step.
             self._loss = StepLoss()
-        self.has_ended, self.recording = False, None
+        self.has_ended, self._sample = False, None
         self.is_sampling = self.log.history.is_due(counter.number)
 
     def end_loop(self) -> None:
@@ -155,7 +153,7 @@ class Follower:
 
     @property
     def is_worth_a_step(self) -> bool:
-        """At the watch's end. A last call without a backward pass is most likely validation."""
+        """Whether what ran last counts as a step. A call with no pass is most likely validation."""
         training, counter, step = self.training, self.counter, self.counter.step
         if step.updates or (training.passes and not self._loss.is_spent):
             return True
@@ -169,9 +167,9 @@ class Follower:
             self._loss.value = loss
 
     def model_state(self) -> ModelState:
-        return ModelState(self.weights.unchanged(), self.survivors.kept_graphs())
+        return ModelState(self.weights.unchanged(), self.retained.kept_graphs())
 
-    def _group_of(self, optimizer: torch.optim.Optimizer) -> Weights:
+    def _group_of(self, optimizer: torch.optim.Optimizer) -> WeightIds:
         return self._groups.get(optimizer) or self.weights.held_by(optimizer)
 
     def _followed(self) -> Collection[Any]:
@@ -188,17 +186,19 @@ class Follower:
             training.assume_read(group)
         if is_late:
             self.log.rewound(counter.number + 1)
-            self.is_sampling, self.recording = False, None
+            self.is_sampling, self._sample = False, None
         elif counter.number < number:
             self._rewind(number, is_from_start=not is_first)
-        # In the first round nothing says yet which updates will come, but no weight may be left.
+        # The first round has none before it to compare with. It ends once all weights are updated.
         is_all = is_new and not self.weights.trainable.difference(*training.groups)
         self.has_ended = is_all or counter.is_complete
         return not is_late
 
     def _rewind(self, old: int, is_from_start: bool) -> None:
-        """The running step had the number `old`, and has a lower one now. `is_from_start`: it began
-        where it seemed to, and it is the step before that has taken in several."""
+        """The running step had the number `old`, and has a lower one now.
+
+        `is_from_start`: it began where it seemed to, and only earlier steps were merged.
+        """
         number = self.counter.number
         self.log.rewound(number)
         if self.failed_at is not None and self.failed_at >= number:
@@ -206,25 +206,13 @@ class Follower:
             self.log.move_failure(self.failed_at)
         if is_from_start and self._ended:
             self.log.history.add_step(self._ended._replace(step=number - 1))
-        # If its start is not recorded, the next step stands in.
+        # If the start of this step is not recorded, the next step is sampled in its place.
         self.is_sampling &= is_from_start and self.log.history.is_due(number)
 
-    def _sample(self, recording: Excerpt, numbers: StepNumbers) -> Sample:
-        run = recording.run
-        # What a part of a step lacks must not count against the code.
+    def _completed(self, sample: Sample, numbers: StepNumbers) -> Sample:
+        run = sample.run
+        # If only a part of the step is recorded, checks must not blame the code for what it lacks.
         is_part = not any(event.update for event in run.events) and len(steps_of(run)) < 2
         run = replace(run, title=f"step {numbers.step}", truncated=run.truncated or is_part)
-        known = self.weights.paths
-        paths = {record: known[key] for key, record in recording.records.items() if key in known}
-        changes = self.weights.changes_in_step()
-        return Sample(
-            numbers,
-            run,
-            paths,
-            changes.by_module,
-            changes.of_matrices,
-            recording.silent_units,
-            recording.carried,
-            recording.has_compiled_code,
-            recording.is_late,
-        )
+        ratios, median = self.weights.update_ratios()
+        return replace(sample, numbers=numbers, run=run, update_ratios=ratios, matrix_change=median)
