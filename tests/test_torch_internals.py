@@ -92,7 +92,7 @@ def test_the_autograd_engine():
     result.backward()
     assert events == ["a hook added just in time", "accumulated", "end"]
     assert type(node.next_functions[0][0]) is engine.AccumulateGrad
-    assert len(hooks.accumulation_hooks(leaf)) == 1 and engine.graph_task() == -1
+    assert len(hooks.tables_of(leaf)[1]) == 1 and engine.graph_task() == -1
     assert internals.norms_of([torch.ones(4), torch.ones(9)]) == [2, 3]
     number = engine.next_node_number()
     assert engine.node_number(node) < number == engine.node_number((leaf * 2).grad_fn)
@@ -136,7 +136,7 @@ def test_modules_and_operators():
     script = torch.jit.script(nn.Sequential(norm))
     assert isinstance(script.forward, compiler.SCRIPT_CALLABLES)
     child = compiler.script_child(script.forward.owner, "0")
-    assert "prim::GetAttr" in str(compiler.script_graph(compiler.script_method(child, "forward")))
+    assert "prim::GetAttr" in str(compiler.script_method(child, "forward").graph)
 
 
 def test_the_wrapper_of_compiled_code(monkeypatch):

@@ -168,10 +168,8 @@ def _check(options: argparse.Namespace) -> int:
 
 
 def _tutorials(options: argparse.Namespace) -> int:
-    package = Path(__file__).parent
-    course = (
-        package / "notebooks" if (package / "notebooks").is_dir() else package.parent / "notebooks"
-    )
+    installed, checkout = (folder / "notebooks" for folder in Path(__file__).parents[:2])
+    course = installed if installed.is_dir() else checkout
     target = Path(options.dir)
     target.mkdir(parents=True, exist_ok=True)
     for lesson in sorted(course.glob("*.ipynb")):

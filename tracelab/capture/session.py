@@ -10,17 +10,19 @@ from types import FrameType
 from typing import Any, final
 
 from torch import nn, set_grad_enabled
+from torch.utils.checkpoint import CheckpointFunction
 
 from tracelab.capture import conclusion, interception
 from tracelab.capture.backward.graph import GraphNotes
 from tracelab.capture.backward.listener import Listener
 from tracelab.capture.backward.probe import Probe
 from tracelab.capture.backward.shares import PassContext
-from tracelab.capture.backward.user_passes import UserPasses
+from tracelab.capture.backward.user_passes import run_user_pass
 from tracelab.capture.forward.modules import matches
 from tracelab.capture.forward.recorder import Recorder, is_traced_by_user
 from tracelab.capture.forward.stacks import CallScope, user_frames
-from tracelab.capture.integrations import amp, checkpoint, distributed, moved_weights, torchscript
+from tracelab.capture.integrations import amp, distributed, moved_weights, torchscript
+from tracelab.capture.integrations.checkpoint import Checkpoints
 from tracelab.capture.options import Options
 from tracelab.capture.patching.undo import Undo
 from tracelab.capture.repeat.conditions import GRAD, RunConditions
@@ -79,13 +81,14 @@ class Session:
         notes, globs = GraphNotes(), self.store.globs
         is_kept = None if globs is None else partial(_is_kept, run, globs)
         self.listener = Listener(self.writer, notes, PassContext(run, self.store, is_kept, []))
-        self._user_passes = UserPasses(self.listener)
         top = CallScope(stop, None)
         self.recorder = recorder = Recorder(
             self.writer, self.store, notes, top, namespaces, options
         )
-        recorder.handlers[Kind.BACKWARD] = recorder.handlers[Kind.GRAD] = self._user_passes.run
-        checkpoint.install(recorder, self.listener, [*torchscript.PATCHES, *construction.PATCHES])
+        run_pass = partial(run_user_pass, self.listener)
+        recorder.handlers[Kind.BACKWARD] = recorder.handlers[Kind.GRAD] = run_pass
+        checkpoints = Checkpoints(self.listener, [*torchscript.PATCHES, *construction.PATCHES])
+        recorder.handlers[CheckpointFunction] = checkpoints.run_first
         with self.writer:
             top.stack = _stack_of(caller)
         self.caller_stack = top.stack
@@ -149,14 +152,14 @@ class Session:
             with self.writer:
                 recorder.events.end()
                 if isinstance(error, BdbQuit):
-                    self.writer.stop_in_debugger()
-                elif error is not None and error is not self._user_passes.error:
+                    self.writer.stop("You quit the debugger, so the trace ends here.")
+                elif error is not None and error is not self.listener.user_error:
                     self.writer.add_failure(failure_of(error, recorder))
             with self.writer:
                 self._conclude(recorder, result, error is None)
         recorder.close()
         self.writer.freeze()
-        self._user_passes.error = None
+        self.listener.user_error = None
         if self.probes_at_end and self.probe and not self.listener.context.positions:
             self.probe.run()
         if self.probe:

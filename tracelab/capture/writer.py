@@ -30,7 +30,6 @@ from tracelab.records import (
 from tracelab.tensors.store import give_up_failed_devices
 
 STILL_RUNNING = 2**62  # The `end` of a call that has not returned. It is later than any op.
-_APPENDED = ("calls", "modules", "inputs", "losses", "checkpoints", "events")
 _OF_LATER_PASSES = {"gradients", "failures", "notes", "failed_devices", "truncated"}
 
 
@@ -64,10 +63,17 @@ class Writer:
     def __init__(self, empty: Run) -> None:
         """`empty` has the title and the like. `run` is a copy of it that gains the records."""
         self.log = Log()
-        self._lists: dict[str, list[Any]] = {name: [] for name in _APPENDED}
+        # Records are appended to these. The run reads the same lists until it is frozen.
+        self.calls: list[CallRecord] = []
+        self.events: list[EventRecord] = []
+        self.modules: list[ModuleRecord] = []
+        self.inputs: list[ValueRecord] = []
+        self.losses: list[ValueRecord] = []
+        self.checkpoints: list[range] = []
         self.run = replace(empty)
         self._is_frozen = False
-        self.set(ops=self.log.ops, values=self.log.values, **self._lists)
+        lists = {name: item for name, item in vars(self).items() if isinstance(item, list)}
+        self.set(ops=self.log.ops, values=self.log.values, **lists)
         self.suspension = Suspension()
         self.max_ops = settings.max_ops
         # Work on the newest op that must wait until torch has finished with its results.
@@ -108,42 +114,34 @@ class Writer:
         values.append(value)
         return value
 
-    def add_input(self, value: ValueRecord) -> None:
-        self._lists["inputs"].append(value)
-
-    def add_module(self, module: ModuleRecord) -> None:
-        self._lists["modules"].append(module)
-
     def add_call(
         self, module: ModuleRecord, parent: CallRecord | None, stack: Stack, training: bool
     ) -> CallRecord:
-        calls, start = self._lists["calls"], len(self.run.ops)
+        calls, start = self.calls, len(self.run.ops)
         around = parent and parent.index
         call = CallRecord(len(calls), module, around, stack, start, STILL_RUNNING, training)
         calls.append(call)
         return call
 
     def add_event(self, kind: str, name: str, call: CallRecord | None, stack: Stack) -> EventRecord:
-        run, at = self.run, len(self.run.ops)
-        around = call and call.index
-        self._lists["events"].append(
-            EventRecord(len(run.events), kind, name, around, stack, at, at, len(run.calls))
-        )
-        return run.events[-1]
+        at, around = len(self.run.ops), call and call.index
+        event = EventRecord(len(self.events), kind, name, around, stack, at, at, len(self.calls))
+        self.events.append(event)
+        return event
 
     def drop_newest_event(self) -> None:
-        self._lists["events"].pop()
+        self.events.pop()
 
     def merge_newest_events(self) -> None:
         """Let the newest event take in the one before it."""
         before, newest = self.run.events[-2:]
         newest.index, newest.start = before.index, before.start
-        self._lists["events"][-2:] = [newest]
+        self.events[-2:] = [newest]
 
     def insert_events(self, inferred: list[EventRecord]) -> None:
         """Add events that could be told only afterwards. Each must hold an op."""
         run, old = self.run, list(self.run.events)
-        self._lists["events"][:] = sorted([*old, *inferred], key=lambda event: event.start)
+        self.events[:] = sorted([*old, *inferred], key=lambda event: event.start)
         for index, event in enumerate(run.events):
             event.index = index
         for each in run.gradients.passes:
@@ -154,12 +152,6 @@ class Writer:
         self.note(
             "unseen", "An optimizer steps inside the backward pass, where updates are not recorded."
         )
-
-    def add_checkpoint(self, ops: range) -> None:
-        self._lists["checkpoints"].append(ops)
-
-    def add_losses(self, losses: list[ValueRecord]) -> None:
-        self._lists["losses"].extend(losses)
 
     def add_pass(self, new: PassRecord, replaced: list[PassRecord]) -> None:
         run = self.run
@@ -173,6 +165,11 @@ class Writer:
 
     def add_failure(self, failure: Failure) -> None:
         self.set(failures=(*self.run.failures, failure))
+
+    def fail_pass(self, failure: Failure) -> None:
+        """Only the newest backward pass can have a failure."""
+        self.forget_backward_failures()
+        self.add_failure(failure)
 
     def forget_backward_failures(self) -> None:
         self.set(failures=tuple(f for f in self.run.failures if f.during == "forward"))
@@ -192,19 +189,21 @@ class Writer:
         if deferred:
             deferred()
 
+    def stop(self, message: str = "", fix: str = "", source: SourceRange | None = None) -> None:
+        """Record nothing more. A message becomes a note."""
+        self.suspension.begin()  # Nothing ends this suspension.
+        self.set(truncated=True)
+        if message:
+            self.note("truncated", message, fix, source)
+
     def stop_at_limit(self) -> None:
         ops = self.run.ops
-        self._stop()
         message = f"Recording stopped after {len(ops):,} ops, and the code ran on."
         fix = "Raise tracelab.settings.max_ops, or trace less."
-        self.note("truncated", message, fix, source_of(ops[-1].stack) if ops else None)
-
-    def stop_in_debugger(self) -> None:
-        self._stop()
-        self.note("truncated", "You quit the debugger, so the trace ends here.")
+        self.stop(message, fix, source_of(ops[-1].stack) if ops else None)
 
     def stop_at_fault(self, error: Exception) -> None:
-        self._stop()
+        self.stop()
         consequence = f"Recording stopped after {len(self.run.ops):,} ops, and your code ran on."
         self.note_fault(error, consequence)
 
@@ -222,10 +221,6 @@ class Writer:
         """An asynchronous error shows at the next use of the device, which may be tracelab's."""
         self.set(failed_devices=tuple(map(str, give_up_failed_devices())))
         return bool(self.run.failed_devices)
-
-    def _stop(self) -> None:
-        self.suspension.begin()  # It never ends.
-        self.set(truncated=True)
 
     def __enter__(self) -> None:
         pass

@@ -1,4 +1,4 @@
-"""Whether torch itself is recording the running code. tracelab's own work must stay out of that."""
+"""The private APIs of torch.compile and TorchScript, and whether torch is tracing the code."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ import torch
 from torch import nn
 from torch.compiler import is_compiling
 
+from tracelab.compat.torch_internals import custom_backend_name
+
 _C: Any = torch._C
 is_jit_tracing = _C._is_tracing
 _CUDA: Any = torch.cuda
@@ -24,7 +26,7 @@ def is_torch_tracing() -> bool:
         return True
     if _CUDA._initialized:
         return bool(_CUDA.is_current_stream_capturing())
-    backend = _TORCH.get(_C._get_privateuse1_backend_name())
+    backend = _TORCH.get(custom_backend_name())
     return backend is not None and getattr(backend, "is_current_stream_capturing", bool)()
 
 
@@ -43,7 +45,7 @@ def eval_frame_module() -> Any:
     return importlib.import_module(EVAL_FRAME)
 
 
-# In that module. The wrapper that `torch.compile` returns calls the first, and the second twice.
+# Functions in `EVAL_FRAME`. A compiled function calls the first once, and the second twice.
 CHOOSE_CALLBACK, SWITCH_COMPILER = "_callback_from_stance", "_maybe_set_eval_frame"
 
 
@@ -93,11 +95,6 @@ def is_compile_wrapper(code: CodeType) -> bool:
     """Whether this is the function that `torch.compile` puts around the user's."""
     # Its own name differs between versions of torch, and `compiler.disable` uses one of them too.
     return code.co_qualname.startswith("_TorchDynamoContext.__call__.<locals>.")
-
-
-def script_graph(callable_: Any) -> Any:
-    """The graph of a script function or method, as written: its calls are not inlined."""
-    return callable_.graph
 
 
 def script_child(module: Any, name: str) -> Any:

@@ -4,23 +4,24 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from itertools import takewhile
+from operator import attrgetter, methodcaller
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tracelab.compat.torch_internals import (
-    base_of,
-    is_view,
-    unobserved,
-)
+from tracelab.compat.torch_internals import base_of, is_view, unobserved
 
 _C: Any = torch._C
 
 
 graph_task: Callable[[], int] = _C._current_graph_task_id
 current_node: Callable[[], Any] = _C._current_autograd_node
+# A thread numbers its autograd nodes in the order in which it makes them.
+node_number: Callable[[Any], int] = methodcaller("_sequence_nr")
+next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
 AccumulateGrad = _C._functions.AccumulateGrad
+_EARLY = 2**62  # `node_of` adds this to the number of a node that it makes ahead of autograd.
 
 # Up to torch 2.13, `Function.apply` is Python code that calls its base class's `apply` through
 # super(), so a patch on the base also catches `f = Fn.apply`. Later it is the C++ method itself.
@@ -30,13 +31,9 @@ APPLY_OWNERS: list[type] = [torch.autograd.function._SingleLevelFunction]
 APPLY_OWNERS += [torch.autograd.Function] if APPLY_IS_NATIVE else []
 # The class of a custom Function's `ctx`, which is also its node, and what the engine calls.
 FunctionContext: Any = torch.autograd.function.BackwardCFunction
+function_of: Callable[[Any], Any] = attrgetter("_forward_cls")  # The Function of a `ctx`.
 BACKWARD_METHODS = [name for name in ("apply", "apply_boxed") if name in vars(FunctionContext)]
 RUN_ENGINE = "_engine_run_backward"  # In `torch.autograd`. Every backward pass goes through it.
-
-
-def function_of(context: Any) -> Any:
-    """The custom Function that a `ctx` belongs to."""
-    return context._forward_cls
 
 
 def is_wrapping_outputs(func: Any, args: tuple[Any, ...]) -> bool:
@@ -59,9 +56,6 @@ def retaining_graph(engine_args: tuple[Any, ...]) -> tuple[Any, ...]:
     """The arguments of `RUN_ENGINE`, with retain_graph=True."""
     roots, gradients, _, *rest = engine_args
     return roots, gradients, True, *rest
-
-
-_EARLY = 2**62
 
 
 def node_of(tensor: Tensor) -> Any:
@@ -126,14 +120,6 @@ def after_backward(callback: Callable[[], None]) -> None:
     """Call back when the running backward pass ends without an error."""
     engine: Any = torch.autograd.Variable._execution_engine
     engine.queue_callback(callback)
-
-
-def node_number(node: Any) -> int:
-    """A thread numbers its autograd nodes in the order in which it makes them."""
-    return node._sequence_nr()  # type: ignore[no-any-return]
-
-
-next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
 
 
 def is_in_checkpoint(namespace: dict[str, Any]) -> bool:

@@ -1,4 +1,4 @@
-"""Where torch keeps the user's hooks. tests/test_private_hooks.py pins each private name."""
+"""Where torch keeps the user's hooks."""
 
 from __future__ import annotations
 
@@ -56,8 +56,3 @@ def has_pre_hooks(module: nn.Module) -> bool:
 
 def has_hooks(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks)
-
-
-def accumulation_hooks(tensor: Tensor) -> dict[int, Any]:
-    hooks = tensor._post_accumulate_grad_hooks
-    return {} if hooks is None else hooks

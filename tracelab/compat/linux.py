@@ -1,4 +1,4 @@
-"""The calls of Linux that Python has no function for: prctl, seccomp and inotify."""
+"""The parts of Linux that Python has no function for: prctl, seccomp, inotify and /proc."""
 
 from __future__ import annotations
 
@@ -84,6 +84,8 @@ def install_filter(held: Mapping[int, tuple[int, int] | None], missing: Iterable
 
 
 class HeldCall(NamedTuple):
+    """A system call that waits until `SeccompListener.answer` lets it go on."""
+
     id: int
     thread: int
     number: int
@@ -147,7 +149,7 @@ class FolderEvents:
 
 
 class ProcessSize(NamedTuple):
-    """In bytes."""
+    """The memory of this process, in bytes."""
 
     address_space: int
     resident: int

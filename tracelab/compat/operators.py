@@ -5,19 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import cache
 from inspect import Parameter
-from types import (
-    BuiltinFunctionType,
-    MethodDescriptorType,
-)
+from types import BuiltinFunctionType, MethodDescriptorType
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tracelab.compat.torch_internals import (
-    outside_inference_mode,
-    unobserved,
-)
+from tracelab.compat.torch_internals import outside_inference_mode, unobserved
 
 _C: Any = torch._C
 # A schema gives the default of one of these as a number, which means nothing in Python.

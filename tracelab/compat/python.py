@@ -83,7 +83,8 @@ class Bytecode:
                 if each.opcode in _JUMPS:
                     name, successors = _jump(name, len(found) + 1, index_at[each.argval])
                     argument = None
-                found.append(Instruction(name, argument, each.offset, _span(each), successors))
+                span = _as_span(*each.positions) if each.positions else None
+                found.append(Instruction(name, argument, each.offset, span, successors))
         _simplify_stores(found)
         return found
 
@@ -217,14 +218,9 @@ def _simplify_stores(instructions: list[Instruction]) -> None:
                 rewrite(index, "POP_TOP")
 
 
-def _span(instruction: dis.Instruction) -> TextSpan | None:
-    return _as_span(*instruction.positions) if instruction.positions else None
-
-
 def _as_span(line: Any, end_line: Any, col: Any, end_col: Any) -> TextSpan | None:
-    return (
-        None if None in (line, end_line, col, end_col) else TextSpan(line, col, end_line, end_col)
-    )
+    span = TextSpan(line, col, end_line, end_col)
+    return None if None in span else span
 
 
 def spans_of(code: CodeType) -> list[TextSpan | None]:

@@ -21,6 +21,8 @@ _TensorBase = _C.TensorBase
 
 
 class _Counts(NamedTuple):
+    """Who holds a tensor: how many Python references, and whether any C++ code."""
+
     references: int
     is_held_by_cpp: bool
 

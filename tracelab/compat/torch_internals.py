@@ -1,4 +1,4 @@
-"""Every private torch API that tracelab uses. tests/test_torch_internals.py pins each one."""
+"""The private APIs of torch for modes, tensors, modules and optimizers."""
 
 from __future__ import annotations
 
@@ -6,11 +6,7 @@ import traceback
 from collections.abc import Callable
 from functools import partial, wraps
 from operator import attrgetter
-from types import (
-    CellType,
-    CodeType,
-    FunctionType,
-)
+from types import CellType, CodeType, FunctionType
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -35,6 +31,10 @@ version_of: Callable[[Any], int] = attrgetter("_version")
 base_of: Callable[[Tensor], Tensor] = attrgetter("_base")
 outside_inference_mode = partial(_C._InferenceMode, False)
 push_mode: Callable[[object], None] = _C._push_on_torch_function_stack
+MODULE_TABLES = ("_parameters", "_buffers", "_modules")  # A module has these in its `__dict__`.
+own_parameters: Callable[[nn.Module], dict[str, Any]] = attrgetter("_parameters")
+own_buffers: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")
+own_children: Callable[[nn.Module], dict[str, Any]] = attrgetter("_modules")
 DataLoaderIterator = torch.utils.data.dataloader._BaseDataLoaderIter
 # It runs a module's hooks and its `forward`. Its first variable is the module.
 MODULE_CALL_CODE: CodeType = nn.Module._call_impl.__code__
@@ -83,6 +83,10 @@ def unwrapped(tensor: Tensor) -> Tensor:
     return tensor
 
 
+class OwnMode(TorchFunctionMode):
+    """The base of tracelab's modes, which are hidden from code that picks a kernel."""
+
+
 def modes() -> list[Any]:
     """The stack of torch function modes, innermost last."""
     return [_C._get_function_stack_at(at) for at in range(mode_count())]
@@ -94,6 +98,16 @@ def set_modes(wanted: list[Any]) -> None:
         _C._pop_torch_function_stack()
     for mode in wanted[mode_count() :]:
         push_mode(mode)
+
+
+def push_mode_below(mode: object) -> None:
+    """Modes that the user entered earlier pop the top of the stack when they end."""
+    if not mode_count():
+        return push_mode(mode)
+    others = modes()
+    # torch insists that the default device stays at the very bottom.
+    place = int(bool(others) and type(others[0]).__name__ == "DeviceContext")
+    set_modes([*others[:place], mode, *others[place:]])
 
 
 def remove_mode(mode: object) -> None:
@@ -125,18 +139,6 @@ def without_modes(kind: type, function: Callable[[], T]) -> T:
         return function()
     finally:
         set_modes(before)
-
-
-def own_parameters(module: nn.Module) -> dict[str, Any]:
-    return module._parameters
-
-
-def own_buffers(module: nn.Module) -> dict[str, Any]:
-    return module._buffers
-
-
-def own_children(module: nn.Module) -> dict[str, Any]:
-    return module._modules
 
 
 def wrapped_child(module: nn.Module) -> nn.Module | None:
@@ -246,16 +248,6 @@ def is_batched(tensor: Tensor) -> bool:
     return is_wrapped(tensor) or bool(_C._functorch.is_legacy_batchedtensor(tensor))
 
 
-def push_mode_below(mode: object) -> None:
-    """Modes that the user entered earlier pop the top of the stack when they end."""
-    if not mode_count():
-        return push_mode(mode)
-    others = modes()
-    # torch insists that the default device stays at the very bottom.
-    place = int(bool(others) and type(others[0]).__name__ == "DeviceContext")
-    set_modes([*others[:place], mode, *others[place:]])
-
-
 def norms_of(tensors: list[Tensor]) -> list[Tensor]:
     """In one kernel, where the device has one."""
     return list(torch._foreach_norm(tensors))
@@ -280,7 +272,3 @@ def has_been_made(optimizer_class: Any) -> bool:
 def is_being_constructed(scheduler: object) -> bool:
     """A scheduler's constructor takes a first step, to set the first learning rate."""
     return getattr(scheduler, "_step_count", None) == 0
-
-
-class OwnMode(TorchFunctionMode):
-    """A mode of tracelab's. Code that picks a kernel must not notice it."""

@@ -39,9 +39,7 @@ class OpSpec:
     kind: Kind = Kind.COMPUTE
     parameters: str = ""  # Only for an op that has no schema and no signature in Python.
     renamed: Mapping[str, str] = field(default_factory=dict)  # From torch's name to the usual one.
-    variant: Callable[[OpRecord], str | None] | None = (
-        None  # The op that some overloads really are.
-    )
+    variant: Callable[[OpRecord], str | None] | None = None  # Names the op that an overload is.
     bounds: tuple[int, int | None] | None = None  # The least and the most that its results can be.
     lone_result: str | None = None  # What it always gives over an axis of size 1.
     writes: Callable[..., Any] | None = None
@@ -113,11 +111,9 @@ def _all_tags(listed: frozenset[Tag], schemas: tuple[Schema, ...]) -> frozenset[
     if "reduction" in torchs:
         tags.add(Tag.REDUCTION)
     if "pointwise" in torchs and Tag.REDUCTION not in tags:
-        tags |= (
-            {Tag.ELEMENTWISE, Tag.ARITHMETIC}
-            if "other" in names and not listed
-            else {Tag.ELEMENTWISE}
-        )
+        tags.add(Tag.ELEMENTWISE)
+        if "other" in names and not listed:
+            tags.add(Tag.ARITHMETIC)
     if "nondeterministic_seeded" in torchs or Tag.RANDOM in tags:
         tags |= {Tag.MAY_DRAW, Tag.RANDOM} if names.isdisjoint(_SWITCHES) else {Tag.MAY_DRAW}
     if not tags and any(schema.is_view for schema in schemas):

@@ -75,9 +75,7 @@ def _describe(func: Any) -> OpInfo:
 def _with_writes(info: OpInfo, func: Any, is_known: bool) -> OpInfo:
     """Writes are read from the schema. Where there is none to trust, all arguments are checked."""
     overloads = list(schemas_of(func))
-    if not is_operator(
-        func
-    ):  # In Python, all that the `out` overloads write to is passed as `out=`.
+    if not is_operator(func):  # In Python, an `out` overload gets its target as `out=`.
         overloads = [each for each in overloads if not _is_out_overload(each)]
     sure, maybe = writes.by_schema(overloads)
     written: Finder | None = partial(writes.arguments_for, sure) if sure else None

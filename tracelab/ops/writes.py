@@ -57,9 +57,7 @@ def written_by_keyword(entry: CatalogueEntry, args: Args, kwargs: Kwargs) -> lis
     return tensors_in(kwargs["out"]) if "out" in kwargs else []
 
 
-@rule("writes", "setitem set_data")
-def _target(_: CatalogueEntry, args: Args, kwargs: Kwargs) -> list[Tensor]:
-    return first_argument(args, kwargs)
+rule("writes", "setitem set_data")(lambda _, args, kwargs: first_argument(args, kwargs))
 
 
 @rule("writes", "batch_norm instance_norm")

@@ -16,6 +16,7 @@ from tracelab.capture.options import Options
 from tracelab.capture.patching import hub, patches
 from tracelab.capture.patching.patches import Level
 from tracelab.scripts.as_main import Script
+from tracelab.scripts.printing import say
 
 
 class _FirstPass:
@@ -62,7 +63,7 @@ class _FirstPass:
         recording, self.recording = self.recording, None
         if recording and self.trace:
             recording._end(result, error)
-            print(f"tracelab: wrote {self.trace.save(self.output)}", file=sys.stderr)
+            say(f"wrote {self.trace.save(self.output)}")
 
 
 def trace_script(script: Script, output: Path, keep: str) -> int:
@@ -77,19 +78,13 @@ def trace_script(script: Script, output: Path, keep: str) -> int:
             *hub.AUTOGRAD_BACKWARD.to(first.backward, Level.SCRIPT),
         )
         script.run()
-    except SystemExit:
-        first.finish(None, None)
-        raise
     except BaseException as error:
-        first.finish(None, error)
+        first.finish(None, None if isinstance(error, SystemExit) else error)
         raise
     else:
         first.finish(None, None)
     finally:
         patches.release(first)
     if first.trace is None:
-        print(
-            f"tracelab: {script.name} called no module with parameters, so there is no trace.",
-            file=sys.stderr,
-        )
+        say(f"{script.name} called no module with parameters, so there is no trace.")
     return int(first.trace is None)

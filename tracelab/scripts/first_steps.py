@@ -10,13 +10,13 @@ import weakref
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-import torch
 from torch import nn
 from torch.optim import Optimizer
 
 from tracelab.api.findings import Finding
 from tracelab.api.traces import Trace
 from tracelab.api.tracing import Recording
+from tracelab.capture.forward.calls import makes_graph
 from tracelab.capture.forward.recorder import Recorder, listening, running_recorder
 from tracelab.capture.options import Options
 from tracelab.capture.patching import hub, patches
@@ -29,6 +29,7 @@ from tracelab.facts.counter import MOST_UPDATES_IN_A_ROW, StepCounter
 from tracelab.facts.steps import Groups
 from tracelab.records import Run
 from tracelab.scripts.as_main import Script
+from tracelab.scripts.printing import say
 
 _MOST_PASSES = 100  # For each update. A script that never updates would run to its end.
 # A warm-up has this many calls and fetches, and this many ops, before any backward pass. With
@@ -50,7 +51,7 @@ class _Progress:
 
     def add_call(self, module: nn.Module) -> None:
         self._called[id(module)] = module
-        self.has_graph = self.has_graph or _makes_graph(module)
+        self.has_graph = self.has_graph or makes_graph(module)
 
     @property
     def is_warm_up(self) -> bool:
@@ -89,11 +90,6 @@ class _Progress:
         groups = ({*map(id, parameters_of(each))} for each in optimizers)
         waiting = [weights for weights in groups if not weights & updated]
         return any(self._counter.number == 0 or weights & used for weights in waiting)
-
-
-def _makes_graph(module: nn.Module) -> bool:
-    with no_torch_function():
-        return torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters())
 
 
 class FirstSteps:
@@ -208,7 +204,7 @@ class FirstSteps:
     def _is_worth_recording(self, module: nn.Module) -> bool:
         if self._warm_up_began is None:
             return next(module.parameters(), None) is not None
-        return not self._awaits_pass and _makes_graph(module)
+        return not self._awaits_pass and makes_graph(module)
 
     def _between_calls(self) -> _Progress | None:
         """Something is about to begin. Outside any call or event, the recording may end here."""
@@ -249,5 +245,5 @@ class FirstSteps:
         if seconds >= self._reports * _SECONDS_BETWEEN_REPORTS:
             said = "is warming up. It runs unrecorded until it trains"
             said = f"has not trained yet, after {seconds:.0f} s more" if self._reports else said
-            print(f"tracelab: {self.script.name} {said}.", file=sys.stderr, flush=True)
+            say(f"{self.script.name} {said}.")
             self._reports = int(seconds // _SECONDS_BETWEEN_REPORTS) + 1

@@ -17,11 +17,6 @@ def note_process(journal: Journal, pid: int) -> None:
             journal.add_process(pid, birth)
 
 
-def note_descendants(journal: Journal) -> None:
-    for process in psutil.Process().children(recursive=True):
-        note_process(journal, process.pid)
-
-
 def end_processes(journal: Journal, is_supervisor: bool = False) -> None:
     """Kill those that the journal names and their descendants, and wait until none can write."""
     found: set[psutil.Process] = set()

@@ -25,7 +25,7 @@ from tracelab.scripts.hooks import FileChange
 from tracelab.scripts.journal import Journal, other_folders
 from tracelab.scripts.other_writers import OtherWrites
 from tracelab.scripts.printing import print_safely, say
-from tracelab.scripts.processes import end_processes, note_descendants, note_process
+from tracelab.scripts.processes import end_processes, note_process
 from tracelab.scripts.restore import restore
 from tracelab.scripts.saving import Saver
 
@@ -136,7 +136,8 @@ class _Supervisor:
                 try:
                     with suppress(OSError):  # The disk is full, so changes are being refused.
                         self._saver.look(list(self._journal.entries.values()))
-                        note_descendants(self._journal)
+                        for child in psutil.Process().children(recursive=True):
+                            note_process(self._journal, child.pid)
                 finally:
                     self._lock.release()
                 next_look = start + 20 * (time.monotonic() - start)

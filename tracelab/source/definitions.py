@@ -189,7 +189,9 @@ def _children_in(call: ast.Call) -> tuple[dict[object, ast.expr], ast.expr | Non
         match items[0]:
             case ast.Starred(value):
                 items = [value]
-            case ast.List(elements) | ast.Tuple(elements) if not _is_pair(items[0]):
+            case ast.Tuple([ast.Constant(), *_]):  # It is one pair of a name and a module.
+                break
+            case ast.List(elements) | ast.Tuple(elements):
                 items = elements
             case ast.Call(args=[inner]) if _callee(items[0]) in ("OrderedDict", "dict", "list"):
                 items = [inner]
@@ -209,12 +211,6 @@ def _children_in(call: ast.Call) -> tuple[dict[object, ast.expr], ast.expr | Non
             case ast.Tuple([ast.Constant(name), *_, module]):
                 children[name] = module
     return children, None
-
-
-def _is_pair(node: ast.expr) -> bool:
-    return (
-        isinstance(node, ast.Tuple) and bool(node.elts) and isinstance(node.elts[0], ast.Constant)
-    )
 
 
 def _callee(node: ast.AST) -> str:

@@ -88,10 +88,8 @@ class Alignment:
 
 
 def align(ran: CodeType, written: CodeType) -> Alignment | None:
-    if _parameters(ran) != _parameters(written):
-        return None
     alignment = Alignment(ran, written)
-    return alignment if alignment._walk() else None
+    return alignment if _parameters(ran) == _parameters(written) and alignment._walk() else None
 
 
 def _parameters(code: CodeType) -> list[str]:

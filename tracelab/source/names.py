@@ -5,15 +5,17 @@ from __future__ import annotations
 import inspect
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from itertools import islice
 from types import FrameType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from torch import Tensor, nn
 
+from tracelab.compat.compiler import uncompiled
 from tracelab.compat.marimo import variable_as_written
 from tracelab.compat.python import locals_of
-from tracelab.compat.torch_internals import own_children
+from tracelab.compat.torch_internals import MODULE_TABLES
 from tracelab.tensors.nesting import accessor, children
 
 _DEPTH = 4
@@ -56,8 +58,8 @@ def _members(obj: Any) -> Iterable[tuple[str, Any]]:
     except (AttributeError, TypeError):
         return ()
     if issubclass(kind, nn.Module):
-        for registry in ("_parameters", "_buffers", "_modules"):
-            attributes.update(attributes.pop(registry, {}))
+        for table in MODULE_TABLES:
+            attributes.update(attributes.pop(table, {}))
     if issubclass(kind, Mapping) and type(data := attributes.get("data")) is dict:
         return _members(data)  # A UserDict, such as a tokenizer's output.
     return [(f".{key}", item) for key, item in attributes.items()]
@@ -83,13 +85,10 @@ def closure_of(function: Any) -> dict[str, Any]:
     found = {"self": function.__self__} if inspect.ismethod(function) else {}
     function = getattr(function, "__func__", function)
     if inspect.isfunction(function):
-        for name, cell in zip(
-            function.__code__.co_freevars, function.__closure__ or (), strict=True
-        ):
-            try:
+        cells = function.__closure__ or ()
+        for name, cell in zip(function.__code__.co_freevars, cells, strict=True):
+            with suppress(ValueError):  # The variable may have no value yet.
                 found[name] = cell.cell_contents
-            except ValueError:  # The variable has no value yet.
-                continue
     return found
 
 
@@ -104,8 +103,8 @@ def closures_in(namespace: Mapping[str, Any], depth: int = 2) -> Iterator[dict[s
 def positional_names(function: Callable[..., Any], count: int) -> list[str]:
     """The names of the parameters that take the first `count` arguments."""
     module = getattr(function, "__self__", None) if inspect.ismethod(function) else function
-    while isinstance(module, nn.Module) and "_orig_mod" in own_children(module):
-        function = module = own_children(module)["_orig_mod"]  # Made by torch.compile.
+    while isinstance(module, nn.Module) and (inner := uncompiled(module)) is not None:
+        function = module = inner
     if isinstance(function, nn.Module):
         function = function.forward
     plain = getattr(function, "__func__", None)

@@ -15,7 +15,7 @@ from tracelab.compat.threads import on_one_thread
 from tracelab.compat.torch_internals import unobserved, version_of
 from tracelab.records import Stats, ValueRecord
 from tracelab.tensors.devices import Stream, wait_for
-from tracelab.tensors.layouts import NO_VERSION as NO_VERSION
+from tracelab.tensors.layouts import NO_VERSION
 from tracelab.tensors.raw import Strides, from_bytes
 from tracelab.tensors.seals import Seal, are_intact
 from tracelab.tensors.stats import SMALL, rough_norms, summarise, summarise_packed

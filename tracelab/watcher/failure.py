@@ -135,7 +135,7 @@ class FailedStep:
             found = playback.play(played.entries, self._ends)
             with session.writer, internals.no_torch_function():
                 ends = [session.recorder.origins.entry(each).value for each in tensors_in(found)]
-                session.writer.add_losses(
+                session.writer.losses.extend(
                     [end for end in ends if end.numel == 1][: len(self._ends)]
                 )
             return found

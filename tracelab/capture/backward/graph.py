@@ -93,11 +93,6 @@ class NodeNote:
         return any(edge.values or edge.stands_for for edge in self.edges)
 
 
-class Leaf(NamedTuple):
-    tensor: TensorReference  # Weak, so that an old trace does not keep its model alive.
-    note: NodeNote
-
-
 @final
 class GraphNotes:
     """The notes of one recording.
@@ -108,7 +103,7 @@ class GraphNotes:
 
     def __init__(self, outer: GraphNotes | None = None) -> None:
         self.outer = outer
-        self.leaves: dict[int, Leaf] = {}  # A leaf's node comes and goes, so its note lives here.
+        self.leaves: dict[int, NodeNote] = {}  # By `id`, since a leaf's node can be freed.
         self.made: list[NodeNote] = []  # With `outer`: every note, since they need renumbering.
         self.has_nested_passes = False
         self._key = object()
@@ -154,13 +149,10 @@ class GraphNotes:
         return self._key in node.metadata
 
     def find_leaf(self, tensor: Tensor) -> NodeNote | None:
-        leaf = self.leaves.get(id(tensor))
-        if leaf and leaf.tensor() is tensor:
-            return leaf.note
+        note = self.leaves.get(id(tensor))
+        if note and (leaf := note.edge(0).leaf) and leaf() is tensor:
+            return note
         return self.outer and self.outer.find_leaf(tensor)
-
-    def live_leaves(self) -> list[Tensor]:
-        return [tensor for leaf in self.leaves.values() if (tensor := leaf.tensor()) is not None]
 
     def _own_note(self, node: GradFn) -> NodeNote | None:
         note: NodeNote | int | None = node.metadata.get(self._key)
@@ -175,7 +167,7 @@ class GraphNotes:
         if note is None:
             note = self._new(OUTSIDE)
             note.edge(0).leaf = reference_to(tensor)
-            self.leaves[id(tensor)] = Leaf(reference_to(tensor), note)
+            self.leaves[id(tensor)] = note
         return note
 
     def _new(self, op: int) -> NodeNote:

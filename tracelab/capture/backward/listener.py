@@ -6,6 +6,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, final
 
@@ -24,8 +25,10 @@ from tracelab.capture.backward.shares import GradTuple, Pass, PassContext
 from tracelab.capture.writer import Writer
 from tracelab.compat import engine
 from tracelab.compat import torch_internals as internals
-from tracelab.records import Failure, PassRecord, ValueRecord
+from tracelab.records import Failure, PassRecord
 from tracelab.tensors.raw import copy_of
+
+_UNSEEN = "The pass began after the trace, so tracelab did not see its message."
 
 
 class _RunningPass(NamedTuple):
@@ -36,14 +39,6 @@ class _RunningPass(NamedTuple):
     end_callback: weakref.ref[Callable[[], None]]
     thread: int
     first_node: GradFn  # Kept for a pass after the trace, whose exception nobody hands to tracelab.
-
-
-class Announcement(NamedTuple):
-    """What is known of a pass that the traced code is about to run."""
-
-    position: int
-    event: int | None
-    losses: list[ValueRecord]
 
 
 @final
@@ -60,8 +55,11 @@ class Listener:
         self.notes = notes
         self.context = context
         self.observers: list[Callable[[], None]] = []  # Called, on any thread, as a pass ends.
-        self.announced: Announcement | None = None  # Set while the traced code runs a pass.
-        self.probe_seed: str | None = None  # Set while the probe runs.
+        # What is known beforehand of the pass that the probe or the traced code is running.
+        self.announced: PassRecord | None = None
+        self.user_error: BaseException | None = (
+            None  # Of the traced code's newest pass that raised.
+        )
         self.awaited: dict[Edge, int] = {}  # For the probe: see `Pass.awaited`.
         self.is_muted = False  # Set during a pass that is a step of the forward computation.
         self._running: dict[int, _RunningPass] = {}  # By autograd's number for the pass.
@@ -117,10 +115,7 @@ class Listener:
 
     def end_probe(self, totals: dict[Edge, Tensor | None]) -> None:
         """`totals` are the gradients that `autograd.grad` returned."""
-        probes = [
-            each.state for each in self._running.values() if each.state.record.kind == "probe"
-        ]
-        if probes:
+        if probes := [r.state for r in self._running.values() if r.state.record.kind == "probe"]:
             self._end(probes[-1], totals)
 
     def fail(self, error: BaseException, roots: list[Tensor]) -> None:
@@ -131,13 +126,9 @@ class Listener:
             ready = ready or [note.op for node in nodes if (note := self.notes.find(node))]
             op = max(ready, default=OUTSIDE)
             self._drop(lambda _: True)
-            during: Any = "backward" if self.probe_seed is None else "probe"
-            self.writer.forget_backward_failures()
-            self.writer.add_failure(
-                Failure(
-                    type(error).__name__, str(error), None if op == OUTSIDE else op, None, during
-                )
-            )
+            is_probe = self.announced and self.announced.kind == "probe"
+            failure = Failure(type(error).__name__, str(error), None if op == OUTSIDE else op)
+            self.writer.fail_pass(replace(failure, during="probe" if is_probe else "backward"))
         self.notify()
 
     def give_up(self, error: Exception) -> None:
@@ -200,16 +191,14 @@ class Listener:
 
     def _begin(self, task: int) -> Pass:
         self.context.store.start_pass()
-        seed = self.probe_seed
-        record = PassRecord("backward" if seed is None else "probe", seed or "")
-        if self.announced:
-            record.position, record.event, record.losses = self.announced
+        known = self.announced or PassRecord("backward")
+        record = PassRecord(known.kind, known.seed, known.position, known.event, known.losses)
         state = Pass(record, self.context, self.notes.has_nested_passes)
-        state.awaited = dict(self.awaited) if seed is not None else {}
-        state.is_handed_out = seed is None and engine.is_partial_pass()
+        state.awaited = dict(self.awaited) if record.kind == "probe" else {}
+        state.is_handed_out = record.kind != "probe" and engine.is_partial_pass()
         callback = partial(_hook, self._ref, Listener._end_of_task, task)
         engine.after_backward(callback)
-        is_later = seed is None and self.announced is None
+        is_later = self.announced is None
         died = partial(_hook, self._ref, Listener._end_of_failed_task, task) if is_later else None
         node = engine.current_node() if is_later else None
         self._running[task] = _RunningPass(
@@ -227,8 +216,7 @@ class Listener:
         if running := self._running.get(task):
             failure = _later_failure(running.state, running.first_node, self.notes)
             self._drop(lambda each: each is running)
-            self.writer.forget_backward_failures()
-            self.writer.add_failure(failure)
+            self.writer.fail_pass(failure)
             self.notify()
 
     @internals.unobserved
@@ -309,11 +297,11 @@ def _replaced_by(new: PassRecord, passes: list[PassRecord]) -> list[PassRecord]:
     ]
 
 
-_UNSEEN = "The pass began after the trace, so tracelab did not see its message."
-
-
 def _later_failure(state: Pass, first_node: GradFn, notes: GraphNotes) -> Failure:
-    """The engine runs the newest ready node first. Its saved tensors raise the same error again."""
+    """Work out why a pass after the trace raised, since its exception never reaches tracelab.
+
+    The engine runs the newest ready node first, and its saved tensors raise the same error again.
+    """
     first = first_node and notes.find(first_node)
     op = max((edge.op for edge in state.waiting), default=first.op if first else OUTSIDE)
     if op == OUTSIDE:
@@ -330,9 +318,8 @@ def _later_failure(state: Pass, first_node: GradFn, notes: GraphNotes) -> Failur
     # A node that has run has freed its tensors, so that error counts only if there is no other.
     errors = [error for node in suspects if (error := engine.error_in_saved_tensors(node))]
     ran = sum(node.op == op for node in state.record.nodes)
-    error = next(
-        (e for e in errors if "inplace" in str(e)), errors[0] if errors and not ran else None
-    )
+    error = next((e for e in errors if "inplace" in str(e)), None)
+    error = error or (errors[0] if errors and not ran else None)
     if error is None:
         return Failure("Exception", _UNSEEN, op, during="backward")
     return Failure(type(error).__name__, str(error), op, during="backward")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,16 +21,11 @@ from tracelab.capture.state.barrier import Refusal, WriteBarrier
 from tracelab.capture.state.keeper import State
 from tracelab.compat import engine, hooks
 from tracelab.compat import torch_internals as internals
-from tracelab.records import FindingRecord
+from tracelab.records import FindingRecord, PassRecord
 from tracelab.tensors.nesting import result_tensors
 from tracelab.tensors.store import BORROW_ABOVE
 
 _SEED = 0
-
-
-class _Roots(NamedTuple):
-    roots: list[Tensor]
-    description: str
 
 
 class Probe:
@@ -60,15 +55,15 @@ class Probe:
         """False if no output needs gradients."""
         listener, undo = self.listener, Undo()
         try:
-            start = self._choose_start()
-            if not start.roots:
+            roots, seed = self._choose_roots()
+            if not roots:
                 return False
             if self.obstacle:
                 listener.writer.add_note(self.obstacle)
                 listener.notify()
             else:
                 with internals.outside_inference_mode():
-                    differentiate = partial(self._differentiate, start, undo)
+                    differentiate = partial(self._differentiate, roots, seed, undo)
                     internals.without_dispatch_modes(partial(undo.after, differentiate))
         except Refusal as refusal:
             listener.writer.forget_backward_failures()
@@ -79,24 +74,25 @@ class Probe:
             listener.writer.note_fault(error, "This trace has no gradients.")
         return True
 
-    def _choose_start(self) -> _Roots:
+    def _choose_roots(self) -> tuple[list[Tensor], str]:
+        """The tensors at which the pass starts, and how to describe them to the user."""
         result = self.result
         outputs = list({id(t): t for t in result_tensors(result) if self._is_traced(t)}.values())
         loss = result.get("loss") if isinstance(result, Mapping) else getattr(result, "loss", None)
         if losses := [output for output in outputs if output is loss and _is_scalar(output)]:
-            return _Roots(losses, "the output's loss")
+            return losses, "the output's loss"
         scalars = [output for output in outputs if _is_scalar(output)]
         if len(scalars) == 1 and _depends_on_all(scalars[0], outputs):
-            return _Roots(scalars, "the scalar output")
-        return _Roots(outputs, "a seeded random gradient")
+            return scalars, "the scalar output"
+        return outputs, "a seeded random gradient"
 
     def _is_traced(self, tensor: Tensor) -> bool:
         node = engine.node_of(tensor)
         note = node and self.listener.notes.find(node)
         return bool(note and note.op != OUTSIDE)
 
-    def _differentiate(self, start: _Roots, undo: Undo) -> None:
-        listener, notes, roots = self.listener, self.listener.notes, start.roots
+    def _differentiate(self, roots: list[Tensor], seed: str, undo: Undo) -> None:
+        listener, notes = self.listener, self.listener.notes
         nodes = [root.grad_fn for root in roots]
         listener.hook(nodes)
         custom: list[GradFn] = []
@@ -135,8 +131,8 @@ class Probe:
             # A checkpoint builds its graph anew each time, so it uses nothing up.
             fragile = [n for n in custom if engine.function_of(n) is not CheckpointFunction]
             custom_functions.protect(fragile, state, undo)
-        undo.push(setattr, listener, "probe_seed", None)
-        listener.probe_seed, listener.awaited = start.description, senders
+        undo.push(setattr, listener, "announced", None)
+        listener.announced, listener.awaited = PassRecord("probe", seed), senders
         self._run_pass(roots, _first_gradients(roots), ends)
 
     def _run_pass(

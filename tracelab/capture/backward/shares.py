@@ -8,6 +8,7 @@ part of that total which came from inside a module is that module's grad_input.
 from __future__ import annotations
 
 from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -72,7 +73,7 @@ class Pass:
         self.run, self.store, self.is_kept = context.run, context.store, context.is_kept
         self.positions = context.positions
         self.has_nested_passes = has_nested_passes
-        self.waiting: dict[Edge, Arrivals] = {}
+        self.waiting: dict[Edge, Arrivals] = defaultdict(Arrivals)
         # In a probe nobody wants the weights' gradients from autograd, which would hold them all
         # to the end. This has the edge of each large weight, and how many more nodes send to it.
         self.awaited: dict[Edge, int] = {}
@@ -97,7 +98,7 @@ class Pass:
             self._recover_view(note.sole_view, incoming[0])
         for bypass in note.bypasses if outgoing[0] is not None else ():
             part = self._keep(_part_of(outgoing[0], bypass), ())
-            arrivals = self._arrivals(bypass.edge)
+            arrivals = self.waiting[bypass.edge]
             arrivals.indirect.append(Contribution(part, bypass.sender, index))
             arrivals.missed.append(part)
         for slot, (edge, grad) in enumerate(zip(note.targets or (), outgoing, strict=False)):
@@ -117,7 +118,7 @@ class Pass:
             if edge.leaf and edge not in self.waiting:
                 self._note_earlier_gradient(edge, edge.leaf())
             sender = note.op if slot or note.base_sender is None else note.base_sender
-            self._arrivals(edge).direct.append(Contribution(gradient, sender, index))
+            self.waiting[edge].direct.append(Contribution(gradient, sender, index))
         if note.is_shown:
             self.record.nodes.append(node)
 
@@ -161,28 +162,20 @@ class Pass:
         if earlier is not None and has_nonzero(earlier):
             self._accumulating.add(edge)
 
-    def _arrivals(self, edge: Edge) -> Arrivals:
-        arrivals = self.waiting.get(edge)
-        if arrivals is None:
-            arrivals = self.waiting[edge] = Arrivals()
-        return arrivals
-
     def _receive(self, edge: Edge, seen: Tensor | None, feeders: set[int]) -> KeptGradient | None:
         """The node of `edge` got `seen` on it. Returns the edge's total."""
         arrivals = self.waiting.pop(edge, None) or Arrivals()
         contributions = arrivals.direct + arrivals.indirect
         feeders.update(_nodes_of(contributions))
         total = self._total(edge, seen, arrivals)
-        if edge.stands_for or edge.is_reached_twice or self._may_run_again(edge):
-            later = self._arrivals(edge.stands_for or edge)
+        may_run_again = edge.is_reached_twice or (edge.op == OUTSIDE and self.has_nested_passes)
+        if edge.stands_for or may_run_again:
+            later = self.waiting[edge.stands_for or edge]
             later.indirect += contributions
             later.missed += [total] if total else []
         else:
             self._file(edge, total, arrivals)
         return total
-
-    def _may_run_again(self, edge: Edge) -> bool:
-        return edge.op == OUTSIDE and self.has_nested_passes
 
     def _total(self, edge: Edge, seen: Tensor | None, arrivals: Arrivals) -> KeptGradient | None:
         direct = [each.gradient for each in arrivals.direct]
@@ -278,9 +271,8 @@ class Pass:
             for op in (min(senders, default=LATER), max(senders, default=LATER))
         )
         start = bisect_right(versions, passes_before(versions[first]) - 1, key=passes_before)
-        return versions[
-            start : bisect_right(versions, passes_before(versions[last]), key=passes_before)
-        ]
+        stop = bisect_right(versions, passes_before(versions[last]), key=passes_before)
+        return versions[start:stop]
 
     def _share_of_later_code(
         self,

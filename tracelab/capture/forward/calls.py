@@ -81,7 +81,7 @@ class Calls:
                 return None
             self.choose_what_to_keep(described.path)
             # This call's result will be the newest with a graph, so the one before is not needed.
-            if not self.open and self.tracker.store.offloaders and _makes_graph(module):
+            if not self.open and self.tracker.store.offloaders and makes_graph(module):
                 if self.newest_result.release_graph():
                     self.tracker.store.start_pass()
             # This comes first: an op that explains an argument is the caller's.
@@ -162,11 +162,7 @@ class Calls:
     def _set_inputs(self, call: OpenCall, arguments: Arguments) -> None:
         record = call.record
         record.inputs = [entry.value for entry in arguments.entries]
-        record.input_names, record.args, record.kwargs = (
-            arguments.names,
-            arguments.args,
-            arguments.kwargs,
-        )
+        _, record.input_names, record.args, record.kwargs = arguments
         call.input_edges = [entry.edge for entry in arguments.entries]
         call.first_op = len(self.run.ops)
 
@@ -252,5 +248,7 @@ def _is_holder(argument: Any) -> bool:
     return hasattr(argument, "__dict__") and not isinstance(argument, Tensor)
 
 
-def _makes_graph(module: nn.Module) -> bool:
-    return is_grad_enabled() and any(parameter.requires_grad for parameter in module.parameters())
+def makes_graph(module: nn.Module) -> bool:
+    """Whether a call of the module would now build an autograd graph for its weights."""
+    with internals.no_torch_function():
+        return is_grad_enabled() and any(weight.requires_grad for weight in module.parameters())

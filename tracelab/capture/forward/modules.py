@@ -63,7 +63,7 @@ class Modules:
             path = self._unique(join(around.path, f"<{type(module).__name__}>"))
             by_caller[around] = replace(record, path=path, root=around.root)
             self._paths.add(path)
-            self.writer.add_module(by_caller[around])
+            self.writer.modules.append(by_caller[around])
         return by_caller[around]
 
     def with_records(self) -> Iterator[tuple[nn.Module, ModuleRecord]]:
@@ -160,7 +160,7 @@ class Modules:
                 continue
             if id(module) not in self.records:
                 self.records[id(module)] = ModuleRecord(path, "", registered=registered, root=root)
-                self.writer.add_module(self.records[id(module)])
+                self.writer.modules.append(self.records[id(module)])
                 self.live[id(module)] = module
             record = self.records[id(module)]
             record.path, record.define, record.slots = path, definition, slots.get(id(module), ())

@@ -22,11 +22,10 @@ from tracelab.capture.values.writes import (
 from tracelab.compat.torch_internals import any_autocast, version_of
 from tracelab.ops import Kind, OpInfo
 from tracelab.records import Args, Kwargs, OpRecord, Stack, ValueRecord
+from tracelab.tensors.layouts import NO_VERSION
 from tracelab.tensors.nesting import tensors_in
-from tracelab.tensors.snapshots import NO_VERSION
 
 CONSTANTS = frozenset({int, float, bool, str, type(None), torch.dtype, torch.device})
-_COMPUTE = Kind.COMPUTE
 _PYTHON_BYTES = 32  # For a number in a list.
 
 

@@ -54,8 +54,7 @@ def _step(original: Any, scaler: GradScaler, /, optimizer: Any, *args: Any, **kw
 
 def _add_skipped_update(recorder: Recorder, optimizer: Optimizer) -> None:
     name, stack = type(optimizer).__name__, recorder.stack_at(sys._getframe())
-    call = recorder.stacks.scopes[-1].call
-    event = recorder.writer.add_event(EventKind.UPDATE, f"{name}.step", call, stack)
+    event = recorder.events.add(EventKind.UPDATE, f"{name}.step", stack)
     parameters = [updates.describe_parameter(recorder, p) for p in updates.parameters_of(optimizer)]
     event.update = UpdateRecord(name, updates.learning_rates(optimizer), parameters, skipped=True)
     event.optimizer = updates.updates_of(recorder).number_of(optimizer)

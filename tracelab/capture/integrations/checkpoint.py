@@ -43,15 +43,11 @@ from tracelab.tensors.nesting import tensors_in
 from tracelab.tensors.store import Store
 
 
-def install(recorder: Recorder, listener: Listener, patches: Sequence[Patch]) -> None:
-    """`patches` are those that the trace holds. A second run must be recorded in the same way."""
-    recorder.handlers[CheckpointFunction] = _Checkpoints(listener, patches).run_first
-
-
-class _Checkpoints:
+class Checkpoints:
     """The checkpoints of one recording: the trace itself, or the second run of an outer block.
 
-    The graph holds it, so it refers to the trace only weakly.
+    The graph holds it, so it refers to the trace only weakly. A second run holds `patches`, so that
+    it is recorded as the first was.
     """
 
     def __init__(
@@ -121,7 +117,7 @@ class _Checkpoints:
                 entry.value.requires_grad = True
                 if not recorder.calls.open:
                     recorder.newest_result.offer(result, [entry.value])
-        recorder.writer.add_checkpoint(range(first_op, len(run.ops)))
+        recorder.writer.checkpoints.append(range(first_op, len(run.ops)))
         if listener := self.listener():
             listener.notes.has_nested_passes = True
 
@@ -137,7 +133,7 @@ class _Checkpoints:
         top = CallScope(sys._getframe(), None)
         options = Options(keep="shapes", is_partial=True)
         recorder = Recorder(Writer(Run()), Store(options.keep), notes, top, [], options)
-        inner = _Checkpoints(listener, self.patches, self.around or first.span)
+        inner = Checkpoints(listener, self.patches, self.around or first.span)
         recorder.handlers[CheckpointFunction] = inner.run_first
 
         def second_run() -> Any:

@@ -1,4 +1,4 @@
-"""Training on several ranks: collectives, FSDP's parameters, and when a probe would hang."""
+"""Training on several ranks: collectives, and when a probe would hang."""
 
 from __future__ import annotations
 
@@ -31,11 +31,8 @@ _COLLECTIVES = (
 def patches() -> list[Patch]:
     if not torch.distributed.is_available():
         return []
-    return (
-        _group_patches()
-        if torch.distributed.is_initialized()
-        else [*hub.NEW_PROCESS_GROUP.to(_start)]
-    )
+    is_ready = torch.distributed.is_initialized()
+    return _group_patches() if is_ready else [*hub.NEW_PROCESS_GROUP.to(_start)]
 
 
 @cache
@@ -74,10 +71,11 @@ def why_no_probe(run: Run, notes: GraphNotes, modules: list[nn.Module]) -> Findi
         return None
     # Autograd does not see the functions of `torch.distributed`.
     names = {op.name for op in run.ops if not op.qualified.startswith("torch.distributed.")}
+    leaves = (leaf() for note in notes.leaves.values() if (leaf := note.edge(0).leaf))
     if (
         notes.has_nested_passes  # Such a pass runs DDP's hooks on the parameters.
         or any(map(is_sharded, modules))
-        or any(type(leaf).__name__ == "DTensor" for leaf in notes.live_leaves())
+        or any(type(leaf).__name__ == "DTensor" for leaf in leaves)
         or any(word in name for name in names for word in _COLLECTIVES)
     ):
         message = "No trial backward pass ran: it would have to communicate with other ranks."

@@ -98,7 +98,7 @@ class _Inliner:
         return returned  # type: ignore[no-any-return]
 
     def _graph(self, script: Any, place: _CallSite, arguments: list[_Operands]) -> _GraphWalk:
-        graph = compiler.script_graph(script)
+        graph = script.graph  # Its calls are not inlined.
         inputs = [value.unique() for value in graph.inputs()]
         modules = {} if place.owner is None else {inputs[0]: (place.owner, place.module)}
         return self._block(graph, place, dict(zip(inputs, arguments, strict=False)), modules)

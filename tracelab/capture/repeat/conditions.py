@@ -29,9 +29,7 @@ class RunConditions:
         self.run = run
         self.modes = ambient_modes()
         self.is_inference = torch.is_inference_mode_enabled()
-        self.template: TreeSpec[ValueRecord] | None = (
-            None  # None if the code did not reach its end.
-        )
+        self.template: TreeSpec[ValueRecord] | None = None  # Set if the code reached its end.
         self.modules: dict[str, nn.Module] = {}  # By path.
         self.externals: dict[int, Tensor] = {}  # The tensors from outside, by value.
         self.reads: list[TensorRead] = []

@@ -116,8 +116,8 @@ class WriteBarrier(OwnMode):
         if id(leaf) not in self._with_own_grad:
             self._with_own_grad.add(id(leaf))
             self.state.tensors.add_all([leaf])
-            table = hooks.accumulation_hooks(leaf)
-            self._undo.push(table.update, dict(table))
-            table.clear()
+            if table := hooks.tables_of(leaf)[1]:
+                self._undo.push(table.update, dict(table))
+                table.clear()
             if leaf.grad is not None:
                 leaf.grad = None if self._hides_grads else leaf.grad.clone()

@@ -38,16 +38,8 @@ def updates_by_hand(run: Run) -> list[EventRecord]:
             v.storage in weights for v in run.ops[start - 1].outputs
         ):
             start -= 1  # As the `p.data` in `p.data.add_(p.grad)`.
-        event = EventRecord(
-            0,
-            EventKind.UPDATE,
-            "update",
-            None,
-            writes[0].stack,
-            start,
-            end,
-            bisect_right(call_starts, start),
-        )
+        stack, calls_before = writes[0].stack, bisect_right(call_starts, start)
+        event = EventRecord(0, EventKind.UPDATE, "update", None, stack, start, end, calls_before)
         last_writes = {storage: op for op in writes for storage in op.writes if storage in weights}
         parameters = [_describe(run, weights[storage], op) for storage, op in last_writes.items()]
         event.update = UpdateRecord(None, parameters=parameters)

@@ -73,10 +73,8 @@ def _load(original: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any
             event.keys = LoadedKeys(offered - len(unexpected), missing, unexpected)
             event.summary = f"{event.keys.loaded} of {event.keys.loaded + len(missing)} tensors"
 
-    name, body = (
-        f"{type(module).__name__}.load_state_dict",
-        partial(original, module, *args, **kwargs),
-    )
+    name = f"{type(module).__name__}.load_state_dict"
+    body = partial(original, module, *args, **kwargs)
     return run_as_event(EventKind.LOAD, name, body, complete, _CHECKPOINT)
 
 

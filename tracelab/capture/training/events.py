@@ -45,9 +45,12 @@ class Events:
         """None if another event is open. `frame` must be running, and `stack` leads up to it."""
         if self.is_inside(frame):
             return None
-        record = self.writer.add_event(kind, name, self.stacks.scopes[-1].call, stack)
-        self.open = OpenEvent(record, frame)
+        self.open = OpenEvent(self.add(kind, name, stack), frame)
         return self.open
+
+    def add(self, kind: str, name: str, stack: Stack) -> EventRecord:
+        """Record an event that holds no ops so far."""
+        return self.writer.add_event(kind, name, self.stacks.scopes[-1].call, stack)
 
     def is_inside(self, frame: FrameType | None) -> bool:
         """Whether a running frame lies in the open event. If it does not, that event ends."""

@@ -168,7 +168,7 @@ class Origins:
     def _input(self, tensor: Tensor, name: str, renameable: bool = False) -> Entry:
         role: Role = "parameter" if isinstance(tensor, nn.Parameter) else "input"
         entry = self.tracker.add_outside(tensor, role, name)
-        self.writer.add_input(entry.value)
+        self.writer.inputs.append(entry.value)
         if renameable:
             self._renameable.add(entry.value)
         return entry

@@ -96,14 +96,13 @@ class Tracker:
             entry = self._catch_up(tensor, entry)
         if entry.version != NO_VERSION and entry.version != version_of(tensor):
             op = self.add_unseen_op("unseen write", [entry.value], "unknown")
-            self.log_write(tensor, entry, op)
-            return self.add_version(tensor, entry, op)
-        if entry.storage.open_to and self.exposure.has_changed(tensor, entry):
+        elif entry.storage.open_to and self.exposure.has_changed(tensor, entry):
             op = self.add_unseen_op("unseen write", [entry.value], entry.storage.open_to)
             op.grad_enabled = False
-            self.log_write(tensor, entry, op)
-            return self.add_version(tensor, entry, op)
-        return entry
+        else:
+            return entry
+        self.log_write(tensor, entry, op)
+        return self.add_version(tensor, entry, op)
 
     def add(
         self, tensor: Tensor, producer: int | None, storage: TrackedStorage | None = None
