@@ -3,6 +3,8 @@
 import ast
 import dataclasses
 import graphlib
+import re
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -51,6 +53,20 @@ def test_imports_point_down():
     for name, imported in import_graph(SOURCES).items():
         for other in imported:
             assert LAYERS.index(other.split(".")[1]) <= LAYERS.index(name.split(".")[1]), name
+
+
+def test_one_import_by_name_points_up():
+    """`settings.ignore` refuses an unknown kind as it is assigned, and the checks declare those."""
+    upward = {
+        (name, node.value)
+        for name, tree in SOURCES.items()
+        for call in ast.walk(tree)
+        if "." in name and isinstance(call, ast.Call) and "import_module" in ast.unparse(call.func)
+        for node in call.args[:1]
+        if isinstance(node, ast.Constant) and node.value.startswith("tracelab.")
+        if LAYERS.index(node.value.split(".")[1]) > LAYERS.index(name.split(".")[1])
+    }
+    assert upward == {("tracelab.config", "tracelab.checks.registry")}
 
 
 def test_imports_form_no_cycle():
@@ -118,6 +134,56 @@ def test_private_apis_are_used_only_in_compat():
     for name, tree in SOURCES.items():
         if not name.startswith("tracelab.compat"):
             assert not list(foreign_private_names(tree, own)), name
+
+
+def definitions_in(tree):
+    """Each top-level statement, with each name that it defines."""
+    for node in tree.body:
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            yield node.name, node
+        elif isinstance(node, ast.Assign | ast.AnnAssign | ast.AugAssign):
+            for target in getattr(node, "targets", None) or [node.target]:
+                yield from ((each.id, node) for each in ast.walk(target) if hasattr(each, "id"))
+
+
+def words_in(node):
+    """The names, attributes and imports in some code, and the parts of strings that are names."""
+    for each in ast.walk(node):
+        for field in ("id", "attr", "module", "value"):
+            text = getattr(each, field, None)
+            if isinstance(text, str) and re.fullmatch(r"[\w.]+", text):
+                yield from text.split(".")
+
+
+def unpinned(tree, pins):
+    """The definitions that use a private name of torch's, and that the pinning tests do not use.
+
+    One with a leading underscore is a part of each definition that uses it.
+    """
+    words = defaultdict(set)
+    for name, node in definitions_in(tree):
+        words[name].update(words_in(node))
+
+    def uses_private_name(name, around=()):
+        own = {word for word in words[name] if word in words and word != "_C"}
+        helpers = (word for word in own if is_private(word) and word not in (name, *around))
+        return any(map(is_private, words[name] - own)) or any(
+            uses_private_name(helper, (name, *around)) for helper in helpers
+        )
+
+    return {name for name in words if not is_private(name) and uses_private_name(name)} - pins
+
+
+def test_each_use_of_a_private_torch_api_is_pinned():
+    pinning = ast.parse(Path(__file__).with_name("test_torch_internals.py").read_text())
+    planted = "A = torch._C.a\ndef b(x): return _c(x)\ndef _c(x): return getattr(x, '_d')\nE = x.e"
+    assert unpinned(ast.parse(planted), set()) == {"A", "b"}
+    for name, tree in SOURCES.items():
+        if name.startswith("tracelab.compat.") and "torch" in imports_of(tree):
+            module = name.rpartition(".")[2].removeprefix("torch_")
+            uses = (node for node in ast.walk(pinning) if isinstance(node, ast.Attribute))
+            pins = {node.attr for node in uses if getattr(node.value, "id", None) == module}
+            assert not unpinned(tree, pins), name
 
 
 @pytest.mark.parametrize("is_loaded", [False, True])
