@@ -456,3 +456,19 @@ def test_a_dispatch_mode_sees_none_of_tracelabs_own_work(width, keep):
             t and (str(t), t.ops[0].outputs[0].tensor, t.ops[0].outputs[0].stats)
         logs.append(log.ops)
     assert logs[1] == logs[0]
+
+
+@pytest.mark.parametrize("size", [3, 2**15])
+@pytest.mark.parametrize("indices", [[0, 2**20], [2**20, 0]])
+def test_what_an_op_wrote_before_it_raised_shows_in_later_ops(size, indices):
+    def function():
+        x = torch.ones(size) * 2
+        part = x[:2]
+        with pytest.raises(IndexError):
+            x[torch.tensor(indices)] = 5.0
+        return part.neg(), x.neg()
+
+    t = tracelab.trace(function)
+    assert_bit_equal([-op.inputs[0].tensor for op in t.ops[-2:]], function())
+    assert t.ops[1].outputs[0].tensor.eq(2).all()
+    assert ("partial setitem" in [op.name for op in t.ops]) == bool(t.output[0][0] == -5)

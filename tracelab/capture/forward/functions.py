@@ -96,7 +96,7 @@ def _forward(original: Any, /, *given: Any, **kwargs: Any) -> Any:
     if begun is None:
         return original(*given, **kwargs)
     op, writes = begun
-    result = recorder.run_op(op, original, given, kwargs)
+    result = recorder.run_op(op, writes, original, given, kwargs)
 
     def finish() -> None:
         __tracebackhide__ = True

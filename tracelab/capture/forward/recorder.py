@@ -25,7 +25,7 @@ from tracelab.capture.training.events import Events
 from tracelab.capture.values.exposure import EXPOSING_CALLS
 from tracelab.capture.values.origins import Origins
 from tracelab.capture.values.tracker import Tracker
-from tracelab.capture.values.writes import Write
+from tracelab.capture.values.writes import Write, after_failed_writes
 from tracelab.capture.writer import Writer
 from tracelab.compat import engine
 from tracelab.compat import torch_internals as internals
@@ -119,7 +119,7 @@ class Recorder(FastPath):
         if begun is None:
             return func(*args, **kwargs)
         op, writes = begun
-        result = self.run_op(op, func, args, kwargs)
+        result = self.run_op(op, writes, func, args, kwargs)
         self.finish_op(info, op, writes, args, result, frame, is_alone)
         if self.editor:
             return self.editor.after_op(op, result, [write.tensor for write in writes], frame)
@@ -170,7 +170,9 @@ class Recorder(FastPath):
             writer.stop_at_fault(error)
             return None
 
-    def run_op(self, op: OpRecord, func: Any, args: Args, kwargs: Kwargs) -> Any:
+    def run_op(
+        self, op: OpRecord, writes: list[Write], func: Any, args: Args, kwargs: Kwargs
+    ) -> Any:
         """Whatever an op calls while it runs is its own business, and is not recorded."""
         __tracebackhide__ = True
         started = perf_counter()
@@ -179,6 +181,8 @@ class Recorder(FastPath):
             return func(*args, **kwargs) if kwargs else func(*args)
         except BaseException as error:
             self._note_failure(op, error)
+            with self.writer:
+                after_failed_writes(self.tracker, writes, op)
             raise
         finally:
             self.suspension.depth -= 1

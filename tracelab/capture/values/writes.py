@@ -10,7 +10,7 @@ from tracelab.capture.backward import views
 from tracelab.capture.values.entries import Entry
 from tracelab.capture.values.origins import Origins
 from tracelab.capture.values.tracker import Tracker, is_seen_by_autograd
-from tracelab.compat.torch_internals import is_view, version_of
+from tracelab.compat.torch_internals import is_view, unobserved, version_of
 from tracelab.ops import OpInfo
 from tracelab.ops.functions import written_by
 from tracelab.records import Args, Kwargs, OpRecord
@@ -80,6 +80,18 @@ def after_writes(tracker: Tracker, writes: list[Write], op: OpRecord) -> None:
         if _goes_through_view(tensor, op):
             views.note_write_through(tracker.notes, tensor, entry.edge, op.index)
         tracker.add_version(tensor, entry, op)
+
+
+@unobserved
+def after_failed_writes(tracker: Tracker, writes: list[Write], op: OpRecord) -> None:
+    """An op on the CPU may write some elements and then raise. Its version counter stays."""
+    for tensor, entry, *_ in writes:
+        before = entry.value.tensor if tensor.is_cpu else None
+        if before is not None and not are_equal([(checksum(before), checksum(tensor))])[0]:
+            partial = tracker.add_unseen_op(f"partial {op.name}", list(op.inputs), "unknown")
+            partial.grad_enabled = False
+            tracker.log_write(tensor, entry, partial)
+            tracker.add_version(tensor, entry, partial)
 
 
 def _goes_through_view(tensor: Tensor, op: OpRecord) -> bool:
