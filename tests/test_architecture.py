@@ -146,6 +146,16 @@ def definitions_in(tree):
                 yield from ((each.id, node) for each in ast.walk(target) if hasattr(each, "id"))
 
 
+def test_each_class_name_has_one_meaning():
+    """Type aliases count too, and a leading underscore makes no difference."""
+    homes = defaultdict(set)
+    for module, tree in SOURCES.items():
+        for name, node in definitions_in(tree):
+            if isinstance(node, ast.ClassDef) or re.fullmatch(r"_?[A-Z][a-z]\w*", name):
+                homes[name.lstrip("_")].add(module)
+    assert not {name: modules for name, modules in homes.items() if len(modules) > 1}
+
+
 def words_in(node):
     """The names, attributes and imports in some code, and the parts of strings that are names."""
     for each in ast.walk(node):

@@ -62,7 +62,7 @@ def parse_labels(labels: Any) -> list[str]:
     raise TypeError(f"labels must be a list with a string for each position, not {labels!r:.60}.")
 
 
-class Metadata(dict[str, Any]):
+class JsonDict(dict[str, Any]):
     """A dict that refuses what a trace file could not hold."""
 
     def __init__(self, items: Any = ()) -> None:

@@ -11,7 +11,7 @@ from typing import Any, Generic, Self, TypeVar
 from torch import Size, Tensor
 
 from tracelab.compat.torch_internals import unobserved
-from tracelab.config import Metadata
+from tracelab.config import JsonDict
 from tracelab.display.text.encoding import for_stdout
 from tracelab.facts.dataflow import Dataflow
 from tracelab.facts.describe import dtype_text, module_text, shapes_text, variable_of
@@ -353,13 +353,13 @@ class Call(Handle[CallRecord]):
     @property
     def metadata(self) -> dict[str, Any]:
         """Your own notes on this call. Raises TypeError for an item that JSON cannot hold."""
-        if not isinstance(self._record.metadata, Metadata):
-            self._record.metadata = Metadata(self._record.metadata)
+        if not isinstance(self._record.metadata, JsonDict):
+            self._record.metadata = JsonDict(self._record.metadata)
         return self._record.metadata
 
     @metadata.setter
     def metadata(self, items: dict[str, Any]) -> None:
-        self._record.metadata = Metadata(items)
+        self._record.metadata = JsonDict(items)
 
     @property
     def _op_records(self) -> list[OpRecord]:

@@ -17,7 +17,7 @@ from tracelab.api.tables import to_pandas
 from tracelab.api.what_if import Sweep
 from tracelab.capture.forward.modules import matches
 from tracelab.checks.runner import findings_of
-from tracelab.config import Metadata, suggest
+from tracelab.config import JsonDict, suggest
 from tracelab.display.text import trace as trace_text
 from tracelab.display.text.encoding import for_stdout
 from tracelab.errors import ReplayError
@@ -103,7 +103,7 @@ class Trace:
 
     @metadata.setter
     def metadata(self, items: dict[str, Any]) -> None:
-        checked = Metadata(items)
+        checked = JsonDict(items)
         self._run.metadata.clear()
         self._run.metadata.update(checked)
 

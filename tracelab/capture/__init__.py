@@ -1,1 +1,1 @@
-"""Records a run. Nothing here interprets what it records."""
+"""Records a run. Nothing here judges what it records."""

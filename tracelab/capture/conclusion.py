@@ -133,7 +133,7 @@ def _name_losses(run: Run) -> None:
 
 
 def _look_for_idle_optimizers(recorder: Recorder) -> None:
-    """A weight that no update held may belong to an optimizer whose turn has not come.
+    """Note the weights that no update held, but that an optimizer which took no step holds.
 
     The search walks all of Python's objects, so it is made only where there is such a weight.
     """

@@ -39,7 +39,7 @@ class LogRow(NamedTuple):
     value: int
     contents: bytes | None  # A copy of the elements, until the value's record takes them over.
     keywords: tuple[str, ...]  # The names of the last arguments.
-    # So many arguments follow the row. A tensor is the index of its value. Any other is in a tuple.
+    # The arguments follow the row: a tensor as the index of its value, and any other in a 1-tuple.
     argument_count: int
 
 
@@ -58,7 +58,7 @@ class _Records(Sequence[R]):
     def _make(self, row: LogRow, place: int) -> R: ...
 
     def made(self) -> Iterator[R]:
-        """Those that are records already. The others have nothing that a row cannot hold."""
+        """The items that are records already. The others are ordinary results of the fast path."""
         return (item for item in self.items if not isinstance(item, int))
 
     def __len__(self) -> int:
@@ -87,6 +87,8 @@ class _Records(Sequence[R]):
 
 @final
 class _LoggedValues(_Records[ValueRecord]):
+    """The values of a recording. A row gives the one result of its op."""
+
     def _make(self, row: LogRow, place: int) -> ValueRecord:
         value = ValueRecord(row.value, row.shape, row.dtype, _CPU, row.requires_grad, row.op)
         value.storage = row.value
@@ -98,6 +100,8 @@ class _LoggedValues(_Records[ValueRecord]):
 
 @final
 class _LoggedOps(_Records[OpRecord]):
+    """The ops of a recording. To make an op's record also makes those of its values."""
+
     def __init__(self, values: _LoggedValues) -> None:
         super().__init__(values.fields)
         self.values = values

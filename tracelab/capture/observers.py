@@ -1,4 +1,4 @@
-"""How features and integrations take part in a recording without the core knowing of them.
+"""How features take part in a recording without the recorder knowing of them.
 
 An observer overrides only what it needs. It must not hold the recorder, which holds it.
 """

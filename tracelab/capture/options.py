@@ -6,16 +6,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tracelab.config import Metadata, parse_keep, parse_kinds, parse_labels, settings
+from tracelab.config import JsonDict, parse_keep, parse_kinds, parse_labels, settings
 
 
 @dataclass(frozen=True)
 class Options:
-    """Those of `tracelab.trace`, and three for the recordings that tracelab makes for itself."""
+    """The options of `tracelab.trace`, and three for recordings that tracelab makes for itself."""
 
     backward: bool = True
     keep: str | tuple[str, ...] = "auto"
-    metadata: Metadata = field(default_factory=Metadata)
+    metadata: JsonDict = field(default_factory=JsonDict)
     symbolic: bool = False
     break_on: str | Callable[[Any], object] | None = None
     ignore: frozenset[str] = field(default_factory=lambda: settings.ignore)
@@ -41,7 +41,7 @@ class Options:
         """From what a user gave. Raises TypeError or ValueError for a bad option."""
         options = cls(
             keep=parse_keep(keep),
-            metadata=Metadata(metadata),
+            metadata=JsonDict(metadata),
             ignore=settings.ignore | parse_kinds(ignore),
             labels=parse_labels(labels),
             **others,

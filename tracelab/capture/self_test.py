@@ -68,6 +68,8 @@ def compare_with_hooks() -> None:
 
 
 class _Round(torch.autograd.Function):
+    """Rounds, with a gradient that autograd could not have derived."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
         return x.round()
@@ -94,6 +96,8 @@ class _Layer(nn.Module):
 
 
 class _Model(nn.Module):
+    """Uses a custom Function, a write through a view and a reentrant checkpoint."""
+
     def __init__(self) -> None:
         super().__init__()
         self.first, self.second, self.checkpointed = _Layer(), _Layer(), _Layer()

@@ -33,7 +33,7 @@ from tracelab.capture.tracebacks import failure_of
 from tracelab.capture.training import construction, loop
 from tracelab.capture.writer import Writer
 from tracelab.compat import torch_internals as internals
-from tracelab.config import Metadata, suggest
+from tracelab.config import JsonDict, suggest
 from tracelab.ops import Kind
 from tracelab.records import Args, Kwargs, Run, Signature, Stack
 from tracelab.source.ranges import CallerCode, listing_of
@@ -66,7 +66,7 @@ class Session:
                 "Remove the inner one: the outer one records that code too."
             )
         self.options = options
-        metadata = Metadata(options.metadata)
+        metadata = JsonDict(options.metadata)
         self.writer = Writer(
             Run(title, ignore=options.ignore, labels=options.labels, metadata=metadata)
         )
@@ -146,7 +146,7 @@ class Session:
             # Ctrl-C may have struck in the recorder, as a `no_grad` block was ending.
             set_grad_enabled(self.conditions.modes[GRAD])
         with internals.no_torch_function():
-            self.writer.note_failed_devices()  # Also without an error, since kernels run late.
+            self.writer.note_failed_devices()  # A kernel can fail after its op has returned.
             self.writer.run_deferred()
             recorder.calls.end_all()
             with self.writer:
@@ -188,7 +188,7 @@ class Session:
         conclusion.name_owned_tensors(recorder)
         conclusion.record_training(recorder)
         conclusion.describe_run(recorder)
-        if not recorder.is_background:  # Nobody replays a watch's sample.
+        if not recorder.is_background:  # A watch's sample is never replayed.
             self.conditions.read(recorder)
         moved_weights.allow_while_alive(self.store, recorder.tracker.externals.values())
         self.writer.set(held=recorder.tracker.protect_reachable())

@@ -54,7 +54,7 @@ class Suspension:
 
 
 class Writer:
-    """Appends records to a Run, and numbers them. Nothing else changes a Run.
+    """Builds a Run, and numbers its records. Nothing else changes a Run.
 
     It also keeps tracelab's own faults from the user. Bookkeeping runs in `with writer:`, and an
     exception there ends the recording with a note, while the user's code runs on.
@@ -133,13 +133,13 @@ class Writer:
         self.events.pop()
 
     def merge_newest_events(self) -> None:
-        """Let the newest event take in the one before it."""
+        """Extend the newest event back over the one before it, which is removed."""
         before, newest = self.run.events[-2:]
         newest.index, newest.start = before.index, before.start
         self.events[-2:] = [newest]
 
     def insert_events(self, inferred: list[EventRecord]) -> None:
-        """Add events that could be told only afterwards. Each must hold an op."""
+        """Add events that were inferred after the recording. Each must hold an op."""
         run, old = self.run, list(self.run.events)
         self.events[:] = sorted([*old, *inferred], key=lambda event: event.start)
         for index, event in enumerate(run.events):

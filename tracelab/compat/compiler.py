@@ -81,8 +81,8 @@ def needs_compiler(module_name: str) -> bool:
 
 
 def constant_node(number: float) -> Any:
-    """What stands behind a torch.SymInt or SymFloat that is just a number."""
-    state = random.getstate()  # These imports draw from it.
+    """The `node` of a torch.SymInt or SymFloat that stands for one constant."""
+    state = random.getstate()  # Importing sympy draws random numbers.
     import sympy
     from torch.fx.experimental.sym_node import SymNode
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
@@ -93,7 +93,7 @@ def constant_node(number: float) -> Any:
 
 def is_compile_wrapper(code: CodeType) -> bool:
     """Whether this is the function that `torch.compile` puts around the user's."""
-    # Its own name differs between versions of torch, and `compiler.disable` uses one of them too.
+    # The inner name differs between versions of torch, so only the enclosing scope is compared.
     return code.co_qualname.startswith("_TorchDynamoContext.__call__.<locals>.")
 
 

@@ -141,7 +141,7 @@ def error_in_saved_tensors(node: Any) -> RuntimeError | None:
 
 
 def _has_unpack_hook(saved: Any) -> bool:
-    """To read such a tensor would run the user's hook, or a whole checkpointed block."""
+    """Whether reading a saved tensor would run the user's hook, or a checkpointed block."""
     parts = saved if isinstance(saved, tuple) else (saved,)
     return any(getattr(part, "unpack_hook", None) for part in parts)
 
@@ -150,7 +150,7 @@ detached = unobserved(Tensor.detach)
 
 
 def is_leaf(tensor: Tensor) -> bool:
-    """After a write, `tensor.is_leaf` would give a view a new autograd node, or raise."""
+    """`tensor.is_leaf`, which after a write would give a view a new autograd node, or raise."""
     if not tensor.requires_grad:
         return True
     return not base_of(tensor).requires_grad if is_view(tensor) else tensor.is_leaf

@@ -11,7 +11,7 @@ _C: Any = torch._C
 
 
 def tables_of(tensor: Tensor) -> tuple[Any, Any]:
-    """Its gradient hooks, and those that follow accumulation. Each is a dict, or None."""
+    """The tables of a tensor's gradient hooks and post-accumulate hooks. Each may be None."""
     return tensor._backward_hooks, tensor._post_accumulate_grad_hooks
 
 
@@ -44,7 +44,7 @@ def _do_nothing(*_: object) -> None:
 
 
 def ambient_unpack_hook() -> Any:
-    """That of the `saved_tensors_hooks` block around the caller. Old versions do not tell."""
+    """The unpack hook of the enclosing `saved_tensors_hooks` block. None before torch 2.8."""
     ask = getattr(_C._autograd, "_top_saved_tensors_default_hooks", None)
     pair = ask and ask(True)
     return pair and pair[1]

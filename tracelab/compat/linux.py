@@ -97,7 +97,7 @@ class SeccompListener:
 
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
-        with suppress(OSError):  # Since Linux 6.6, the caller can hand us its core.
+        with suppress(OSError):  # Linux 6.6 can wake us on the caller's core, which is quicker.
             _call("ioctl", descriptor, _SET_FLAGS, _SYNC_WAKE_UP)
 
     def __iter__(self) -> Iterator[HeldCall]:
@@ -129,7 +129,7 @@ class FolderEvents:
         self._folders: dict[int, str] = {}
 
     def watch(self, folder: str) -> None:
-        # The kernel merges equal events in a row. The opens between them keep them apart.
+        # The kernel merges equal events in a row. Watching opens keeps two closes apart.
         mask = _IN_CLOSE_WRITE | _IN_MOVED_TO | _IN_OPEN | _IN_EXCL_UNLINK
         watch = _call("inotify_add_watch", self._descriptor, os.fsencode(folder), mask)
         self._folders[watch] = folder

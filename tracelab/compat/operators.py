@@ -60,7 +60,7 @@ def schemas_named(name: str) -> tuple[Schema, ...]:
 
 
 def _schemas(name: str) -> tuple[Schema, ...]:
-    # The others are TorchScript's, such as the `sort` that sorts a list in place.
+    # A schema with no kernel is TorchScript's, such as the `sort` that sorts a list in place.
     return tuple(
         _read(schema, _C._get_operation_overload(name, schema.overload_name)[2])
         for schema in _C._jit_get_schemas_for_operator(name)
@@ -101,7 +101,7 @@ class _FlopCounter(TorchDispatchMode):
 
 @unobserved
 def count_flops(call: Callable[[], object]) -> int:
-    """What torch's counter gives for a call."""
+    """The floating-point operations of a call, by torch's own formulas."""
     # In inference mode, an operator that is made of others would reach the counter whole.
     with outside_inference_mode(), _FlopCounter() as counter:  # type: ignore[no-untyped-call]
         call()

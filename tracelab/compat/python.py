@@ -246,7 +246,7 @@ def locals_of(frame: FrameType) -> Mapping[str, Any]:
     if not frame.f_code.co_flags & inspect.CO_OPTIMIZED:
         return snapshot
     copy = dict(snapshot)
-    if sys.version_info < (3, 13) and sys.getrefcount(snapshot) == 3:  # Nobody else holds it.
+    if sys.version_info < (3, 13) and sys.getrefcount(snapshot) == 3:  # Only the frame holds it.
         snapshot.clear()
     return copy
 

@@ -29,11 +29,11 @@ def _setter(name: str) -> Callable[[int], int]:
 
 
 _set_openmp_threads = _setter("omp_set_num_threads")
-_swap_mkl_threads = _setter("MKL_Set_Num_Threads_Local")  # It returns the count that it replaces.
+_swap_mkl_threads = _setter("MKL_Set_Num_Threads_Local")  # It returns the previous count.
 
 
 def on_one_thread(function: Callable[P, T]) -> Callable[P, T]:
-    """Other threads keep their counts throughout, and this one gets its own back at the end."""
+    """A decorator. It restores this thread's count afterwards, and never changes another's."""
 
     @wraps(function)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:

@@ -65,7 +65,7 @@ def unobserved(function: Callable[P, T]) -> Callable[P, T]:
 
 
 def without_dispatch_modes(function: Callable[[], T]) -> T:
-    """To switch off Python's dispatch key instead would also switch off tensor subclasses."""
+    """Call a function with the dispatch modes popped. Tensor subclasses still work inside it."""
     before = [_C._get_dispatch_stack_at(at) for at in range(dispatch_mode_count())]
     try:
         for _ in before:
@@ -101,7 +101,7 @@ def set_modes(wanted: list[Any]) -> None:
 
 
 def push_mode_below(mode: object) -> None:
-    """Modes that the user entered earlier pop the top of the stack when they end."""
+    """Push a mode below the others, since each of those pops the top of the stack as it ends."""
     if not mode_count():
         return push_mode(mode)
     others = modes()
@@ -249,7 +249,7 @@ def is_batched(tensor: Tensor) -> bool:
 
 
 def norms_of(tensors: list[Tensor]) -> list[Tensor]:
-    """In one kernel, where the device has one."""
+    """The norm of each tensor, computed by one kernel where the device has one."""
     return list(torch._foreach_norm(tensors))
 
 
@@ -270,5 +270,5 @@ def has_been_made(optimizer_class: Any) -> bool:
 
 
 def is_being_constructed(scheduler: object) -> bool:
-    """A scheduler's constructor takes a first step, to set the first learning rate."""
+    """Whether this is the step that a scheduler's constructor takes to set the first rate."""
     return getattr(scheduler, "_step_count", None) == 0

@@ -30,6 +30,8 @@ from tracelab.source import texts
 
 @magics_class
 class TraceMagics(Magics):
+    """Provides the magic, and remembers the running cell so that ranges can point into it."""
+
     running_cell = ""
 
     def note_cell(self, info: Any) -> None:

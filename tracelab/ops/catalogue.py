@@ -48,7 +48,7 @@ class OpSpec:
     derivative: Callable[..., Any] | None = None
 
 
-SPECS: dict[str, OpSpec] = {}  # Those that are written by hand, by the op's usual name.
+SPECS: dict[str, OpSpec] = {}  # The specs that `define` has made, by the op's usual name.
 LISTED: dict[str, OpSpec] = {}  # The same by qualified name, such as "torch.Tensor.add".
 
 
@@ -194,7 +194,7 @@ def argument(op: OpRecord, name: str, default: Any = None) -> Any:
 
 
 def arguments_of(op: OpRecord) -> dict[str, Any]:
-    """Those that the call gave, under names that the op's spellings share."""
+    """The arguments that the call gave, under the names that the op's spellings share."""
     return entry_of(op.qualified).overload_for(op.args, op.kwargs).bind(op.args, op.kwargs)
 
 

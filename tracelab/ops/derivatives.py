@@ -3,7 +3,7 @@
 A rule is one expression. It is both what the explorer prints and what is evaluated,
 so the two cannot disagree. `g` is the incoming gradient, and `y` is the op's result.
 
-An op may come from a stranger's file, so nothing but whole numbers may go from it into a formula.
+An op may come from an untrusted file, so nothing but whole numbers may go from it into a formula.
 """
 
 from __future__ import annotations

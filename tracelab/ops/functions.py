@@ -29,8 +29,8 @@ class OpInfo(NamedTuple):
     name: str  # The short name that users see.
     kind: Kind
     written: Finder | None = None  # The tensors that the op writes to.
-    touched: Finder | None = None  # Those that it may write to, without a sign.
-    opaque: str | None = None  # What kind of code hides its inside.
+    touched: Finder | None = None  # Those that it may write to, although no schema says so.
+    opaque: str | None = None  # If its inner ops are unseen, the kind of code that runs them.
     qualified: str = ""  # Its key in the catalogue.
 
 
@@ -50,7 +50,7 @@ def describe(func: Any) -> OpInfo:
         return _known[func]
     except KeyError:
         info = _describe(func)
-        if "<" not in getattr(func, "__qualname__", ""):  # Closures would pile up.
+        if "<" not in getattr(func, "__qualname__", ""):  # Caching closures would leak them.
             _known[func] = info
         return info
     except TypeError:
@@ -81,7 +81,7 @@ def _with_writes(info: OpInfo, func: Any, is_known: bool) -> OpInfo:
     written: Finder | None = partial(writes.arguments_for, sure) if sure else None
     touched = partial(writes.arguments_for, maybe) if maybe else None
     if overloads:
-        # torch tests its own schemas, except that ops with running statistics keep quiet.
+        # torch tests its own schemas, but those with running statistics omit their writes.
         is_foreign = (
             is_operator(func) and not info.qualified.startswith("aten.") and not info.opaque
         )

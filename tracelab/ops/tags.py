@@ -1,4 +1,4 @@
-"""The words in which the catalogue describes an op."""
+"""The kinds and the tags with which the catalogue describes an op."""
 
 import enum
 

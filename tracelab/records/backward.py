@@ -65,13 +65,13 @@ class Gradients:
     def __init__(self) -> None:
         self.passes: list[PassRecord] = []
         self.values: list[ValueRecord] = []  # The gradient at place i has the index ~i.
-        self.newest: dict[int, ValueRecord] = {}  # For each value, from the newest pass to it.
+        self.newest: dict[int, ValueRecord] = {}  # By value, its gradient from the newest pass.
         self._by_op: dict[int, PassRecord] = {}
         self._by_call: dict[int, PassRecord] = {}
 
     @property
     def kind(self) -> PassKind | None:
-        """That of the newest pass."""
+        """The kind of the newest pass."""
         return self.passes[-1].kind if self.passes else None
 
     def add(self, new: PassRecord, calls: Sequence[CallRecord]) -> None:

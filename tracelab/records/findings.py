@@ -31,7 +31,7 @@ class FindingRecord:
     evidence: str = ""
     places: tuple[Place, ...] = ()
     related_ops: tuple[int, ...] = ()  # The explorer lights these up too.
-    # What it blames, where that is no op.
+    # A finding that blames no op can blame a module call or an event.
     call: int | None = None
     event: int | None = None
 

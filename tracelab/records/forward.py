@@ -13,6 +13,8 @@ from tracelab.records.values import ValueRecord
 @final
 @dataclass(eq=False, slots=True)
 class OpRecord:
+    """One call of a torch function that made, changed or read out a tensor."""
+
     index: int
     name: str
     call: int | None
@@ -27,7 +29,7 @@ class OpRecord:
     seconds: float = 0.0
     autocast: tuple[str, Any] | None = None
     writes: tuple[int, ...] = ()  # The storages that it wrote to.
-    opaque: str | None = None  # What kind of code hides the inside of this op.
+    opaque: str | None = None  # If its inner ops are unseen, the kind of code that ran them.
     result: Any = None  # What `item`, `bool` and their like returned.
     unpacked: int | None = None  # How many tensors it returned, if in a tuple or a list.
     error: str | None = None
@@ -35,10 +37,12 @@ class OpRecord:
 
 @dataclass(eq=False, slots=True)
 class ModuleRecord:
+    """One module of a model, which all of its calls share."""
+
     path: str
     type: str
     parameters: dict[str, ValueRecord] = field(default_factory=dict)
-    parameter_count: int = 0  # Of its own parameters, not its children's.
+    parameter_count: int = 0  # The elements of its own parameters, without its children's.
     trainable: tuple[str, ...] = ()
     registered: bool = True
     root: int = 0
@@ -53,6 +57,8 @@ class ModuleRecord:
 @final
 @dataclass(eq=False, slots=True)
 class CallRecord:
+    """One call of a module, from its pre-hooks to its return."""
+
     index: int
     module: ModuleRecord
     parent: int | None

@@ -34,15 +34,15 @@ class Run:
     output_numbers: Mapping[str, str] = field(default_factory=dict)
     signature: Signature | None = None
     losses: Sequence[ValueRecord] = ()  # Where backward() was called.
-    checkpoints: Sequence[range] = ()  # Ops that get their graph later.
-    held: Set[int] = frozenset()  # Storages that the code kept after its end.
+    checkpoints: Sequence[range] = ()  # Reentrant checkpoints, whose graph is built in backward.
+    held: Set[int] = frozenset()  # The storages that Python still held when the code ended.
     events: Sequence[EventRecord] = ()
     gradients: Gradients = field(default_factory=Gradients)
     # The first versions of weights that belong to an optimizer which took no step in this run.
     in_idle_optimizer: Set[ValueRecord] = frozenset()
     has_unseen_updates: bool = False  # An optimizer stepped inside a backward pass.
     follows_update: bool = False  # It began after an update, and before any later backward pass.
-    failed_devices: Sequence[str] = ()  # An error sticks to these.
+    failed_devices: Sequence[str] = ()  # Devices that can no longer be read after an error.
     failures: Sequence[Failure] = ()
     notes: Sequence[FindingRecord] = ()  # What capture could not see.
     truncated: bool = False
@@ -50,7 +50,7 @@ class Run:
     labels: Sequence[str] = ()  # Names for the positions of a sequence.
     metadata: dict[str, Any] = field(default_factory=dict)  # The user may add to it at any time.
     revision: int = 0  # It rises with each change that could change the findings.
-    # What a file came with. For any run, ask `findings_of` and `experiments_of`.
+    # These two are set only in a loaded run. For any run, use `findings_of` and `experiments_of`.
     findings: Sequence[FindingRecord] | None = None
     experiments: Experiments = field(default_factory=Experiments)
 

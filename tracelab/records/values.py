@@ -11,9 +11,10 @@ Role: TypeAlias = Literal["input", "parameter", "buffer", "result", "gradient", 
 @final
 @dataclass(frozen=True, slots=True, repr=False)
 class Stats:
-    """The first five describe the finite elements, and are None where there are too few.
+    """The statistics of a tensor. For a complex one they are of the magnitudes.
 
-    The last three are counts. For a complex tensor all are of the magnitudes.
+    The first five describe the finite elements, and are None where there are too few. The last
+    three are counts.
     """
 
     min: float | None
@@ -53,6 +54,8 @@ class Contents(Protocol):
 @final
 @dataclass(eq=False, slots=True)
 class ValueRecord:
+    """One version of one tensor. A write makes a new record, whose `earlier` is the old one."""
+
     index: int  # Gradients count down from -1.
     shape: tuple[int | None, ...]  # None is a ragged dimension.
     dtype: Any
@@ -65,7 +68,7 @@ class ValueRecord:
     name: str | None = None
     same_as: ValueRecord | None = None  # Set where an op returned its input untouched.
     earlier: int | None = None  # The version of this tensor that a write replaced.
-    shard: str | None = None  # Set where its statistics cover only this rank's part: which part.
+    shard: str | None = None  # For a DTensor, describes the shard that its statistics cover.
 
     @property
     def original(self) -> ValueRecord:

@@ -19,7 +19,7 @@ class StepNumbers(NamedTuple):
     step: int
     loss: float | None
     learning_rate: float | None  # The largest among the optimizer's groups.
-    memory: int | None = None  # Bytes, of the process and its devices. It is read now and then.
+    memory: int | None = None  # Bytes, of the process and its devices. Only some steps read it.
 
 
 class SilentUnits(NamedTuple):
@@ -61,7 +61,7 @@ class ModelState(NamedTuple):
 
 
 class WatchFinding(NamedTuple):
-    """A finding, with its place in the course of a run."""
+    """A finding, with the training step at which it arose."""
 
     step: int  # Where it began.
     record: FindingRecord

@@ -14,7 +14,7 @@ from torch import Tensor
 from tracelab.capture.repeat.symbols import plain
 from tracelab.capture.session import Session
 from tracelab.capture.state.barrier import Refusal
-from tracelab.config import Metadata
+from tracelab.config import JsonDict
 from tracelab.facts.describe import listing
 from tracelab.records import FindingRecord, ValueRecord
 from tracelab.rerun.control import changed_weights, seen_ops
@@ -100,7 +100,7 @@ def recorded(
     options = replace(
         original.options,
         keep=keep or original.options.keep,
-        metadata=Metadata({key: item for key, item in old.metadata.items() if key != "time"}),
+        metadata=JsonDict({key: item for key, item in old.metadata.items() if key != "time"}),
         ignore=old.ignore | _CAUSED_BY_EDITS if edits else old.ignore,
         is_partial=True,
     )

@@ -80,7 +80,7 @@ class _Progress:
         return counter.count >= steps and not self._awaits_update(recorder, optimizers or [])
 
     def _awaits_update(self, recorder: Recorder, optimizers: list[Optimizer]) -> bool:
-        """A generator has made its critic's inputs long before its own optimizer steps."""
+        """Whether an optimizer has yet to take its step, as a GAN's generator does last."""
         if self._counter.awaits_update or self._updates > MOST_UPDATES_IN_A_ROW:
             return self._counter.awaits_update
         numbers = {event.optimizer for event in self._run.events if event.update}
@@ -227,7 +227,7 @@ class FirstSteps:
         return self._progress
 
     def _drop_warm_up(self, recorder: Recorder) -> None:
-        """Only its findings on events stay. The others might be wrong without the training."""
+        """Drop the recording. Findings on its events stay, since those need no training to hold."""
         assert self.trace and self._recording and self._progress
         recorder.writer.stop_at_limit()
         self._recording._session.end(None, None)

@@ -21,7 +21,7 @@ from tracelab.scripts.supervisor import ending_signals, recover
 def run_guarded(module: str, script: str, **arguments: object) -> int:
     """Call the module's `main(address, script, **arguments)` in a process under a supervisor.
 
-    That `main` uses `guarded.py`. Returns the exit code of its verdict.
+    That `main` uses `guarded.py`. Returns the exit code of its result.
     """
     job = {"script": script, **arguments}
     folder = new_folder()

@@ -11,7 +11,7 @@ from tracelab.scripts.journal import Journal
 
 
 def note_process(journal: Journal, pid: int) -> None:
-    """With this record, it is found even if the supervisor is killed."""
+    """Write a process to the journal, so that it is found even if the supervisor is killed."""
     with suppress(psutil.Error):
         if (pid, birth := psutil.Process(pid).create_time()) not in journal.processes:
             journal.add_process(pid, birth)
@@ -22,7 +22,7 @@ def end_processes(journal: Journal, is_supervisor: bool = False) -> None:
     found: set[psutil.Process] = set()
     for pid, birth in journal.processes:
         with suppress(psutil.Error):
-            if (process := psutil.Process(pid)).create_time() == birth:  # Numbers are reused.
+            if (process := psutil.Process(pid)).create_time() == birth:  # A pid can be reused.
                 found.add(process)
     parents = {psutil.Process()} if is_supervisor else set()
     while True:

@@ -35,6 +35,8 @@ def restore(journal: Journal, is_late: bool = False, keeps_downloads: bool = Fal
 
 
 class _Restore:
+    """One restore of a journal. A path that fails is reported, and the others are restored."""
+
     def __init__(self, journal: Journal, is_late: bool) -> None:
         self.journal, self.is_late = journal, is_late
         self.put_back: set[str] = set()
@@ -53,7 +55,7 @@ class _Restore:
     def run(self, keeps_downloads: bool) -> list[str]:
         entries = list(self.journal.entries.values())
         self._each(self._unlock_folder, sorted(entries, key=lambda entry: entry.path))
-        self._each(self._judge, entries)
+        self._each(self._mark_if_overtaken, entries)
         ours = [entry for entry in entries if not entry.is_overtaken]
         by_path = sorted(ours, key=lambda entry: entry.path)
         kept: set[SavedPath] = set()
@@ -82,13 +84,13 @@ class _Restore:
                 self.failures.setdefault(entry.path, error)
 
     def _unlock_folder(self, entry: SavedPath) -> None:
-        """The script may have made a folder read-only."""
+        """Make a folder writable again, since the script may have made it read-only."""
         status = status_of(entry.path)
         if status and stat.S_ISDIR(status.st_mode) and ~status.st_mode & stat.S_IRWXU:
             if entry.sets_attributes or entry.kind != stat.S_IFDIR:
                 os.chmod(entry.path, status.st_mode | stat.S_IRWXU)
 
-    def _judge(self, entry: SavedPath) -> None:
+    def _mark_if_overtaken(self, entry: SavedPath) -> None:
         """Decide whether what is at the path now is another program's work."""
         status = status_of(entry.path)
         if status is None or stat.S_ISDIR(status.st_mode):

@@ -179,7 +179,7 @@ class Saver:
             self.other_writes.expect(path, source)
 
     def _save_name(self, path: str) -> None:
-        """For a change to a name, which also changes the time of its folder."""
+        """Save a path whose name will change, and its folder, whose time changes with it."""
         self._save(os.path.dirname(path))
         entry = self._save(path)
         if entry.kind == stat.S_IFDIR and not entry.sets_attributes:

@@ -69,7 +69,7 @@ class _Supervisor:
         self._command = command
         self._journal = Journal(folder)
         self._saver = Saver(self._journal, say)
-        self._lock = threading.Lock()  # For the journal and the saver.
+        self._lock = threading.Lock()  # It guards the journal and the saver.
         self._signal = 0
         self._result: CheckResult | None = None
         self._is_hooked = False
@@ -117,7 +117,7 @@ class _Supervisor:
         return status
 
     def _listen(self) -> connection.Listener:
-        """In the journal's folder the script cannot remove it. That path may be too long."""
+        """Listen in the journal's folder, which the script cannot change, if the path fits."""
         if os.name != "posix":
             return connection.Listener()
         try:

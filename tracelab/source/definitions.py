@@ -34,7 +34,7 @@ class _Found(NamedTuple):
 
 
 class Definition:
-    """A module's place in its parent, or for a root, the variable that holds it.
+    """Where a module was constructed, found from its parent or from the variable that holds it.
 
     Calling it gives the expression that constructed the module, or None. The search runs once.
     """

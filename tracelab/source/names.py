@@ -81,7 +81,7 @@ def variable_name(
 
 
 def closure_of(function: Any) -> dict[str, Any]:
-    """What a function can reach without being passed it."""
+    """A function's closure variables by name, with `self` for a bound method."""
     found = {"self": function.__self__} if inspect.ismethod(function) else {}
     function = getattr(function, "__func__", function)
     if inspect.isfunction(function):

@@ -72,7 +72,7 @@ class Source:
         self._tree = tree
         self._walked: set[int] = set()
         self._by_end: dict[tuple[int, int], list[ast.AST]] = {}
-        self._status = status  # Of the file, when it was read.
+        self._status = status  # The file's status when it was read.
         self._is_installed = "-packages" in document.name
 
     @cached_property
@@ -91,7 +91,7 @@ class Source:
         return compiled
 
     def compilations(self) -> Iterator[Functions]:
-        """Those of `code`, and then those of the other way to compile the text's annotations."""
+        """The text's code objects, and then those that the other mode of annotations gives."""
         yield self._functions
         yield self._functions_with_other_annotations
 

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from tracelab.config import Metadata
+from tracelab.config import JsonDict
 from tracelab.records import (
     BoundaryKey,
     CallRecord,
@@ -82,7 +82,7 @@ class Decoder:
             "device": cache(arguments.device_named),
             "same_as": lambda index: value_at(index).original,
             "stack": partial(_at, stacks),
-            "metadata": Metadata,
+            "metadata": JsonDict,
             "checkpoints": _each(partial(_range, self.op_count)),
             "calls_before": partial(_below, self.call_count + 1),
             "position": partial(_below, self.op_count + 1),

@@ -18,6 +18,8 @@ _SAMPLE_SIZE = 4096
 
 
 class WeightChange(NamedTuple):
+    """How far an update moved one tensor."""
+
     moved: bool
     relative: float | None  # The norm of the change over the norm before. None if that was 0.
     share: float | None  # In half precision: the share of the elements that changed.

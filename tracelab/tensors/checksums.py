@@ -70,7 +70,7 @@ def are_equal(pairs: Sequence[tuple[Tensor, Tensor]]) -> list[bool]:
 
 
 def _has_memory(part: Tensor) -> bool:
-    """FSDP shrinks storages under their tensors."""
+    """False also for a tensor whose storage FSDP has resized to 0."""
     return part.numel() > 0 and part.untyped_storage().nbytes() > 0
 
 

@@ -28,7 +28,7 @@ def synchronize(device: torch.device) -> None:
 
 
 def has_float64(device: torch.device) -> bool:
-    """Apple's MPS has none."""
+    """Whether the device computes in double precision. Apple's MPS does not."""
     try:
         torch.empty(0, dtype=torch.float64, device=device)
     except TypeError:

@@ -65,7 +65,7 @@ class Offloader:
         verified(snapshot for group in groups.values() for snapshot in group)
         small: dict[torch.dtype, list[_FlatStorage]] = defaultdict(list)
         for block in (block for group in groups.values() for block in self._blocks(group)):
-            if block.row.nbytes > self.batch_bytes // 2:  # To pack it would take as much again.
+            if block.row.nbytes > self.batch_bytes // 2:  # Packing would double its size.
                 _point_at(block.row.cpu(), block.snapshots)
             else:
                 small[block.row.dtype].append(block)
@@ -117,7 +117,7 @@ def _free_bytes(device: torch.device) -> int:
 
 @unobserved
 def has_failed(device: torch.device) -> bool:
-    """Whether an error sticks to a device, so that nothing can be read from it any more."""
+    """Whether a device has had an error after which nothing can be read from it."""
     try:
         torch.zeros(1, device=device).cpu()
     except RuntimeError as error:

@@ -56,7 +56,7 @@ def is_in_host_memory(tensor: Tensor, most: int) -> bool:
     try:
         if not 0 < tensor.nbytes <= most or tensor.dtype not in PLAIN_DTYPES or tensor.is_neg():
             return False
-        # FSDP shrinks storages to nothing under their tensors.
+        # FSDP resizes a storage to 0 while its tensor keeps its shape.
         return tensor.untyped_storage().nbytes() > 0 and tensor.data_ptr() != 0
     except RuntimeError:  # It has no storage.
         return False
@@ -76,7 +76,7 @@ def to_bytes(tensor: Tensor) -> tuple[bytes, Strides]:
 def from_bytes(
     contents: bytes, strides: Strides, shape: tuple[int, ...], dtype: torch.dtype
 ) -> Tensor:
-    """In torch's own memory, since some kernels round differently at another alignment."""
+    """Undoes `to_bytes`. torch allocates the result, since rounding can depend on alignment."""
     with outside_inference_mode():
         if strides is None:
             tensor = torch.empty(shape, dtype=dtype, device="cpu")

@@ -28,10 +28,10 @@ Memo = dict[Any, tuple[Tensor, Tensor]]  # The tensor is held so that its addres
 
 
 class _Verified(NamedTuple):
-    """What is known within `reading_once`."""
+    """The checksums and the results that one `reading_once` block has computed."""
 
     memo: Memo
-    verdicts: dict[int, tuple[Seal, bool]]  # By the seal's `id`.
+    results: dict[int, tuple[Seal, bool]]  # By the seal's `id`.
 
 
 _reading: ContextVar[_Verified | None] = ContextVar("reading", default=None)
@@ -56,13 +56,13 @@ def seal_of(tensor: Tensor, memo: Memo | None = None) -> Seal:
 
 @unobserved
 def are_intact(sealed: Sequence[tuple[Tensor, Seal]]) -> list[bool]:
-    """With one transfer from each device."""
-    memo, verdicts = _reading.get() or _Verified({}, {})
-    if new := [(data, seal) for data, seal in sealed if id(seal) not in verdicts]:
+    """Whether each tensor still matches its seal. It takes one transfer from each device."""
+    memo, results = _reading.get() or _Verified({}, {})
+    if new := [(data, seal) for data, seal in sealed if id(seal) not in results]:
         pairs = [(_checksum(data, seal.strides, memo), seal.checksum) for data, seal in new]
         for (_, seal), is_intact in zip(new, are_equal(pairs), strict=True):
-            verdicts[id(seal)] = seal, is_intact
-    return [verdicts[id(seal)][1] for _, seal in sealed]
+            results[id(seal)] = seal, is_intact
+    return [results[id(seal)][1] for _, seal in sealed]
 
 
 @unobserved

@@ -41,7 +41,7 @@ class Snapshot:
         self.version = version
         self.seal: Seal | None = None
         self.stream: Stream | None = None  # On an accelerator: the one that wrote `data`.
-        self.has_moved = False  # To the host, where nobody else can write to it.
+        self.has_moved = False  # If set, `data` is a private copy on the host.
         self.is_borrowed = False  # It is the memory of a large weight, or of its `.grad`.
         self.reason = reason  # Why users get no tensor. `data` may still serve for statistics.
         self.summary: Stats | None = None
@@ -141,7 +141,7 @@ def summarise_all(snapshots: Iterable[Snapshot]) -> None:
     for each in snapshots:
         if each.summary is None:
             if type(each) is SmallCopy and 0 < len(packed := each.packed()) <= SMALL:
-                alike[len(packed), each._dtype][each] = packed  # It need not become a tensor.
+                alike[len(packed), each._dtype][each] = packed  # It is summarised as bytes.
             else:
                 others.append(each)
     for (_, dtype), group in alike.items():
@@ -201,6 +201,6 @@ def _sparse_bytes(tensor: Tensor) -> int:
 
 
 def is_freed(tensor: Tensor) -> bool:
-    """FSDP shrinks storages under their tensors. To read one would crash the process."""
+    """Whether its storage was resized to 0, as FSDP does. To read it would crash the process."""
     is_plain = type(tensor) is Tensor and not tensor.is_nested
     return is_plain and storage_bytes(tensor) == 0 < tensor.numel()

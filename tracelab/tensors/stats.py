@@ -86,7 +86,7 @@ def summarise_packed(rows: Sequence[bytes], dtype: torch.dtype) -> list[Stats]:
 
 @unobserved
 def rough_norms(tensors: Sequence[Tensor]) -> list[float]:
-    """Norms in one pass, not four. Squares may overflow or underflow, and NaN shows as NaN."""
+    """Norms from a single pass over each tensor. The squares may overflow or underflow."""
     flats = [_elements(tensor) for tensor in tensors]
     wide = (torch.zeros(0) if f is None else f if f.dtype in _WIDE else f.float() for f in flats)
     squares = [torch.dot(flat, flat).view(1, 1) for flat in wide]
@@ -95,7 +95,7 @@ def rough_norms(tensors: Sequence[Tensor]) -> list[float]:
 
 @unobserved
 def has_nonzero(tensor: Tensor) -> bool:
-    """A sample settles it for most tensors, so few are read whole."""
+    """Whether any element is not 0. A sample settles that for most tensors."""
     flat = _elements(tensor)
     return flat is not None and bool(flat[:: len(flat) // 64 | 1].any() or flat.any())
 
@@ -299,7 +299,7 @@ def _count_in_bins(matrix: Tensor, bounds: Tensor) -> Tensor:
 
 
 def _sample(flat: Tensor) -> Tensor:
-    """An odd stride does not fall in step with rows whose length is a power of two."""
+    """Evenly spaced elements. The stride is odd, so it meets every column of a usual layer."""
     return flat[:: (flat.numel() // _SAMPLE - 1) | 1][:_SAMPLE]
 
 
@@ -326,7 +326,7 @@ def _stats(moments: _Moments, histogram: tuple[int, ...], implicit_zeros: int) -
 
 @unobserved
 def are_finite(tensors: Sequence[Tensor]) -> bool:
-    """In one pass over each tensor, and one transfer from each device."""
+    """Whether no tensor holds NaN or inf. It reads each once, with one transfer per device."""
     plain = [t if type(t) is Tensor and not t.is_sparse else _elements(t) for t in tensors]
     readable = [tensor for tensor in plain if tensor is not None and not tensor.is_meta]
     # On the CPU a sum is several times quicker than a norm.

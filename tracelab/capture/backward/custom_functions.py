@@ -35,6 +35,8 @@ def protect(nodes: Iterable[GradFn], state: State, undo: Undo) -> None:
 
 
 class _RunningBackward(NamedTuple):
+    """A custom backward that is running, with copies of the saved tensors that it has read."""
+
     context: Any
     saved: list[SavedTensors]
 
@@ -50,7 +52,7 @@ def _run_backward(original: Any, context: Any, *grads: Any) -> Any:
     _running().append(running := _RunningBackward(context, []))
 
     def spared(item: Any) -> Any:
-        """A gradient must not lie in memory that is about to be put back."""
+        """Copy a gradient that lies in memory which is about to be restored."""
         is_saved = isinstance(item, Tensor) and any(s.will_restore(item) for s in running.saved)
         return item.clone() if is_saved else state.spared(item)
 
@@ -64,7 +66,7 @@ def _run_backward(original: Any, context: Any, *grads: Any) -> Any:
 
 
 def _read_saved_tensors(original: Any, context: Any) -> Any:
-    """They cannot be read beforehand: a checkpoint lets each be unpacked only once."""
+    """Copy saved tensors as the backward reads them. A checkpoint unpacks each only once."""
     __tracebackhide__ = True
     tensors = original(context)
     for running in _running()[-1:]:

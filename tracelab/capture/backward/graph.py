@@ -47,7 +47,7 @@ class Edge:
     stands_for: Edge | None = None
     is_exposed = False  # A hook or a custom backward gets its gradient, and may write to that.
     is_reached_twice = False  # Its node runs both in a pass and in a pass nested in that one.
-    passes_on_to: Edge | None = None  # For an inner step with one target, such as `weight.T`.
+    passes_on_to: Edge | None = None  # The one target of an inner step, as of `weight.T`.
     # For a view: where it lies, and the edge of the view that it was taken from, if any.
     layout: Layout | None = None
     parent: Edge | None = None
@@ -104,7 +104,7 @@ class GraphNotes:
     def __init__(self, outer: GraphNotes | None = None) -> None:
         self.outer = outer
         self.leaves: dict[int, NodeNote] = {}  # By `id`, since a leaf's node can be freed.
-        self.made: list[NodeNote] = []  # With `outer`: every note, since they need renumbering.
+        self.made: list[NodeNote] = []  # With `outer`, all notes are kept for renumbering.
         self.has_nested_passes = False
         self._key = object()
 

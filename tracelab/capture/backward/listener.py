@@ -60,7 +60,7 @@ class Listener:
         self.user_error: BaseException | None = (
             None  # Of the traced code's newest pass that raised.
         )
-        self.awaited: dict[Edge, int] = {}  # For the probe: see `Pass.awaited`.
+        self.awaited: dict[Edge, int] = {}  # The probe sets this for `Pass.awaited`.
         self.is_muted = False  # Set during a pass that is a step of the forward computation.
         self._running: dict[int, _RunningPass] = {}  # By autograd's number for the pass.
         self._ignored_task: int | None = None
@@ -165,7 +165,7 @@ class Listener:
     def _hook_from_current_node(self, incoming: GradTuple) -> None:
         self.hook([engine.current_node()])
         if not _is_batched(incoming):
-            self.current_pass()  # So that it is known, even if this very node raises.
+            self.current_pass()  # This begins the pass, in case this very node raises.
 
     def _visit(
         self, notes: GraphNotes, outgoing: GradTuple, incoming: GradTuple
@@ -274,7 +274,7 @@ def _find_targets(node: GradFn, note: NodeNote, notes: GraphNotes) -> list[tuple
 
 
 def _is_batched(gradients: GradTuple) -> bool:
-    """A vectorised Jacobian sends many gradients at once. It is no backward pass to show."""
+    """Whether they are a vectorised Jacobian's, whose pass is not recorded."""
     return any(grad is not None and internals.is_batched(grad) for grad in gradients)
 
 

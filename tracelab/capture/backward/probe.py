@@ -31,7 +31,7 @@ _SEED = 0
 class Probe:
     """Differentiates the traced code's result, and then leaves everything as it found it.
 
-    Only Python code can leave a mark: a hook, a custom Function or a checkpointed block. All that
+    Only Python code has side effects: a hook, a custom Function or a checkpointed block. All that
     such code can reach is put back, so the user's own backward pass gives what it would have given.
     Where that cannot be done there is no pass, and a note says why. One that raises is a finding.
     """
@@ -156,7 +156,7 @@ class Probe:
 
 
 def _is_large(edge: Edge) -> bool:
-    """A leaf with a hook must get its gradient, as it would in any backward pass."""
+    """Whether it is a large leaf's edge. One with a hook is left out, so that the hook runs."""
     leaf = edge.leaf() if edge.leaf else None
     return leaf is not None and leaf.numel() > BORROW_ABOVE and not hooks.has_hooks(leaf)
 
@@ -166,7 +166,7 @@ def _is_scalar(tensor: Tensor) -> bool:
 
 
 def _depends_on_all(scalar: Tensor, outputs: list[Tensor]) -> bool:
-    """As the loss does in `(loss, logits)`."""
+    """Whether the scalar was computed from every output, as the loss is in `(loss, logits)`."""
     missing = {output.grad_fn for output in outputs}
 
     def visit(node: GradFn) -> bool:

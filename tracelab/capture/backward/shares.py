@@ -47,9 +47,9 @@ class Contribution(NamedTuple):
 class Arrivals:
     """What has been sent to an edge whose node has not run yet."""
 
-    direct: list[Contribution] = field(default_factory=list)  # The node will get these.
-    indirect: list[Contribution] = field(default_factory=list)  # These went another way,
-    missed: list[KeptGradient] = field(default_factory=list)  # and these add up to all that did.
+    direct: list[Contribution] = field(default_factory=list)  # Sent to the edge itself.
+    indirect: list[Contribution] = field(default_factory=list)  # Sent round the node.
+    missed: list[KeptGradient] = field(default_factory=list)  # They sum to all of `indirect`.
 
 
 @dataclass(frozen=True)

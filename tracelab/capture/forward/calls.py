@@ -49,7 +49,7 @@ class OpenCall:
 
 
 class Calls:
-    """Call `begin` before a module runs and `end` afterwards, also if it raised. Neither raises.
+    """The open module calls. Call `begin` before one and `end` after it. Neither raises.
 
     Nothing is added to the model or to its graph. A module's gradients come from the boundaries
     that `end` notes on the edges of its inputs and outputs.

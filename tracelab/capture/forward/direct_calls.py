@@ -13,7 +13,7 @@ from tracelab.capture.forward.calls import Calls, OpenCall
 
 
 class DirectCalls:
-    """Such a call passes no wrapper, so it is found on the stack at its first op.
+    """The open direct calls. Each passes no wrapper, so it is found on the stack at its first op.
 
     A profile function then waits for its return. That is set only while one of them is open.
     """

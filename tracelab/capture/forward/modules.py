@@ -29,6 +29,8 @@ def matches(path: str, globs: tuple[str, ...]) -> bool:
 
 
 class Ownership(NamedTuple):
+    """The first module that was seen to hold a parameter or a buffer, and under which name."""
+
     tensor: Tensor  # Held, so that no other tensor gets its `id`.
     role: Role
     module: ModuleRecord
@@ -49,14 +51,14 @@ class Modules:
         self.owners: dict[int, Ownership] = {}
         self.roots: list[nn.Module] = []
         self._paths: set[str] = set()
-        self._helpers: dict[int, dict[ModuleRecord, ModuleRecord]] = {}  # See `record_of`.
+        self._stateless: dict[int, dict[ModuleRecord, ModuleRecord]] = {}  # By id, then caller.
 
     def knows(self, module: nn.Module) -> bool:
         return id(module) in self.records or id(module) in self.wrappers
 
     def record_of(self, module: nn.Module, around: ModuleRecord | None) -> ModuleRecord | None:
-        """A helper that has no name and no state gets a path inside each module that calls it."""
-        record, by_caller = self.records.get(id(module)), self._helpers.get(id(module))
+        """A module with no name and no state gets a path inside each module that calls it."""
+        record, by_caller = self.records.get(id(module)), self._stateless.get(id(module))
         if record is None or by_caller is None or around is None:
             return record
         if around not in by_caller:
@@ -67,9 +69,9 @@ class Modules:
         return by_caller[around]
 
     def with_records(self) -> Iterator[tuple[nn.Module, ModuleRecord]]:
-        """A helper comes once for each of its paths."""
+        """A stateless module comes once for each of its paths."""
         for key, module in self.live.items():
-            for record in self._helpers.get(key, {}).values() or [self.records[key]]:
+            for record in self._stateless.get(key, {}).values() or [self.records[key]]:
                 yield module, record
 
     def meet(
@@ -79,7 +81,7 @@ class Modules:
         frames = list(user_frames(frame, stop))
         caller = (frames[0].f_code, frames[0].f_lineno) if frames else None
         if parent is not None:
-            self._adopt_stray(module, parent, frames, caller)
+            self._adopt_unregistered(module, parent, frames, caller)
             return
         # In `model.generate(x)` the root is the model, whichever child runs first.
         for outer in reversed(frames):
@@ -113,7 +115,7 @@ class Modules:
                     path = join(record.path, name)
                     self._adopt(child, path, definition, record.root, record.registered)
 
-    def _adopt_stray(
+    def _adopt_unregistered(
         self, module: nn.Module, parent: nn.Module, frames: list[FrameType], caller: Any
     ) -> None:
         self._adopt_new_children(parent)
@@ -133,7 +135,7 @@ class Modules:
         has_state = is_model or next(module.buffers(), None) is not None
         if not name and not has_state and not internals.own_children(module):
             if record := self.records.get(id(module)):
-                self._helpers[id(module)] = {around: record}
+                self._stateless[id(module)] = {around: record}
 
     def _adopt(
         self,

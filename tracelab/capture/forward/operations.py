@@ -30,7 +30,7 @@ _PYTHON_BYTES = 32  # For a number in a list.
 
 
 class Operations:
-    """Call `begin`, run the op, and then call `finish`. No mode may see the calls made here."""
+    """Makes op records. Call `begin`, run the op and call `finish`, with no mode listening."""
 
     def __init__(self, origins: Origins, observers: list[OpObserver]) -> None:
         self.origins = origins

@@ -272,11 +272,15 @@ def _is_lasting(func: Any) -> bool:
 
 
 class FailedOp(NamedTuple):
+    """An op that raised, with its exception."""
+
     op: OpRecord
     error: BaseException
 
 
 class FailedCall(NamedTuple):
+    """A module call that an exception ended."""
+
     call: CallRecord
     error: BaseException
 

@@ -41,8 +41,8 @@ def user_frames(frame: FrameType | None, stop: FrameType | None = None) -> Itera
 class CallScope:
     """A module call that is running, or the traced code as a whole."""
 
-    frame: FrameType | None  # The stack from this frame outwards is known already,
-    stack: Stack  # and this is it.
+    frame: FrameType | None  # A walk of the stack stops at this frame.
+    stack: Stack  # The stack from `frame` outwards.
     call: CallRecord | None = None
     module: nn.Module | None = None
     forwards: tuple[FrameType, ...] = ()  # Frames named `forward` that need no call of their own.

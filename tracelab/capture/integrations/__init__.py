@@ -1,1 +1,1 @@
-"""What particular parts of torch and other libraries need. The core knows none of them."""
+"""What particular parts of torch, and other libraries, need from a recording."""

@@ -47,7 +47,7 @@ def _start(original: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _collective(name: str, original: Any, group: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """The first argument is what arrives, except for `send`."""
+    """Record a collective as an op that writes to its first argument, unless it is `send`."""
     __tracebackhide__ = True
     if (recorder := listening()) is None:
         return original(group, *args, **kwargs)

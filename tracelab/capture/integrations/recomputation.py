@@ -41,7 +41,7 @@ class Outline(NamedTuple):
     span: range
     ops: list[OpOutline]
     calls: dict[object, list[int]]  # For each module, its calls in order.
-    results: list[Tensor | None]  # Some elements of each.
+    results: list[Tensor | None]  # A sample of the elements of each result.
 
 
 @dataclass
@@ -53,7 +53,7 @@ class Numbering:
     values: dict[int, int] = field(default_factory=dict)
     # Ops with no counterpart. In `ops`, a neighbour in the same module call stands for each.
     unpaired: set[int] = field(default_factory=set)
-    difference: Difference | None = None  # The first, if there are unpaired.
+    difference: Difference | None = None  # The first difference, if any op is unpaired.
 
     def then(self, outer: Numbering) -> Numbering:
         """Where the first run was itself part of a second run: the numbers in the trace."""
@@ -67,6 +67,8 @@ class Numbering:
 
 
 class Difference(NamedTuple):
+    """Where the second run of a block first differs from the first run, and how."""
+
     op: int  # In the first run.
     text: str
 

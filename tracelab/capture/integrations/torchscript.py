@@ -68,6 +68,8 @@ PATCHES = hub.SCRIPT_CALL.to(_call_script)
 
 
 class _CallSite(NamedTuple):
+    """The module, the recorded call and the stack to which a graph's ops belong."""
+
     owner: Any  # The C++ module, if this is a method.
     module: nn.Module | None
     call: CallRecord | None

@@ -156,7 +156,7 @@ def shared_code() -> list[CodeType]:
 
 @dataclass(eq=False)
 class _WrapperLayer:
-    """One wrapper, and what it lies over."""
+    """One installed wrapper, with the attribute that it replaced."""
 
     below: Any  # None if the owner only inherits the attribute.
     chain: _Chain
@@ -303,7 +303,7 @@ def _do_nothing(*_: object) -> None:
 
 
 _DESCRIPTORS = {"classmethod": classmethod, "staticmethod": staticmethod, "property": property}
-_layers: dict[tuple[int, str], set[_WrapperLayer]] = {}  # The wrappers that lie on each attribute.
+_layers: dict[tuple[int, str], set[_WrapperLayer]] = {}  # The wrappers of each attribute.
 
 
 @dataclass(eq=False)

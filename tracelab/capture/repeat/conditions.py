@@ -23,7 +23,7 @@ _DEVICE_TYPES = ("cpu", "cuda", "mps", "xpu")
 
 
 class RunConditions:
-    """Made when a trace starts, and completed by `read` when it ends. It holds the live model."""
+    """The modes, live modules and outside tensors of a trace. `read` completes it at the end."""
 
     def __init__(self, run: Run) -> None:
         self.run = run

@@ -52,12 +52,12 @@ class TensorRead(NamedTuple):
 
 
 class GuardLog:
-    """Notes reads and hooks. An ordinary op never comes here."""
+    """The sizes and flags that Python read, and the hooks that it added. `to_fx` guards those."""
 
     def __init__(self, tracker: Tracker) -> None:
         self.tracker = tracker
         self.writer = tracker.writer
-        self.obstacle: Obstacle | None = None  # The first one.
+        self.obstacle: Obstacle | None = None  # Only the first obstacle is kept.
         self.reads: list[TensorRead] = []
         self.hooks: list[TensorHook] = []
         # The unpack hooks of saved tensors, for as long as the graph holds them.
@@ -84,7 +84,7 @@ class GuardLog:
         """Python has read a size, a flag or the like from the tensor `args[0]`."""
         if name in AUTOGRAD_STATE:
             self.has_read_node |= name == "grad_fn"
-            # torch reads these to choose a kernel or to warn, and tracelab to keep its books.
+            # torch reads these to choose a kernel or to warn, which needs no guard.
             if _is_asked_by_library():
                 return
             result = without_graph(result)

@@ -1,4 +1,4 @@
-"""What it takes to run the traced code once more."""
+"""What it takes to run the traced code once more, be it a call, a cell or a `with` block."""
 
 from __future__ import annotations
 
@@ -77,12 +77,12 @@ class _Overlay(dict[str, Any]):
 
 @dataclass(frozen=True)
 class Recipe:
-    """Made just before the code runs. `function(*args, **kwargs)` runs it again."""
+    """How to run the traced code again: `function(*args, **kwargs)`. Make it before the run."""
 
     function: Callable[..., Any]
     args: Args = ()
     kwargs: Kwargs = field(default_factory=dict)
-    edits: tuple[Any, ...] = ()  # Those that this run makes, if it is a rerun itself.
+    edits: tuple[Any, ...] = ()  # The edits that this run made, if it is itself a rerun.
     changes: StateChanges | None = None  # What the traced run itself changed.
 
     @property
@@ -103,7 +103,7 @@ class Recipe:
 
 
 class WithBlock:
-    """Made as a frame enters the block. It holds no frame, which would keep its variables alive."""
+    """Finds the code of a `with` block again. It holds no frame, so no variable stays alive."""
 
     def __init__(self, frame: FrameType) -> None:
         self._code, self._offset, self._namespace = frame.f_code, frame.f_lasti, frame.f_globals

@@ -76,7 +76,7 @@ def replace_tensors(obj: Any, replacement: Callable[[Tensor], Tensor | None]) ->
 
 
 class NewestResult:
-    """The last thing that the traced code computed at its top level, at best one with a graph."""
+    """The last result that the code computed at its top level. One with a graph is preferred."""
 
     def __init__(self) -> None:
         self.result: Any = None

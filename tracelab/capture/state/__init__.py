@@ -1,1 +1,1 @@
-"""The one keeper of state. It lets the user's code run once more and leave no mark."""
+"""Saves and restores state, so that the user's code can run again with no side effects."""

@@ -1,4 +1,4 @@
-"""Stands between a `State` and code that runs once more, to save large tensors just in time."""
+"""Copies a large tensor into a `State` just before code that runs again writes to it."""
 
 from __future__ import annotations
 

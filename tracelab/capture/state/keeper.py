@@ -166,7 +166,7 @@ def _torch_parts() -> list[Part]:
 
 
 def devices_in_use() -> list[torch.device]:
-    """Those that have a generator. To ask a backend that is not in use would start it."""
+    """The accelerators that have a generator. Unused backends are skipped, so none is started."""
     found = []
     for kind in ("cuda", "xpu", "mps", internals.custom_backend_name()):
         backend = getattr(torch, kind, None)
@@ -177,7 +177,7 @@ def devices_in_use() -> list[torch.device]:
 
 
 def _array_parts(reach: Reach, room: float) -> list[Part]:
-    """The smallest first. One that maps a file is the outside world."""
+    """Copies of the arrays that fit in `room`, smallest first. Mapped files are left out."""
     found = []
     for numbers in sorted(reach.arrays, key=lambda each: each.nbytes):
         is_plain = numbers.flags.writeable and not numbers.dtype.hasobject

@@ -51,9 +51,9 @@ _CLOSED_PACKAGES = frozenset(
     "IPython ipykernel traitlets marimo _pytest tqdm matplotlib".split()
 )
 _LOCKS = (type(threading.Lock()), type(threading.RLock()), threading.Condition)
-_OUTSIDE_WORLD = frozenset({threading.Thread, io.IOBase, io.TextIOWrapper, socket.socket, *_LOCKS})
+_OS_RESOURCES = frozenset({threading.Thread, io.IOBase, io.TextIOWrapper, socket.socket, *_LOCKS})
 _NAMING = ("LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME", "STORE_NAME", "DELETE_NAME")
-# Objects that cannot change themselves, and the attributes through which they lead to others.
+# Immutable classes, and the attributes through which their objects lead to others.
 _LINKS: dict[type, tuple[str, ...]] = {
     MethodType: ("__self__", "__func__"),
     BuiltinMethodType: ("__self__",),
@@ -158,7 +158,7 @@ class Reach:
 
     def _visit_instance(self, access: Access, obj: Any) -> None:
         attributes = _attributes_of(obj)
-        if attributes and _serves_the_outside_world(obj, attributes):
+        if attributes and _holds_os_resource(obj, attributes):
             self._visit_closed(obj)
         else:
             self._save(access, obj)
@@ -213,6 +213,8 @@ def globals_in_reach(roots: Iterable[Any], namespace: dict[str, Any]) -> set[str
 
 
 class Names(NamedTuple):
+    """The global variables and the modules that a code object names, at any depth."""
+
     variables: frozenset[str]  # Those outside the code, which it reads or sets.
     imported: frozenset[str]
 
@@ -246,11 +248,11 @@ def _attributes_of(obj: Any, base: Any = object) -> dict[str, Any] | None:
     return found if isinstance(found, dict) else None
 
 
-def _serves_the_outside_world(obj: Any, attributes: dict[str, Any]) -> bool:
-    """Another thread may change it at any time. A lock or a log in the user's own class is less."""
+def _holds_os_resource(obj: Any, attributes: dict[str, Any]) -> bool:
+    """Whether it holds a thread, or is a library's object that holds a lock, file or socket."""
     if issubclass(type(obj), nn.Module):
         return False
     kinds = set(map(type, attributes.values()))
     if any(issubclass(kind, threading.Thread) for kind in kinds):
         return True
-    return home_of(type(obj).__module__) != "user" and not _OUTSIDE_WORLD.isdisjoint(kinds)
+    return home_of(type(obj).__module__) != "user" and not _OS_RESOURCES.isdisjoint(kinds)

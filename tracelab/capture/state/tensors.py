@@ -91,7 +91,7 @@ class SavedTensors:
 
 
 def grad_and_flag(tensor: Tensor) -> list[Part]:
-    """For `StateChanges`. It holds no old gradient and no old weight, which may fill a device."""
+    """A tensor's parts for `StateChanges`. They hold no old gradient or weight, to save memory."""
     found = [Part.of(tensor, _FLAG), Part.of(tensor, _HOOKS)]
     if not isinstance(tensor, nn.Parameter) and _has_plain_memory(tensor):
         found.append(_placement_of(tensor, has_version=False))
@@ -99,7 +99,7 @@ def grad_and_flag(tensor: Tensor) -> list[Part]:
 
 
 def copy_on_host(tensor: Tensor) -> Part:
-    """To restore it points the tensor at other memory, and leaves the present numbers untouched."""
+    """A copy of a tensor's numbers. Restoring it rebinds the tensor, and overwrites nothing."""
     return Part(tensor, _NUMBERS, (tensor.detach().to("cpu", copy=True),))
 
 

@@ -1,1 +1,1 @@
-"""Training loops: their steps and updates, and the watch that follows them."""
+"""The events of a training loop, such as fetching a batch or updating the weights."""

@@ -49,7 +49,7 @@ def updates_by_hand(run: Run) -> list[EventRecord]:
 
 
 def _weights_without_optimizer(run: Run) -> dict[int, ValueRecord]:
-    """By storage. Beside an optimizer only parameters count: an attack moves its input too."""
+    """By storage. With an optimizer only parameters count, since an attack updates its input."""
     updates = [event.update for event in run.events if event.update]
     held = {each.value.storage for update in updates for each in update.parameters if each.value}
     leaves = (run.values[leaf] for each in run.gradients.passes for leaf in each.fed_by)

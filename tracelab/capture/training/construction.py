@@ -24,7 +24,7 @@ _made = weakref.WeakKeyDictionary()
 
 
 def _construct(original: Any, module: nn.Module, /, *args: Any, **kwargs: Any) -> None:
-    """Every constructor calls this one. The event lasts until the outermost of them returns."""
+    """Handles `Module.__init__`. The event lasts until the outermost constructor returns."""
     __tracebackhide__ = True
     original(module, *args, **kwargs)
     if recorder := listening():

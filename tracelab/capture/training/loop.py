@@ -1,4 +1,4 @@
-"""The events of a training loop that are one call each: fetch, zero_grad, clip and schedule."""
+"""Records a call of torch as one event, as for a fetch, zero_grad, a clip or a schedule."""
 
 from __future__ import annotations
 
@@ -115,7 +115,7 @@ def _schedule(original: Any, scheduler: LRScheduler, /, *args: Any, **kwargs: An
 
 
 def patches() -> list[Patch]:
-    """Those for the calls above, and for the steps of optimizers."""
+    """The patches for the calls above, and for the steps of optimizers."""
     has_optimizer = any(map(internals.has_been_made, hub.family(Optimizer)))
     more = _optimizer_patches() if has_optimizer else hub.FIRST_OPTIMIZER.to(_make_optimizer)
     return [*_PATCHES, *more]

@@ -25,11 +25,15 @@ from tracelab.tensors.references import TensorReference, reference_to
 
 
 class _GradRead(NamedTuple):
+    """A gradient that the code read from `owner.grad`, and may yet use in an op."""
+
     grad: TensorReference
     owner: Tensor
 
 
 class _ThreadCall(NamedTuple):
+    """A result of a module call that another thread made, where no op was recorded."""
+
     result: TensorReference
     module: nn.Module
     inputs: list[Tensor]
@@ -54,12 +58,12 @@ class Origins:
         self.options = options
         self.expects_unknown_inputs = options.is_partial  # If set, those get no note.
         self.first_node = 0  # No autograd node with a lower number leads into the trace.
-        self._compiled_inputs: list[ValueRecord] | None = None  # Of the newest compiled call.
+        self._compiled_inputs: list[ValueRecord] | None = None  # Set by a compiled call.
         self._renameable: set[ValueRecord] = set()  # Inputs known by their variables only.
-        # Copies, so that they show what existed before the trace.
+        # The namespaces are copied, so that they show what existed before the trace.
         self._before = [dict(namespace) for namespace in namespaces]
         self._originals = {id(namespace) for namespace in namespaces}
-        self._closures: list[dict[str, Any]] | None = None  # Of the functions in those.
+        self._closures: list[dict[str, Any]] | None = None  # Those of their functions.
         self._indexes: dict[int, dict[int, str]] = {}
         self._grads: dict[int, _GradRead] = {}
         self._from_threads: dict[int, _ThreadCall] = {}
@@ -110,7 +114,7 @@ class Origins:
         self._grads[id(grad)] = _GradRead(reference_to(grad), owner)
 
     def forget_grads(self) -> None:
-        """A backward pass is about to add to them in place."""
+        """Stop tracking the gradients that were read, since a pass will add to them in place."""
         for ref, _ in self._grads.values():
             if (grad := ref()) is not None and (entry := self.tracker.find(grad)):
                 self.tracker.store.preserve(entry.storage)
@@ -226,7 +230,7 @@ class Origins:
         return sources, reaches_trace
 
     def _same_memory(self, tensor: Tensor) -> list[Tensor]:
-        """`nn.Parameter(x)` and `x.as_subclass(...)` make a tensor that no mode sees."""
+        """A known tensor in the same storage. No mode sees `nn.Parameter(x)` make an alias of x."""
         address = address_of(tensor)
         if address is not None and self.tracker.storage_at(address):
             for entry in self.tracker.entries.values():

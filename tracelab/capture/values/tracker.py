@@ -57,7 +57,7 @@ class Tracker:
         self.externals: dict[int, Tensor] = {}  # By value: what a replay reads again.
         self.wrappers: dict[int | None, Tensor] = {}  # Results inside torch.func, by address.
         self.aliases: list[Alias] = []  # Those that were made inside the open module calls.
-        self.has_offloaded_weights = False  # See `add_offloaded`.
+        self.has_offloaded_weights = False  # Set by `add_offloaded`.
         self.transfers = Transfers(store)
         self.early_nodes = views.EarlyNodes()
         self.exposure = Exposure(store, self.entries)
@@ -149,7 +149,7 @@ class Tracker:
             if storage.open_to:
                 self.exposure.remember(tensor, entry)
                 self.store.preserve(storage)
-        self.entries[id(tensor)] = entry  # Only now, so that Ctrl-C leaves no half-made entry.
+        self.entries[id(tensor)] = entry  # This is last, so Ctrl-C leaves no partial entry.
         return entry
 
     def add_outside(self, tensor: Tensor, role: Role, name: str) -> Entry:
@@ -171,7 +171,7 @@ class Tracker:
         return entry
 
     def add_offloaded(self, tensor: Tensor, on_host: Tensor, role: Role, name: str) -> ValueRecord:
-        """A weight that is on its device for one call. Nothing here may keep it there."""
+        """A Value for a weight that is on its device for one call. Only the host's copy is held."""
         storage = TrackedStorage(len(self.run.values), Sharing.BORROWED)
         entry = Entry(tensor, MARK)
         entry.value = value = self.writer.add_value(
@@ -264,7 +264,7 @@ class Tracker:
         return edge
 
     def before_write(self, entry: Entry) -> None:
-        """Copy the snapshots that a write to this tensor would spoil."""
+        """Copy the snapshots that a write to this tensor would change."""
         for storage in self._same_counter.get(entry.storage, (entry.storage,)):
             self.store.preserve(storage)
         if (self._containers or self.transfers.running) and (tensor := entry()) is not None:
@@ -304,14 +304,14 @@ class Tracker:
             self.early_nodes.use([entry.value])
 
     def note_unrecorded_exposure(self, tensor: Tensor) -> None:
-        """One of `EXPOSING_CALLS` is called unrecorded. A custom Function can reach any tensor."""
+        """Handle one of `EXPOSING_CALLS` inside a custom Function, which may write unseen."""
         newest = self.run.ops[-1] if self.run.ops else None
         if newest and newest.opaque == "function" and not newest.outputs:
             with self.writer:
                 self.note_pointer(tensor)
 
     def protect_from_backward(self, results: list[Tensor]) -> None:
-        """A custom backward may write to the results that it saved, as Triton kernels do."""
+        """Copy a custom Function's results, since its backward may write to those that it saved."""
         for tensor in results:
             if (entry := self.find(tensor)) and entry.edge and entry.storage.sharing is PRIVATE:
                 self.store.preserve(entry.storage)

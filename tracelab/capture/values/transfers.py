@@ -75,19 +75,19 @@ class Transfers:
         return bool(self.running) and not self.running.keys().isdisjoint(_addresses(tensor))
 
     def note_wait(self, work: Any) -> None:
-        """On a GPU it may still be running, but all that is queued from now on comes after it."""
+        """The code has waited for `work`. Even on a GPU, any later read comes after it."""
         for address, transfer in list(self.running.items()):
             if any(each is work for each in transfer.works):
                 transfer.works = [each for each in transfer.works if each is not work]
                 self._finish_if_done(address)
 
     def poll(self, tensor: Tensor) -> None:
-        """The code may have waited in a way that does not show, such as on a future."""
+        """Look for finished collectives. The code may have waited unseen, as on a future."""
         for address in _addresses(tensor):
             self._finish_if_done(address)
 
     def before_write(self, tensor: Tensor) -> None:
-        """What still waits will never see its own contents."""
+        """Values that still wait get no contents, since the write will replace them."""
         for address in _addresses(tensor):
             self._finish_if_done(address)
             if transfer := self.running.get(address):

@@ -14,6 +14,8 @@ _MOST_MAPPED = 2**24  # Elements. The map takes four bytes for each.
 
 
 class LoggedWrite(NamedTuple):
+    """One op's write to a storage. `layout` is None where the elements are not known."""
+
     op: int
     layout: Layout | None
     base: int | None  # If autograd saw the write: the `id` of the tensor that got a new node.

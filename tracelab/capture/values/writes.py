@@ -43,7 +43,7 @@ def _possible_write(origins: Origins, tensor: Tensor) -> Write:
     # A large weight has its seal. To read it twice more at each call would cost too much.
     if entry.value.contents is None or entry.storage.sharing is Sharing.BORROWED:
         return Write(tensor, entry, False)
-    if origins.tracker.transfers.is_filling(tensor):  # It changes, whatever the op does.
+    if origins.tracker.transfers.is_filling(tensor):  # A collective is changing it anyway.
         return Write(tensor, entry, False)
     wait_for(entry.storage.stream, tensor.device)
     return Write(tensor, entry, False, checksum(tensor))
