@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
-
-from torch import Tensor
 
 from tracelab.api.handles import Op, Owner
 from tracelab.differ.outcome import Comparison, Counterparts, Outcome
 from tracelab.differ.outputs import compare_numbers
 from tracelab.differ.structure import compare_structure
+from tracelab.differ.values.compared_run import Select
 from tracelab.differ.values.comparer import compare_values
 from tracelab.display.text import diff as diff_text
 from tracelab.display.text.encoding import for_stdout
@@ -19,8 +17,6 @@ from tracelab.records import Run
 
 if TYPE_CHECKING:
     from tracelab.display.views import View
-
-Select = Callable[[Tensor], Tensor]
 
 
 class Change(tuple[Op | None, Op | None]):

@@ -30,8 +30,9 @@ if TYPE_CHECKING:
     import graphviz
     from torch.fx import GraphModule
 
-    from tracelab.api.diff import Diff, Select
+    from tracelab.api.diff import Diff
     from tracelab.capture.session import Session
+    from tracelab.differ.values.compared_run import Select
     from tracelab.display.views import View
 
 FilePath = str | os.PathLike[str]

@@ -27,11 +27,11 @@ _DAMAGE = (
     *(ValueError, TypeError, LookupError, AttributeError, RuntimeError, ArithmeticError),
     *(EOFError, OSError, zlib.error, zipfile.BadZipFile),
 )
-FilePath = str | os.PathLike[str]
+StrPath = str | os.PathLike[str]
 Manifest: TypeAlias = dict[str, Any]  # Parsed JSON. Only its format and version are checked.
 
 
-def expand(path: FilePath) -> Path:
+def expand(path: StrPath) -> Path:
     """Fill in `{rank}`, so that each process of a distributed run has its own file."""
     from torch import distributed
 
@@ -107,7 +107,7 @@ def _may_unpack(size: int, packed_size: int) -> bool:
 
 
 @contextmanager
-def blaming(path: FilePath) -> Iterator[None]:
+def blaming(path: StrPath) -> Iterator[None]:
     """Turn whatever a damaged file causes into one ValueError that names it."""
     try:
         yield

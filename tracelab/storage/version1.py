@@ -10,9 +10,8 @@ from typing import Any
 
 from tracelab.ops.catalogue import entry_of
 from tracelab.ops.signatures import FUNCTIONAL, METHOD
+from tracelab.storage.archive import Manifest
 from tracelab.storage.schema.common import VERSION
-
-Manifest = dict[str, Any]
 
 
 def upgrade_watch(old: Manifest) -> Manifest:
