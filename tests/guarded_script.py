@@ -7,13 +7,13 @@ import runpy
 import sys
 
 from tracelab.scripts.guard import run_guarded
-from tracelab.scripts.guarded import Verdict, finish, guard_files
+from tracelab.scripts.guarded import CheckResult, finish, guard_files
 
 
 def main(address, script):
     guard_files(address)
     runpy.run_path(script, run_name="__main__")
-    finish(address, Verdict(0))
+    finish(address, CheckResult(0))
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ import tracelab
 from tracelab.cli import main
 from tracelab.scripts import first_steps
 from tracelab.scripts.as_main import Script
-from tracelab.scripts.check import verdict_of
+from tracelab.scripts.check import result_of
 from tracelab.scripts.first_steps import FirstSteps
 
 SCRIPT = """
@@ -63,7 +63,7 @@ def check(tmp_path, monkeypatch, capsys):
         def finish(first):
             if not verdicts:
                 first.end()
-                verdicts.append(verdict_of(first))
+                verdicts.append(result_of(first))
             raise Finished
 
         call = torch.nn.Module.__call__

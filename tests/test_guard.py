@@ -18,7 +18,7 @@ import psutil
 import pytest
 import trees
 
-from tracelab.scripts.hooks import Change
+from tracelab.scripts.hooks import FileChange
 from tracelab.scripts.journal import Journal
 from tracelab.scripts.restore import restore
 from tracelab.scripts.saving import Saver
@@ -391,7 +391,7 @@ def test_a_file_system_without_hard_links_gets_copies(tmp_path, monkeypatch):
     monkeypatch.setattr(os, "link", refuse)
     saver = Saver(Journal(str(tmp_path / "journal")), print)
     before = trees.state(tree)
-    saver.prepare(Change("move", [str(tree / "a"), str(tree / "b")]))
+    saver.prepare(FileChange("move", [str(tree / "a"), str(tree / "b")]))
     os.replace(tree / "a", tree / "b")
     assert restore(saver.journal)[0].startswith("put back")
     after = trees.state(tree)
