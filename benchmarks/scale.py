@@ -106,7 +106,7 @@ def watch_overhead():
     encoder = nn.Sequential(*layers, nn.Flatten(), nn.Linear(32 * 128, 10))
     for name, model, x in [
         ("transformer", encoder, torch.randn(6, 32, 128)),
-        ("small CNN", nn.Sequential(*sum(blocks, ()), *head), torch.randn(32, 3, 24, 24)),
+        ("small CNN", nn.Sequential(*sum(blocks, ()), *head), torch.randn(24, 3, 24, 24)),
         ("MLP", nn.Sequential(*wide), torch.randn(256, 784)),
         (
             "tiny MLP",

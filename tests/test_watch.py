@@ -192,3 +192,18 @@ def test_bad_arguments():
         tracelab.watch(print)
     with pytest.raises(ValueError, match="every"):
         tracelab.watch(build(), every=0)
+
+
+def test_the_numbers_of_a_sample_whose_tensors_are_read_in_several_batches():
+    torch.manual_seed(0)
+    layers = [nn.Linear(4, 512), nn.ReLU(inplace=True), nn.Linear(512, 512), nn.Tanh()]
+    model, x = nn.Sequential(*layers), torch.randn(1500, 4)
+    with tracelab.watch(model) as w:
+        model(x).square().mean().backward()
+    for place, layer in enumerate(model):
+        x = layer(x.clone())
+        (gradient,) = torch.autograd.grad(model[place + 1 :](x.clone()).square().mean(), x)
+        row = w.history[str(place)]
+        assert row["std"] == pytest.approx([x.std().item()], rel=1e-4)
+        assert row["zeros"] == [int((x == 0).sum()) / x.numel()]
+        assert row["grad_output"] == pytest.approx([gradient.double().norm().item()], rel=1e-4)

@@ -258,3 +258,16 @@ def test_a_model_inside_nested_transforms():
     with tracelab.watch(model) as w:
         train(model, lambda step: jacobians(X).sum() / (step != 3))
     assert marked(w) == [(3, "jacobians(X).sum() / (step != 3)")]
+
+
+@pytest.mark.parametrize("set_to_none", [False, True])
+def test_gradients_cleared_between_the_loss_and_its_pass(set_to_none):
+    model = mlp()
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    with tracelab.watch(model) as w:
+        for step in range(5):
+            output = model(X)
+            optimizer.zero_grad(set_to_none)
+            (output / (step - 3)).sum().backward()
+            optimizer.step()
+    assert marked(w) == [(3, "output / (step - 3)")]

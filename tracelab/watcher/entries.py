@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 from types import CodeType
@@ -20,7 +20,7 @@ from torch import Tensor, nn
 
 from tracelab.capture.forward.stacks import HIDDEN
 from tracelab.capture.state.parts import Part
-from tracelab.compat.torch_internals import MODULE_CALL_CODE, storage_address
+from tracelab.compat.torch_internals import MODULE_CALL_CODE, storage_address, unobserved
 from tracelab.facts.counter import ModelCall
 from tracelab.records import Kwargs, leaves
 from tracelab.tensors.layouts import version_or_none
@@ -72,11 +72,6 @@ class ExternalTensor(TensorPlace):
     tensor: Tensor | None  # None if it is not held, or was overwritten with no copy.
     version: int
     copy: Tensor | None  # Made just before a write.
-
-    def is_lost(self) -> bool:
-        if self.tensor is None:
-            return True
-        return self.copy is None and version_or_none(self.tensor) != self.version
 
 
 class FunctionResult(TensorPlace):
@@ -144,6 +139,10 @@ class CodeEntry(TapeEntry):
 _NOTHING = torch.empty(0)
 
 
+def arguments_of(call: TapeEntry | ModuleCall) -> Iterator[TensorPlace]:
+    return leaves([call.args, call.kwargs], TensorPlace)
+
+
 def results_of(entry: TapeEntry) -> TensorPlace:
     return TensorPlace(_NOTHING, entry, None, entry.serial)
 
@@ -168,25 +167,32 @@ class Ancestry:
                 if entry is None or entry in found:
                     continue
                 found.add(entry)
-                taken: Any = [entry.args, entry.kwargs]
-                at = entry.serial
+                taken, at = arguments_of(entry), entry.serial
                 if isinstance(entry, CodeEntry):
-                    is_open = opens_calls and entry.returned is not None
-                    taken, at = (entry.returned, at) if is_open else (taken, entry.start)
-                waiting += ((each, at) for each in leaves(taken, TensorPlace))
+                    if opens_calls and entry.returned is not None:
+                        taken = iter(entry.returned)
+                    else:
+                        at = entry.start
+                waiting += ((each, at) for each in taken)
                 call = entry.inside
                 while call and call not in found:
                     found.add(call)
-                    waiting += (
-                        (each, call.serial + 1)
-                        for each in leaves([call.args, call.kwargs], TensorPlace)
-                    )
+                    waiting += ((each, call.serial + 1) for each in arguments_of(call))
                     call = call.parent
         self.entries = sorted((e for e in found if isinstance(e, TapeEntry)), key=_serial_of)
 
     @property
     def externals(self) -> list[ExternalTensor]:
         return [each for each in dict.fromkeys(self.places) if isinstance(each, ExternalTensor)]
+
+    @unobserved
+    def is_whole(self) -> bool:
+        """Whether every external tensor still has the numbers that the entries took."""
+        return all(
+            each.tensor is not None
+            and (each.copy is not None or version_or_none(each.tensor) == each.version)
+            for each in self.externals
+        )
 
 
 _serial_of = attrgetter("serial")
@@ -212,8 +218,6 @@ def calls_behind(ends: Iterable[TensorPlace], writes: WritesByAddress) -> list[M
         for entry in (place.entry, *_last_write(place, read_at, writes)):
             if entry and entry.has_graph and entry not in found:
                 found.add(entry)
-                waiting += (
-                    (each, entry.serial) for each in leaves([entry.args, entry.kwargs], TensorPlace)
-                )
+                waiting += ((each, entry.serial) for each in arguments_of(entry))
     calls = (entry.call for entry in found if isinstance(entry, CodeEntry) and entry.call)
     return sorted(calls, key=_serial_of)

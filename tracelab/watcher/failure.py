@@ -83,7 +83,7 @@ class FailedStep:
             return
         ops = Ancestry(ends, writes, opens_calls=True)
         is_cut = any(isinstance(place, FunctionResult) for place in ops.places)
-        if _is_whole(ops) and all(map(_is_harmless, ops.entries)):
+        if ops.is_whole() and all(map(_is_harmless, ops.entries)):
             if not is_cut or error or not all(loss.isfinite().all() for loss in self._losses):
                 if self._trace(ops, wants_probe=not is_cut):
                     return
@@ -102,7 +102,7 @@ class FailedStep:
 
     @internals.unobserved
     def _wait(self, calls: Ancestry) -> None:
-        if not _is_whole(calls):
+        if not calls.is_whole():
             self.why = "A tensor that the step read was not kept, or has been overwritten since."
             return
         if not any(entry.is_code or not _is_harmless(entry) for entry in calls.entries):
@@ -185,11 +185,6 @@ class FailedStep:
         session.writer.note("unseen", _WAS_FINITE)
         self.why = _WAS_FINITE
         return False
-
-
-@internals.unobserved
-def _is_whole(played: Ancestry) -> bool:
-    return not any(each.is_lost() for each in played.externals)
 
 
 def _is_harmless(entry: TapeEntry) -> bool:

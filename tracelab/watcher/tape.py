@@ -24,7 +24,7 @@ from tracelab.facts.counter import ModelCall
 from tracelab.ops import Kind, OpInfo, Tag, describe
 from tracelab.ops.catalogue import entry_of
 from tracelab.ops.functions import written_by
-from tracelab.records import Args, Kwargs, leaves
+from tracelab.records import Args, Kwargs
 from tracelab.tensors.layouts import address_of
 from tracelab.tensors.nesting import result_tensors, tensors_in
 from tracelab.watcher.entries import (
@@ -33,6 +33,7 @@ from tracelab.watcher.entries import (
     ModuleCall,
     TapeEntry,
     TensorPlace,
+    arguments_of,
     position_of,
     results_of,
 )
@@ -51,9 +52,8 @@ class RaisedAt(NamedTuple):
     error: tuple[int, type]
 
     def is_behind(self, error: BaseException) -> bool:
-        return any(
-            self.error == (id(e), type(e)) for e in (error, error.__cause__, error.__context__)
-        )
+        chain = error, error.__cause__, error.__context__
+        return self.error in [(id(each), type(each)) for each in chain]
 
 
 class _OpTraits(NamedTuple):
@@ -172,10 +172,9 @@ class Tape(OwnMode):
         if entry and error is None:
             entry.serial = places.next_serial()
             self._put_results(entry, tensors)
-        elif (
-            error is not None and self._last and not (self.raised and self.raised.is_behind(error))
-        ):
-            self.raised = RaisedAt(self._last, (id(error), type(error)))
+        elif error is not None and self._last:
+            if not (self.raised and self.raised.is_behind(error)):
+                self.raised = RaisedAt(self._last, (id(error), type(error)))
 
     def begin_compiled(
         self, function: Any, args: Args, kwargs: Kwargs, call: ModelCall | None
@@ -226,12 +225,11 @@ class Tape(OwnMode):
 
     def live_results(self) -> list[tuple[Tensor, CodePosition]]:
         """The live tensors with a graph that the loop's own code has received."""
-        entries = ((place, place.entry) for place in list(self.places.known.values()))
-        found = (
-            (place.reference(), e.position)
-            for place, e in entries
-            if e and e.has_graph and e.position
-        )
+        found = [
+            (place.reference(), entry.position)
+            for place in list(self.places.known.values())
+            if (entry := place.entry) and entry.has_graph and entry.position
+        ]
         with no_torch_function():
             return [(t, position) for t, position in found if t is not None and not is_leaf(t)]
 
@@ -299,7 +297,7 @@ class Tape(OwnMode):
             if self.running:
                 return
             entry.has_graph, entry.oldest, taken = has_graph, entry.serial, []
-            for place in leaves([entry.args, entry.kwargs], TensorPlace):
+            for place in arguments_of(entry):
                 if place.entry:
                     entry.oldest = min(entry.oldest, place.entry.oldest)
                     taken.append(place.reference())
