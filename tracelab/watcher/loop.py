@@ -232,12 +232,10 @@ class Loop:
         if self.depth or self.is_in_scaler or not self.is_listening:
             return
         ended = [monitor for monitor in self.monitors if monitor.has_ended]
-        if self._needs_new_sampler and not ended:
-            self._end_sampler(is_offered=False)
-        elif ended:
-            self._end_sampler()
-            for monitor in ended:
-                self._end_step(monitor)
+        if ended or self._needs_new_sampler:
+            self._end_sampler(is_offered=bool(ended))
+        for monitor in ended:
+            self._end_step(monitor)
         self._needs_new_sampler = False
         if not self.sampler and any(monitor.is_sampling for monitor in self.monitors):
             self._start_sampler()
@@ -339,7 +337,7 @@ class Loop:
         self._is_late = False
         self.sampler.session.start()
 
-    def _end_sampler(self, is_offered: bool = True, error: Exception | None = None) -> None:
+    def _end_sampler(self, is_offered: bool, error: Exception | None = None) -> None:
         if (sampler := self.sampler) is None:
             return
         self._is_late = sampler.is_wasted

@@ -48,19 +48,12 @@ class RetainedResults:
         if len(self._alive) % 16 == 0 or len(self._alive) >= _MOST_RETAINED:
             self._alive = [each for each in self._alive if each.tensor() is not None]
         if len(self._alive) < _MOST_RETAINED:
-            results = tape.live_results()[-8:]
-            self._alive += [
-                _RetainedResult(reference_to(tensor), step, position)
-                for tensor, position in results
-            ]
+            for tensor, position in tape.live_results()[-8:]:
+                self._alive.append(_RetainedResult(reference_to(tensor), step, position))
 
     @internals.unobserved
     def kept_graphs(self) -> KeptGraphs | None:
-        self._alive = [
-            each
-            for each in self._alive
-            if (tensor := each.tensor()) is not None and tensor.requires_grad
-        ]
+        self._alive = [e for e in self._alive if getattr(e.tensor(), "requires_grad", False)]
         if not self._alive:
             return None
         first = self._alive[0]

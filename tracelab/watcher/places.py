@@ -49,16 +49,19 @@ class PlaceIndex:
     """
 
     def __init__(self) -> None:
+        self.serial = 0  # That of the newest entry.
+        self.is_in_model = False
+        self.clear()
+
+    def clear(self) -> None:
         self.known: dict[int, TensorPlace] = {}  # By the `id` of a tensor, which may be gone.
         self.writes: dict[int | None, list[TapeEntry]] = defaultdict(list)
         self.spoiled: dict[int | None, int] = {}  # By address: when a write was left off the tape.
-        self.serial = 0  # That of the newest entry.
-        self.is_in_model = False
         self.compiled: TapeEntry | None = None  # The newest call of a compiled function.
         self._externals: dict[int | None, list[ExternalTensor]] = defaultdict(
             list
         )  # Not yet copied.
-        self._held_bytes = self._copied_bytes = self._last_sweep = 0
+        self._held_bytes, self._copied_bytes, self._last_sweep = 0, 0, self.serial
 
     def find(self, tensor: Tensor) -> TensorPlace | None:
         place = self.known.get(id(tensor))
@@ -197,11 +200,6 @@ class PlaceIndex:
         for each in needed.externals:
             self._externals[each.address] += [each] * (each.copy is None)
         self._held_bytes, self._last_sweep = 0, self.serial
-
-    def clear(self) -> None:
-        self.known, self.writes, self.spoiled = {}, defaultdict(list), {}
-        self._externals, self.compiled = defaultdict(list), None
-        self._held_bytes, self._copied_bytes, self._last_sweep = 0, 0, self.serial
 
     def next_serial(self) -> int:
         self.serial += 1
