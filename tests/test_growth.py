@@ -11,7 +11,7 @@ import torch
 
 import tracelab
 from tracelab.hierarchy.grouping import repeats_in
-from tracelab.records import site_of
+from tracelab.records import ValueRecord, site_of
 
 
 def lines_run(function):
@@ -95,3 +95,21 @@ def test_the_search_for_repeats_is_linear_where_long_code_runs_only_twice():
         return lines_run(lambda: list(repeats_in(keys)))
 
     assert_linear(work_at, 50)
+
+
+@pytest.mark.parametrize("is_in_module", [False, True])
+def test_the_names_of_many_outputs_of_one_op(is_in_module, monkeypatch):
+    """A search of a list runs no line of Python, unless each comparison does."""
+
+    class Split(torch.nn.Module):
+        def forward(self, x):
+            return x.unbind()
+
+    def work_at(size):
+        t = tracelab.trace(Split() if is_in_module else torch.unbind, torch.ones(size))
+        values = t.ops[0].outputs
+        with monkeypatch.context() as patch:
+            patch.setattr(ValueRecord, "__eq__", lambda a, b: a is b)
+            return lines_run(lambda: [value.name for value in values])
+
+    assert_linear(work_at, 100)

@@ -32,7 +32,7 @@ class Breaker(OpObserver):
         self.owner = owner
         self.condition = condition
         self._stopped_in: set[int] = set()
-        self._has_met_nan = False  # The gradients after a NaN in the forward pass are no news.
+        self._has_met_nan = False  # After a NaN in the forward pass, bad gradients are expected.
 
     def op_ended(self, op: OpRecord, frame: FrameType) -> None:
         __tracebackhide__ = True
@@ -46,11 +46,11 @@ class Breaker(OpObserver):
         run = self.owner.run
         if self.condition != "nan" or self._has_met_nan or not run.gradients.passes:
             return
-        if (births := non_finite_sources(run, run.gradients.passes[-1])) and (
+        if (sources := non_finite_sources(run, run.gradients.passes[-1])) and (
             user := next(user_frames(frame), None)
         ):
             self._has_met_nan = True
-            where = op_text(run, run.ops[births[0].node.op])
+            where = op_text(run, run.ops[sources[0].node.op])
             stopped = f"tracelab stopped after the backward pass, in which {where} made NaN or inf."
             print(for_stdout(stopped))
             _debug(user)

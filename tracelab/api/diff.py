@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from tracelab.api.handles import Op, Owner
+from tracelab.api.handles import Displayed, Op, Owner
 from tracelab.differ.outcome import Comparison, Counterparts, Outcome
 from tracelab.differ.outputs import compare_numbers
 from tracelab.differ.structure import compare_structure
@@ -44,7 +44,7 @@ class Change(tuple[Op | None, Op | None]):
         return for_stdout(f"<Change {self.reason}: {self.message}>")
 
 
-class Diff:
+class Diff(Displayed):
     """The differences between two traces. Get one from `a.diff(b)`."""
 
     def __init__(
@@ -79,11 +79,8 @@ class Diff:
         first, second = self._places.of(comparison)
         change = Change((first and Op._of(self._a, first), second and Op._of(self._b, second)))
         assert comparison.reason is not None
-        change.reason, change.basis, change.error = (
-            comparison.reason,
-            comparison.gap.basis,
-            comparison.gap.error,
-        )
+        change.reason = comparison.reason
+        _, change.error, change.basis = comparison.gap
         change.message = diff_text.comparison_text(self._a.run, self._b.run, comparison)
         return change
 
@@ -102,20 +99,6 @@ class Diff:
 
         trace = self._trace
         return DiffView(self._a.run, self._b.run, lambda: trace, self._outcome)
-
-    def _ipython_display_(self) -> None:
-        from tracelab.display import notebook
-
-        if notebook.is_running():
-            notebook.show(self._view())
-        else:
-            print(self)
-
-    def _display_(self) -> object:
-        """marimo shows what this returns."""
-        from tracelab.display import marimo_cell
-
-        return marimo_cell.widget_for(self._view())
 
 
 def _compare(

@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, Generic, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 from torch import Size, Tensor
 
@@ -35,7 +35,10 @@ from tracelab.records import (
 )
 from tracelab.tensors.raw import copy_of
 
-Record = TypeVar("Record")
+if TYPE_CHECKING:
+    from tracelab.display.views import View
+
+RecordT = TypeVar("RecordT")
 
 
 class Owner:
@@ -55,15 +58,41 @@ class Owner:
         return self._dataflow
 
 
-class Handle(Generic[Record]):
+class Displayed:
+    """Shows as the explorer in Jupyter and in marimo, and as text in any other IPython shell."""
+
+    def _view(self) -> View:
+        raise NotImplementedError
+
+    def _follow(self, redraw: Callable[[bool], object]) -> None:
+        """An object that changes keeps `redraw(is_important)`, and calls it after each change."""
+
+    def _ipython_display_(self) -> None:
+        from tracelab.display import notebook
+
+        if notebook.is_running():
+            self._follow(notebook.show(self._view()))
+        else:
+            print(self)
+
+    def _display_(self) -> object:
+        """marimo shows what this returns."""
+        from tracelab.display import marimo_cell
+
+        widget = marimo_cell.widget_for(self._view())
+        self._follow(lambda is_important: widget.refresh())
+        return widget
+
+
+class Handle(Generic[RecordT]):
     """A view of one record. It keeps the whole run alive."""
 
     __slots__ = ("__weakref__", "_owner", "_record")
     _owner: Owner
-    _record: Record
+    _record: RecordT
 
     @classmethod
-    def _of(cls, owner: Owner, record: Record) -> Self:
+    def _of(cls, owner: Owner, record: RecordT) -> Self:
         """The one handle of a record, so that `is` and `==` both work."""
         handle = owner.handles.get(id(record))
         if handle is None:
@@ -131,8 +160,8 @@ class Value(Handle[ValueRecord]):
     @property
     def producer(self) -> Op | None:
         """The op that made it. None for an input, a parameter or a gradient."""
-        index = self._record.producer
-        return None if index is None else Op._of(self._owner, self._owner.run.ops[index])
+        op = self._owner.run.producer(self._record)
+        return op and Op._of(self._owner, op)
 
     @property
     def consumers(self) -> list[Op]:
@@ -375,8 +404,7 @@ class Call(Handle[CallRecord]):
 
     def _gradients(self, nesting: Any, side: Side) -> Any:
         def gradient(position: int) -> Value | None:
-            grad = self._owner.run.boundary_grad(self._record, side, position)
-            return grad and Value._of(self._owner, grad)
+            return self._gradient(self._owner.run.boundary_grad(self._record, side, position))
 
         return map_arguments(nesting, gradient, int)
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, final
 
 from tracelab.api import what_if
 from tracelab.api.findings import Finding, raise_for
-from tracelab.api.handles import Call, Op, Owner, Value
+from tracelab.api.handles import Call, Displayed, Op, Owner, Value
 from tracelab.api.steps import Step
 from tracelab.api.tables import to_pandas
 from tracelab.api.what_if import Sweep
@@ -35,11 +35,12 @@ if TYPE_CHECKING:
     from tracelab.differ.values.compared_run import Select
     from tracelab.display.views import View
 
+
 FilePath = str | os.PathLike[str]
 
 
 @final
-class Trace:
+class Trace(Displayed):
     """One recorded run. Get one from `%trace -o`, `trace`, `record`, `last` or `load`."""
 
     def __init__(self, run: Run, session: Session | None = None) -> None:
@@ -117,21 +118,11 @@ class Trace:
         if not isinstance(path, str) or not isinstance(nth, int):
             raise TypeError(f'Index a trace as t["path"] or t["path", n], not with {key!r}.')
         calls = [call for call in self._run.calls if call.module.path == path]
-        if not calls and any(module.path == path for module in self._run.modules):
-            inside = [
-                c.module.path for c in self._run.calls if c.module.path.startswith(f"{path}.")
-            ]
-            hint = f" Its child {inside[0]!r} was." if inside else ""
-            raise KeyError(f"The module {path!r} was never called.{hint}")
         if not calls:
-            paths = {call.module.path for call in self._run.calls}
-            ending = sorted(known for known in paths if known.endswith(f".{path}"))
-            hint = f" Did you mean {ending[0]!r}?" if ending else suggest(path, paths)
-            raise KeyError(f"No module {path!r} ran in this trace.{hint}")
+            raise KeyError(self._why_no_call(path))
         if not -len(calls) <= nth < len(calls):
-            raise IndexError(
-                f"{path!r} has calls 0 to {len(calls) - 1}, so there is no call {nth}."
-            )
+            last = len(calls) - 1
+            raise IndexError(f"{path!r} has calls 0 to {last}, so there is no call {nth}.")
         return Call._of(self._owner, calls[nth])
 
     def find(self, pattern: str) -> list[Call]:
@@ -301,6 +292,16 @@ class Trace:
             raise error(f"A loaded trace holds no model and no code, so it cannot {action}.")
         return self._session
 
+    def _why_no_call(self, path: str) -> str:
+        paths = [call.module.path for call in self._run.calls]
+        if any(module.path == path for module in self._run.modules):
+            child = next((each for each in paths if each.startswith(f"{path}.")), None)
+            hint = f" Its child {child!r} was." if child else ""
+            return f"The module {path!r} was never called.{hint}"
+        ending = min((each for each in paths if each.endswith(f".{path}")), default=None)
+        hint = f" Did you mean {ending!r}?" if ending else suggest(path, set(paths))
+        return f"No module {path!r} ran in this trace.{hint}"
+
     def _handles(self, name: str, kind: Any, records: Sequence[Any]) -> list[Any]:
         if len(self._lists.get(name, ())) != len(records) or not records:
             self._lists[name] = [kind._of(self._owner, record) for record in records]
@@ -313,24 +314,10 @@ class Trace:
         return for_stdout(trace_text.report(self._run))
 
     def _view(self) -> View:
-        from tracelab.display.answers.what_if import Traces
+        from tracelab.display.answers.what_if import TraceLookup
         from tracelab.display.views import TraceView
 
-        return TraceView(self._run, Traces(trace_of, _session_of, partial(list, _traces)))
-
-    def _ipython_display_(self) -> None:
-        from tracelab.display import notebook
-
-        if notebook.is_running():
-            notebook.show(self._view())
-        else:
-            print(self)
-
-    def _display_(self) -> object:
-        """marimo shows what this returns."""
-        from tracelab.display import marimo_cell
-
-        return marimo_cell.widget_for(self._view())
+        return TraceView(self._run, TraceLookup(trace_of, _session_of, partial(list, _traces)))
 
 
 _traces: weakref.WeakKeyDictionary[Run, weakref.ref[Trace]] = weakref.WeakKeyDictionary()

@@ -208,11 +208,8 @@ def _check_call(fn: Any, args: Any, kwargs: Any, unknown: dict[str, Any], caller
         raise TypeError(f"args must be one tensor or an iterable. Write args=({args!r:.30},).")
     if kwargs is not None and not isinstance(kwargs, Mapping):
         raise TypeError("kwargs must be a dict. Pass several arguments as trace(fn, (a, b)).")
-    return (
-        type(fn).__name__
-        if isinstance(fn, nn.Module)
-        else getattr(fn, "__name__", type(fn).__name__)
-    )
+    name = type(fn).__name__
+    return name if isinstance(fn, nn.Module) else getattr(fn, "__name__", name)
 
 
 def record(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from types import FrameType
@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, cast
 from torch import nn
 
 from tracelab.api.findings import Finding, raise_for
+from tracelab.api.handles import Displayed
 from tracelab.api.traces import Trace, trace_of
 from tracelab.capture import self_test
 from tracelab.capture.integrations.distributed import has_other_ranks
@@ -35,10 +36,11 @@ from tracelab.watcher.loop import Loop
 from tracelab.watcher.monitor import Monitor
 
 if TYPE_CHECKING:
+    from tracelab.display.views import View
     from tracelab.storage.members import Members
 
 
-class Watch:
+class Watch(Displayed):
     """A training run's history. Get one from `with tracelab.watch(model) as w:`, or from `load`."""
 
     def __init__(self, models: Mapping[str, nn.Module], history: History) -> None:
@@ -141,10 +143,8 @@ class Watch:
         elif (marimo := sys.modules.get("marimo")) and marimo.running_in_notebook():
             marimo.output.append(self)
         try:
-            self._running = (
-                hooks.attach(monitor, caller_of_with(sys._getframe(1)), self._undo),
-                monitor,
-            )
+            loop = hooks.attach(monitor, caller_of_with(sys._getframe(1)), self._undo)
+            self._running = loop, monitor
         except BaseException:
             self._undo.run()
             raise
@@ -175,23 +175,15 @@ class Watch:
     def __str__(self) -> str:
         return for_stdout(watch_text.report(self._history))
 
-    def _ipython_display_(self) -> None:
-        from tracelab.display import notebook
-        from tracelab.display.views import WatchView, throttled
+    def _view(self) -> View:
+        from tracelab.display.views import WatchView
 
-        if notebook.is_running():
-            self._log.on_change = throttled(notebook.show(WatchView(self._history, trace_of)))
-        else:
-            print(self)
+        return WatchView(self._history, trace_of)
 
-    def _display_(self) -> object:
-        """marimo shows what this returns."""
-        from tracelab.display import marimo_cell
-        from tracelab.display.views import WatchView, throttled
+    def _follow(self, redraw: Callable[[bool], object]) -> None:
+        from tracelab.display.views import throttled
 
-        widget = marimo_cell.widget_for(WatchView(self._history, trace_of))
-        self._log.on_change = throttled(lambda is_important: widget.refresh())
-        return widget
+        self._log.on_change = throttled(redraw)
 
 
 def _failed_trace(session: Session, error: BaseException | None) -> Trace:
@@ -221,9 +213,8 @@ def _named(given: Any, caller: FrameType) -> dict[str, nn.Module]:
     models = list(models) if isinstance(models, list | tuple) else [models]
     for each in models or [given]:
         if not isinstance(each, nn.Module):
-            parts = [
-                k for k, v in getattr(each, "__dict__", {}).items() if isinstance(v, nn.Module)
-            ]
+            held = getattr(each, "__dict__", {})
+            parts = [name for name, item in held.items() if isinstance(item, nn.Module)]
             hint = f" Try its .{parts[0]}." if parts else ""
             raise TypeError(
                 "watch needs the nn.Module that the loop trains, or a list of them, "

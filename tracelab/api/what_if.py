@@ -17,7 +17,7 @@ from tracelab.capture.session import Session
 from tracelab.differ.alignment import partners
 from tracelab.display.sweep_plot import SweepPlot
 from tracelab.display.text.encoding import for_stdout
-from tracelab.facts.describe import count_text, short_name
+from tracelab.facts.describe import absence_of, count_text, short_name
 from tracelab.records import FindingRecord, Run, ValueRecord
 from tracelab.rerun.edits import Addresses, Edit, Replacement
 from tracelab.rerun.sweep import Sweeper, along, sizes_along
@@ -71,14 +71,11 @@ def sweep(
     values = [_target(run, each) for each in targets]
     if not values:
         raise ValueError("sweep needs at least one value to edit.")
-    edits = list(
-        map(partial(_edit, sweeper.start.addresses), targets, _replacements(run, values, edit))
-    )
+    replacements = _replacements(run, values, edit)
+    edits = list(map(partial(_edit, sweeper.rewinder.addresses), targets, replacements))
     sizes = [1] * len(values) if dim is None else sizes_along(values, dim)
     baseline = sweeper.baseline()
-    dtype = (
-        baseline.dtype if baseline is not None and baseline.is_floating_point() else torch.float32
-    )
+    dtype = baseline.dtype if baseline is not None and baseline.is_floating_point() else torch.float
     table = torch.full((len(values), max(sizes)), math.nan, dtype=dtype, device="cpu")
     cells, done = [(row, at) for row, size in enumerate(sizes) for at in range(size)], 0
     try:
@@ -88,9 +85,7 @@ def sweep(
     except KeyboardInterrupt:
         warnings.warn(f"The sweep was interrupted after {done} of {len(cells)} runs.", stacklevel=3)
     warn_of(sweeper.note)
-    title = count_text(done, "run") + (
-        "" if done == len(cells) else f" of {len(cells):,}, interrupted"
-    )
+    title = count_text(done, "run") + f" of {len(cells):,}, interrupted" * (done < len(cells))
     columns = None if dim is None else [*run.labels] if len(run.labels) == max(sizes) else []
     level = math.nan if baseline is None else float(baseline)
     plot = SweepPlot(title, [short_name(run, v) for v in values], columns, table.tolist(), level)
@@ -143,6 +138,5 @@ def _replacements(run: Run, values: list[ValueRecord], given: Any) -> list[Repla
 
 def _patch(value: ValueRecord) -> Tensor:
     if (tensor := value.tensor) is None:
-        why = value.contents.absence() if value.contents else "Its trace kept only shapes."
-        raise ValueError(f"The Value to patch in has no tensor. {why}")
+        raise ValueError(f"The Value to patch in has no tensor. {absence_of(value)}")
     return tensor  # type: ignore[no-any-return]

@@ -17,7 +17,7 @@ _SEVERITIES = ("error", "warning", "note")
 
 
 class FindingKind(NamedTuple):
-    """How the findings of one kind stand to others."""
+    """How the findings of one kind are ordered, and which other kinds they hide."""
 
     rank: int  # Among findings of one severity, the lowest rank comes first.
     explains: tuple[str, ...] = ()  # An error or a warning of this kind hides these kinds.

@@ -82,23 +82,23 @@ def range_text(value: ValueRecord) -> str:
 
 
 def capital(text: str) -> str:
-    """For the start of a sentence. A name from the user's code must keep its case."""
+    """Capitalise a phrase that starts a sentence, unless it starts with a name from the code."""
     return text[0].upper() + text[1:] if text.startswith(("the ", "a ", "module ")) else text
 
 
-def _line_of(action: Action) -> object:
+def line_of(action: Action) -> object:
     return action.stack, action.module.type if isinstance(action, CallRecord) else action.name
 
 
-def first_and_last(items: Iterable[T], line_of: Callable[[Any], object] = _line_of) -> list[T]:
-    """Two runs of each line, so that a check reads little in a long loop.
+def first_and_last(items: Iterable[T], key: Callable[[Any], object] = line_of) -> list[T]:
+    """The first and the last run of each line, so that a check reads little in a long loop.
 
     The last one counts because the first one's tensors may have given way to the memory budget.
     """
     first: dict[object, T] = {}
     last: dict[object, T] = {}
     for item in items:
-        first.setdefault(line := line_of(item), item)
+        first.setdefault(line := key(item), item)
         last[line] = item
     return list(dict.fromkeys([*first.values(), *last.values()]))
 

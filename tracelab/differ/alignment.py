@@ -60,20 +60,18 @@ def align(a: Run, b: Run) -> list[Pair]:
     pairs: list[Pair] = []
     extra = deque(j for j in free_b if not _is_idle(b.ops[j]))
     at = 0
-    lonely: list[OpRecord] = []
+    unpaired: list[OpRecord] = []
     for op in [*a.ops, None]:
         if op and op.index not in partner:
-            lonely += [] if _is_idle(op) else [op]
+            unpaired += [] if _is_idle(op) else [op]
             continue
         # Between two pairs, what is left on one side stands against what is left on the other.
         at = max(at, partner[op.index]) if op else len(b.ops)
-        others = (
-            [b.ops[extra.popleft()] for _ in range(len(extra)) if extra[0] < at]
-            if extra and extra[0] < at
-            else []
-        )
-        pairs += zip_longest(lonely, others)
-        lonely = []
+        others = []
+        while extra and extra[0] < at:
+            others.append(b.ops[extra.popleft()])
+        pairs += zip_longest(unpaired, others)
+        unpaired = []
         if op:
             pairs.append((op, b.ops[partner[op.index]]))
     return pairs

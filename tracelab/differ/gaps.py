@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from tracelab.facts.describe import dtype_text
+from tracelab.facts.describe import absence_of, dtype_text
 from tracelab.records import Stats, ValueRecord
 from tracelab.tensors.snapshots import prepare_stats
 from tracelab.tensors.stats import flat_elements
@@ -69,9 +69,7 @@ def measure(x: ValueRecord, y: ValueRecord, rtol: float | None, atol: float | No
 
 def is_overwritten(value: ValueRecord) -> bool:
     """Whether nothing is left of a weight or an input, since it changed after it was recorded."""
-    return value.tensor is None and bool(
-        value.contents and value.contents.absence() and not value.stats
-    )
+    return value.tensor is None and bool(value.contents and absence_of(value) and not value.stats)
 
 
 def size_text(gap: Gap) -> str:
@@ -138,14 +136,9 @@ def stats_gap(x: Stats, y: Stats, count: int, rtol: float, atol: float) -> Gap:
     if (x.nan, x.inf) != (y.nan, y.inf):
         return Gap(True, math.inf, "statistics")
     root = math.sqrt(max(count, 1))
-    pairs = [
-        (x.min, y.min),
-        (x.max, y.max),
-        (x.mean, y.mean),
-        (x.std, y.std),
-        (x.norm / root, y.norm / root),
-    ]
+    pairs = [(x.min, y.min), (x.max, y.max), (x.mean, y.mean), (x.std, y.std)]
     known = [(p, q) for p, q in pairs if p is not None and q is not None]
+    known.append((x.norm / root, y.norm / root))
     scale = max(x.norm, y.norm) / root
     differs = any(abs(p - q) > atol + rtol * max(abs(q), scale) for p, q in known)
     return Gap(differs, _least_error(x, y, count - x.nan - x.inf), "statistics")

@@ -48,8 +48,8 @@ class Outcome:
         found = [self.cause] if self.cause else []
         found += [c for c in self.forward if c.reason and c is not self.cause]
         # Other numbers in an output only follow from an earlier change, if there is one.
-        is_news = self.outputs.basis == "nesting" or not found
-        if self.returned.reason and self.returned is not self.cause and is_news:
+        is_own_change = self.outputs.basis == "nesting" or not found
+        if self.returned.reason and self.returned is not self.cause and is_own_change:
             found.append(self.returned)
         return found + [c for c in self.backward if c.reason]
 
@@ -86,7 +86,7 @@ class Counterparts:
 
 
 def other_function(a: OpRecord | None, b: OpRecord | None) -> Comparison:
-    """Of an op that was replaced, inserted or removed."""
+    """The comparison for an op that was replaced, inserted or removed."""
     first, second = (op.name if op else "nothing" for op in (a, b))
     return Comparison(a, b, "op", f"the first runs {first}, and the second {second}")
 

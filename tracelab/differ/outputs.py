@@ -68,11 +68,9 @@ def pair_across_containers(
 
 def left_over(a: Run, b: Run, pairs: list[OutputPair]) -> tuple[list[str], list[str]]:
     """For each run, the names of the outputs that are in no pair."""
-    first, second = ({pair.names[side] for pair in pairs} for side in (0, 1))
-    return (
-        [name for name in outputs_by_name(a) if name not in first],
-        [name for name in outputs_by_name(b) if name not in second],
-    )
+    firsts, seconds = ({pair.names[side] for pair in pairs} for side in (0, 1))
+    only_a = [name for name in outputs_by_name(a) if name not in firsts]
+    return only_a, [name for name in outputs_by_name(b) if name not in seconds]
 
 
 def compare_nesting(a: Run, b: Run, pairs: list[OutputPair]) -> Comparison | None:
@@ -89,7 +87,7 @@ def compare_nesting(a: Run, b: Run, pairs: list[OutputPair]) -> Comparison | Non
 
 
 def compare_outputs(a: Run, b: Run, gaps: dict[OutputPair, Gap]) -> Comparison:
-    """Of the pair that differs most. It has a reason whenever any pair differs."""
+    """Compare the pair that differs most. The result has a reason whenever any pair differs."""
     gap = widest(list(gaps.values()))
     if not gap.differs:
         return Comparison(None, None, None, "", gap)
@@ -139,7 +137,7 @@ def _number_error(first: str, second: str, rtol: float, atol: float) -> float:
 
 
 def other_value(a: Run, b: Run, pair: OutputPair, gap: Gap) -> Comparison:
-    """Of two runs that compute the same values, and return another of them."""
+    """The comparison of two runs that compute the same values, and return different ones."""
     first, second = contrast(a, pair.a, b, pair.b)
     message = f"{_as_place(pair.names[0])}the first returns {first}, and the second {second}"
     return Comparison(a.producer(pair.a), b.producer(pair.b), "output", message, gap)

@@ -32,7 +32,7 @@ def only_copies(op: OpRecord) -> bool:
 
 
 def mixed_epsilon(a: Run, b: Run) -> float | None:
-    """That of the coarser run. None if both have the same precision."""
+    """The epsilon of the coarser run. None if both have the same precision."""
     epsilons = [
         coarsest(v for op in run.ops if not only_copies(op) for v in op.outputs) for run in (a, b)
     ]
@@ -40,7 +40,7 @@ def mixed_epsilon(a: Run, b: Run) -> float | None:
 
 
 def rank(a: Run, b: Run, pairs: list[Comparison]) -> list[Comparison]:
-    """Each gets the error that it adds as its own. Empty if the runs have the same precision."""
+    """The ops by the error that each adds, worst first. Empty if the runs have one precision."""
     if (epsilon := mixed_epsilon(a, b)) is None:
         return []
     by_op = {each.a.index: each for each in pairs if each.a and each.gap.basis == "tensors"}

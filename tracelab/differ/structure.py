@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from itertools import starmap, takewhile
+from itertools import product, starmap, takewhile
 
 from tracelab.differ.alignment import Pair, align, is_one_op, settings_text
 from tracelab.differ.gaps import (
@@ -24,6 +24,7 @@ from tracelab.differ.outputs import (
     pair_by_name,
 )
 from tracelab.differ.precision import mixed_epsilon, rank
+from tracelab.facts.dataflow import reachable
 from tracelab.facts.describe import dtype_text, is_float, role_and_name, shape_text
 from tracelab.ops import Tag, has_tag
 from tracelab.records import OpRecord, Run, ValueRecord
@@ -74,9 +75,8 @@ def only_difference(a: Run, b: Run) -> Comparison | None:
         if not is_one_sided or places[-1] - places[0] >= len(places):
             return None
     comparer = _StructureComparer(a, b, pairs, None, None)
-    changed = [
-        (p, q) for p, q in pairs if p and q and is_one_op(p, q) and comparer.is_changed(p, q)
-    ]
+    paired = ((p, q) for p, q in pairs if p and q and is_one_op(p, q))
+    changed = [pair for pair in paired if comparer.is_changed(*pair)]
     if len(changed) + bool(edits) != 1:
         return None
     cause = comparer.compare_forward().cause
@@ -107,17 +107,14 @@ class _StructureComparer:
     def compare_forward(self) -> Outcome:
         forward = list(starmap(self.compare_ops, self._pairs))
         paired = [each for each in forward if is_one_op(each.a, each.b)]
-        outcome = Outcome(
-            forward, [], self._compare_outputs(), ranking=rank(self.a, self.b, paired)
-        )
+        ranking = rank(self.a, self.b, paired)
+        outcome = Outcome(forward, [], self._compare_outputs(), ranking=ranking)
         # A change that leaves the numbers as they are must not take the blame for other outputs.
         if outcome.returned.reason:
             unequal = (c for c in paired if c.reason and (c.gap.differs or c.reason != "dtype"))
-            symptom = (
-                outcome.ranking[0] if self._epsilon and outcome.ranking else next(unequal, None)
-            )
-            culprits = self._unpaired_causes(symptom)
-            outcome.cause = self._confront(forward, culprits) or symptom or outcome.returned
+            symptom = ranking[0] if self._epsilon and ranking else next(unequal, None)
+            causes = self._unpaired_causes(symptom)
+            outcome.cause = self._pair_causes(forward, causes) or symptom or outcome.returned
         return outcome
 
     def is_changed(self, a: OpRecord, b: OpRecord) -> bool:
@@ -156,9 +153,8 @@ class _StructureComparer:
         if gap.basis == "tensors" and not gap.differs:
             return Comparison(a, b, None, "", gap)
         reason, message = self._explain(a, b, gap)
-        return Comparison(
-            a, b, reason, f"{message}, {size_text(gap)}" if gap.differs else message, gap
-        )
+        message += f", {size_text(gap)}" if gap.differs else ""
+        return Comparison(a, b, reason, message, gap)
 
     def _explain(self, a: OpRecord, b: OpRecord, gap: Gap) -> tuple[str | None, str]:
         """The reason and its words, for two ops whose results differ or were not kept."""
@@ -175,18 +171,15 @@ class _StructureComparer:
             if self._gap(x, y).differs:
                 other = f" from {y.name}" if x.name != y.name and x.role != "input" else ""
                 return _kind_of(x), f"the {role_and_name(x)} differs{other}"
-        settings = settings_text(self.a, a), settings_text(self.b, b)
-        if settings[0] != settings[1]:
-            return "value" if gap.differs else "op", "the arguments are ({}) and ({})".format(
-                *settings
-            )
+        first, second = settings_text(self.a, a), settings_text(self.b, b)
+        if first != second:
+            return "value" if gap.differs else "op", f"the arguments are ({first}) and ({second})"
         if not gap.differs:
             return None, ""
         if not any(self._gap(x, y).differs for x, y in operands):
             if lost := next((v for pair in leaves for v in pair if is_overwritten(v)), None):
-                return _kind_of(
-                    lost
-                ), f"the {role_and_name(lost)} {OVERWRITTEN}, and the results differ"
+                message = f"the {role_and_name(lost)} {OVERWRITTEN}, and the results differ"
+                return _kind_of(lost), message
         return "value", "the results differ"
 
     def compare_gradients(self, a: OpRecord, b: OpRecord) -> Comparison | None:
@@ -204,10 +197,10 @@ class _StructureComparer:
         message = f"the gradients differ, {size_text(gap)}"
         return Comparison(a, b, "gradient" if gap.differs else None, message, gap)
 
-    def _confront(self, forward: list[Comparison], culprits: set[OpRecord]) -> Comparison | None:
-        """The first culprit of each run. They are paired anew if harmless ops had shifted them."""
-        first = next((at for at, c in enumerate(forward) if c.a in culprits), None)
-        second = next((at for at, c in enumerate(forward) if c.b in culprits), None)
+    def _pair_causes(self, forward: list[Comparison], causes: set[OpRecord]) -> Comparison | None:
+        """Pair the first cause of each run. Harmless ops may have shifted them apart."""
+        first = next((at for at, c in enumerate(forward) if c.a in causes), None)
+        second = next((at for at, c in enumerate(forward) if c.b in causes), None)
         if first is None or second is None:
             at = second if first is None else first
             return None if at is None else forward[at]
@@ -226,7 +219,7 @@ class _StructureComparer:
         if symptom and symptom.a and symptom.b:
             firsts, seconds = symptom.a.inputs, symptom.b.inputs
             pairs = [
-                (x, y) for x, y in zip(firsts, seconds, strict=False) if not self._is_same(x, y)
+                pair for pair in zip(firsts, seconds, strict=False) if not self._is_same(*pair)
             ]
             # A cause that the pair itself shows counts for more than operands that may differ.
             if symptom.reason == "parameter":
@@ -236,13 +229,8 @@ class _StructureComparer:
         found: set[OpRecord] = set()
         for firsts, seconds in operands:
             own, other = self._behind(self.a, firsts, set()), self._behind(self.b, seconds, set())
-            shared = {
-                value
-                for x in own[:_MOST_COMPARED]
-                for y in other[:_MOST_COMPARED]
-                if self._is_same(x, y)
-                for value in (x, y)
-            }
+            newest = product(own[:_MOST_COMPARED], other[:_MOST_COMPARED])
+            shared = {value for pair in newest if self._is_same(*pair) for value in pair}
             for run, values in ((self.a, firsts), (self.b, seconds)):
                 for value in self._behind(run, values, shared):
                     op = self._unpaired_producer(run, value)
@@ -254,12 +242,12 @@ class _StructureComparer:
         self, run: Run, values: list[ValueRecord], stops: set[ValueRecord]
     ) -> list[ValueRecord]:
         """`values`, and all that feeds them through unpaired ops, newest first. Without `stops`."""
-        found, waiting = set[ValueRecord](), list(values)
-        while waiting:
-            if (value := waiting.pop().original) not in found and value not in stops:
-                found.add(value)
-                if op := self._unpaired_producer(run, value):
-                    waiting += op.inputs
+
+        def sources(value: ValueRecord) -> set[ValueRecord]:
+            op = self._unpaired_producer(run, value)
+            return {each.original for each in op.inputs} - stops if op else set()
+
+        found = reachable({value.original for value in values} - stops, sources)
         return sorted(found, key=lambda value: -value.index)
 
     def _unpaired_producer(self, run: Run, value: ValueRecord) -> OpRecord | None:
@@ -306,8 +294,8 @@ def _kind_of(leaf: ValueRecord) -> str:
 
 def _uninitialised(run: Run) -> set[ValueRecord]:
     """What `torch.empty` makes holds anything, up to the last write to it."""
-    makers = [op for op in run.ops if has_tag(op, Tag.UNINITIALISED)]
-    filled_at = {value.storage: op.index + 1 for op in makers for value in op.outputs}
+    allocations = [op for op in run.ops if has_tag(op, Tag.UNINITIALISED)]
+    filled_at = {value.storage: op.index + 1 for op in allocations for value in op.outputs}
     for op in run.ops:
         for storage in filled_at.keys() & op.writes:
             filled_at[storage] = max(op.index, filled_at[storage])

@@ -28,7 +28,7 @@ def widget_for(view: View) -> Explorer:
     bundle = Bundle()
     explorer = Explorer(view, view.content(), bundle)
     _redraw_after_change(view, weakref.ref(explorer))
-    with scheduler.lock:  # `marimo run` serves each visitor on a thread of the same process.
+    with scheduler.lock:  # `marimo run` serves each user on a thread of the same process.
         _outputs.append(_CellWidgets(explorer, bundle))
         _let_go_of_old_outputs()
     return explorer

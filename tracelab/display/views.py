@@ -13,7 +13,7 @@ from tracelab.checks.runner import findings_of
 from tracelab.differ.outcome import Outcome
 from tracelab.display.answers.diff import DiffAnswers
 from tracelab.display.answers.trace import Answers, Reply
-from tracelab.display.answers.what_if import Traces, WhatIf
+from tracelab.display.answers.what_if import TraceLookup, WhatIf
 from tracelab.display.static import NoPictureError, static_picture
 from tracelab.display.text import diff as diff_text
 from tracelab.display.text import trace as trace_text
@@ -22,13 +22,8 @@ from tracelab.facts.history import History
 from tracelab.records import Run
 from tracelab.storage import codec
 from tracelab.storage import history as history_format
-from tracelab.storage.schema.protocol import (
-    DiagnoseReply,
-    DiagnoseRequest,
-    GraphReply,
-    GraphRequest,
-    Question,
-)
+from tracelab.storage.schema import protocol
+from tracelab.storage.schema.protocol import Question
 from tracelab.storage.schema.view import TraceDocument
 from tracelab.storage.view.documents import SUMMARY_NODES
 from tracelab.storage.view.tables import TableBuilder
@@ -70,26 +65,17 @@ class View(ABC):
         """Have `observer` called when the view changes. That may be from inside autograd."""
 
 
-class _TraceAnswers(Answers):
-    """Its summary also says which ways to run the code again the explorer may offer."""
-
-    can_rerun = False
-
-    def extend_document(self, builder: TableBuilder, document: TraceDocument) -> None:
-        document.can_diagnose, document.can_rerun = can_diagnose(self.run), self.can_rerun
-
-
 class TraceView(View):
-    """One run.
+    """Shows one run, and makes the reruns and experiments that the explorer asks for.
 
     It does not hold the Trace, so an old output keeps neither the model nor autograd's graph alive.
     """
 
-    def __init__(self, run: Run, traces: Traces) -> None:
+    def __init__(self, run: Run, traces: TraceLookup) -> None:
         session = traces.session_of(run)
         self._listener = session and session.listener  # None if no later pass can change the run.
-        self._answers = _TraceAnswers(run, partial(traces.trace_of, run))
-        self._answers.can_rerun = session is not None
+        self._answers = Answers(run, partial(traces.trace_of, run))
+        self._can_rerun = session is not None
         self._what_if = WhatIf(run, traces)
         self._observers: list[Callable[[], None]] = []
         self._picture, self._why_no_picture = "", ""
@@ -105,7 +91,7 @@ class TraceView(View):
 
     @reading_once()
     def content(self, most_nodes: int = SUMMARY_NODES) -> OutputForms:
-        run, payload = self._answers.run, self._answers.summary(most_nodes)
+        run, payload = self._answers.run, self._answers.summary(most_nodes, self._add_offers)
         report = trace_text.report(run, self._answers.index.tree)
         if not self._picture:
             report += f"\n\n{self._why_no_picture}"
@@ -115,19 +101,22 @@ class TraceView(View):
     def answer(self, question: Question) -> Reply:
         if question.step is not None:
             return self._what_if.answers_for(question.step).answer(question.request)
-        if not isinstance(question.request, DiagnoseRequest):
+        if not isinstance(question.request, protocol.DiagnoseRequest):
             return self._what_if.answer(question.request) or self._answers.answer(question.request)
         run = self._answers.run
         before = set(findings_of(run))
         diagnose(run)
         for observer in self._observers:
             observer()
-        return Reply(DiagnoseReply(len(set(findings_of(run)) - before)))
+        return Reply(protocol.DiagnoseReply(len(set(findings_of(run)) - before)))
 
     def on_change(self, observer: Callable[[], None]) -> None:
         self._observers.append(observer)
         if self._listener:
             self._listener.observers.append(observer)
+
+    def _add_offers(self, builder: TableBuilder, document: TraceDocument) -> None:
+        document.can_diagnose, document.can_rerun = can_diagnose(builder.run), self._can_rerun
 
 
 class DiffView(View):
@@ -166,8 +155,8 @@ class WatchView(View):
     def answer(self, question: Question) -> Reply:
         if (run := self._history.run_at(question.step)) is None:
             raise ValueError(f"The watch has no trace of step {question.step}.")
-        if isinstance(question.request, GraphRequest):
-            return Reply(GraphReply(self._answers(run).summary()))
+        if isinstance(question.request, protocol.GraphRequest):
+            return Reply(protocol.GraphReply(self._answers(run).summary()))
         return self._answers(run).answer(question.request)
 
     def must_wait_for_cell(self, question: Question) -> bool:

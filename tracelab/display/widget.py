@@ -95,9 +95,8 @@ class Explorer(anywidget.AnyWidget):
         try:
             question = codec.parse(message, Question)
         except ValueError as error:  # The explorer in the browser may be of another release.
-            self._send_answer(
-                Answer(str(message.get("id")), error=f"The request is not known: {error}.")
-            )
+            reason = f"The request is not known: {error}."
+            self._send_answer(Answer(str(message.get("id")), error=reason))
             return
         with scheduler.lock:
             if self.view and self.view.must_wait_for_cell(question):

@@ -8,7 +8,7 @@ import time
 from collections import Counter
 from typing import Any
 
-from tracelab.facts.describe import dtype_text
+from tracelab.facts.describe import dtype_text, local_name
 from tracelab.records import Run, ValueRecord, one_line, source_of
 
 
@@ -39,11 +39,10 @@ class _GraphFiller:
         run = self.run
         scopes: list[str] = []
         for call in run.calls:
-            path = call.module.path
-            around = "" if call.parent is None else run.calls[call.parent].module.path
-            name = path.removeprefix(f"{around}.") if around else path
+            name = local_name(run, call)
+
             outer = "" if call.parent is None else scopes[call.parent]
-            scopes.append(self._unique(outer, name or call.module.type) + "/")
+            scopes.append(self._unique(outer, name) + "/")
         for value in run.inputs:
             self._add("input/", value.name or "input", "Input", [], [value])
         for op in run.ops:

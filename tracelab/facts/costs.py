@@ -19,11 +19,8 @@ class Cost(NamedTuple):
 
 def new_bytes(op: OpRecord) -> int:
     """The memory that the op's results take. A view or an in-place result takes none."""
-    total = 0
-    for value in op.outputs:
-        if value.storage == value.index:
-            total += value.numel * getattr(value.dtype, "itemsize", 0)
-    return total
+    new = (value for value in op.outputs if value.storage == value.index)
+    return sum(value.numel * getattr(value.dtype, "itemsize", 0) for value in new)
 
 
 class RunningCosts:

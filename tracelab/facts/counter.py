@@ -203,11 +203,8 @@ class StepCounter:
 
     def _end_round(self, group: Hashable) -> None:
         """This group is updated again, after others."""
-        streaks, merged, (last_group, last) = (
-            self._since(group),
-            self._merged(group),
-            self._newest(),
-        )
+        streaks, merged = self._since(group), self._merged(group)
+        last_group, last = self._newest()
         self.number -= last.last - merged
         # Any group may have its longest streak again. But to wait for that of the last group
         # would end the next step late.

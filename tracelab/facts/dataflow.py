@@ -9,20 +9,35 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from tracelab.facts.steps import steps_of
-from tracelab.ops import Tag, data_inputs, has_tag, spec_of
+from tracelab.ops import Tag, data_inputs, spec_of
 from tracelab.ops.catalogue import OpSpec
 from tracelab.records import CallRecord, EventKind, EventRecord, OpRecord, Run, ValueRecord
 
 T = TypeVar("T")
 Follow = Callable[[OpRecord, ValueRecord], Iterable[ValueRecord]]
-# The ops that a walk looks through: those with a tag, with one of some tags, or that pass a test.
-Through = Tag | tuple[Tag, ...] | Callable[[OpRecord], bool]
+# The ops that a walk looks through: by a tag or a name, by one of several, or by a test.
+Through = Tag | str | tuple[Tag | str, ...] | Callable[[OpRecord], bool]
+
+
+def reachable(starts: Iterable[T], neighbours: Callable[[T], Iterable[T]]) -> set[T]:
+    """`starts`, and all that a chain of neighbours leads to."""
+    waiting = list(found := set(starts))
+    while waiting:
+        for each in neighbours(waiting.pop()):
+            if each not in found:
+                found.add(each)
+                waiting.append(each)
+    return found
 
 
 def _is_among(op: OpRecord, through: Through) -> bool:
     if callable(through):
         return through(op)
-    return has_tag(op, *through) if isinstance(through, tuple) else has_tag(op, through)
+    return _fits(spec_of(op), through if isinstance(through, tuple) else (through,))
+
+
+def _fits(spec: OpSpec, wanted: tuple[Tag | str, ...]) -> bool:
+    return spec.name in wanted or not spec.tags.isdisjoint(wanted)
 
 
 class Dataflow:
@@ -45,7 +60,7 @@ class Dataflow:
 
     @cached_property
     def ops(self) -> list[OpRecord]:
-        """The ops of the model and its loss."""
+        """The ops outside events, which are those of the model and its loss."""
         hidden = self._events_by_op
         return [op for op in self.run.ops if op.index not in hidden and op.opaque != "inlined"]
 
@@ -122,35 +137,36 @@ class Dataflow:
                     found.append(op)
         return found
 
+    def feeds(
+        self, value: ValueRecord, *wanted: Tag | str, through: Through = Tag.KEEPS_NUMBERS
+    ) -> bool:
+        """Whether one of the value's `consumers` has any of these tags or names."""
+        return any(_is_among(op, wanted) for op in self.consumers(value, through))
+
     def upstream(
         self, values: Iterable[ValueRecord], follow: Follow | None = None
     ) -> set[ValueRecord]:
         """`values` and all that feeds them. `follow` picks an op's inputs for one output."""
-        found = set(values)
-        waiting = list(found)
-        while waiting:
-            value = waiting.pop()
-            op = self.producer(value)
-            if op is None or ((event := self.event_of(op)) and event.kind != EventKind.SCALE):
-                continue
-            for source in follow(op, value) if follow else data_inputs(op):
-                if source not in found:
-                    found.add(source)
-                    waiting.append(source)
-        return found
+
+        def sources(value: ValueRecord) -> Iterable[ValueRecord]:
+            if (op := self.producer(value)) is None or not self._is_open(op):
+                return ()
+            return follow(op, value) if follow else data_inputs(op)
+
+        return reachable(values, sources)
 
     def downstream(self, values: Iterable[ValueRecord]) -> set[ValueRecord]:
         """`values` and all that they feed."""
-        found = set(values)
-        waiting = list(found)
-        while waiting:
-            value = waiting.pop()
-            for op in self.consumers(value):
-                if (event := self.event_of(op)) is None or event.kind == EventKind.SCALE:
-                    new = [v for v in op.outputs if v not in found and value in data_inputs(op)]
-                    found.update(new)
-                    waiting += new
-        return found
+
+        def results(value: ValueRecord) -> Iterable[ValueRecord]:
+            ops = filter(self._is_open, self.consumers(value))
+            return (result for op in ops if value in data_inputs(op) for result in op.outputs)
+
+        return reachable(values, results)
+
+    def _is_open(self, op: OpRecord) -> bool:
+        """Whether a walk may cross an op. Of the events, only the scaling of a loss lets it."""
+        return (event := self.event_of(op)) is None or event.kind == EventKind.SCALE
 
     @cached_property
     def _consumers(self) -> dict[ValueRecord, list[OpRecord]]:
@@ -173,5 +189,5 @@ class Dataflow:
         return dict(ops)
 
     def _having(self, wanted: tuple[Tag | str, ...]) -> list[OpRecord]:
-        specs = (s for s in self._by_spec if s.name in wanted or not s.tags.isdisjoint(wanted))
+        specs = (spec for spec in self._by_spec if _fits(spec, wanted))
         return sorted((op for s in specs for op in self._by_spec[s]), key=lambda op: op.index)

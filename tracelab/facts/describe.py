@@ -1,4 +1,4 @@
-"""Short phrases for values, ops and modules, as people would say them."""
+"""Short phrases for values, ops and modules, for messages and labels."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from tracelab.records import (
     source_of,
 )
 
+_MOST_SEARCHED = 64  # Of the outputs of one op or call.
 # By `OpRecord.opaque`: what to say of such an op, after its name.
 HIDDEN_BY = {
     "function": "is a custom autograd.Function, so its inside shows as one node",
@@ -64,8 +65,14 @@ def module_text(module: ModuleRecord) -> str:
     return f"{module.path} ({module.type})" if module.path else module.type
 
 
+def local_name(run: Run, call: CallRecord) -> str:
+    """The path of a module below that of its caller. The outermost module goes by its class."""
+    around = "" if call.parent is None else run.calls[call.parent].module.path
+    return call.module.path.removeprefix(f"{around}." if around else "") or call.module.type
+
+
 def path_text(path: str) -> str:
-    """A child of nn.Sequential has a path that would read as a number."""
+    """A path for a sentence, in which that of a child of nn.Sequential would read as a number."""
     return f"module {path}" if path[:1].isdigit() else path
 
 
@@ -79,8 +86,6 @@ def op_text(run: Run, op: OpRecord) -> str:
 
 def variable_of(run: Run, value: ValueRecord) -> str | None:
     """The name that the user's code gave a value, if it gave one."""
-    if value.earlier is None:
-        return _own_name(run, value)
     for _ in range(8):  # A write keeps the name. Looking all the way back would be quadratic.
         if (name := _own_name(run, value)) or value.earlier is None:
             return name
@@ -93,20 +98,35 @@ def _own_name(run: Run, value: ValueRecord) -> str | None:
         return value.name
     place: OpRecord | CallRecord | None = run.ops[value.producer]
     parent = run.ops[value.producer].call
-    while place and value in place.outputs:
+    # To search a long list of outputs for each of them would be quadratic, so it is passed through.
+    while place and (len(place.outputs) > _MOST_SEARCHED or value in place.outputs):
         around = None if parent is None else run.calls[parent]
         # An op inside torch's own `forward` shares its frame with the module call around it.
         if (stack := place.stack) and not (around and around.stack is stack):
             names = stack[0].assigned(stack[1])
-            if len(names) == len(place.outputs) and names[place.outputs.index(value)] != "_":
-                return names[place.outputs.index(value)]
+            if len(names) == len(place.outputs) and value in place.outputs:
+                if (name := names[place.outputs.index(value)]) != "_":
+                    return name
         place, parent = around, around and around.parent
     return None
 
 
 def role_and_name(value: ValueRecord) -> str:
-    """torch's own modules call their input `input`."""
+    """Such as "parameter 0.weight". torch names its inputs `input`, which is said only once."""
     return value.role if value.name == value.role else f"{value.role} {value.name}"
+
+
+def absence_of(value: ValueRecord) -> str | None:
+    """Why a value has no tensor, as a sentence. None if it has one."""
+    if value.contents is not None:
+        return value.contents.absence()
+    if value.role == "inlined":
+        return "It lies inside TorchScript, where values cannot be seen."
+    if value.role == "number":
+        return "It is a Python number."
+    if str(value.device) == "meta":
+        return "A meta tensor has no contents."
+    return "Only its shape was kept: the trace used keep='shapes', or it lies inside torch.func."
 
 
 def value_text(run: Run, value: ValueRecord) -> str:
@@ -123,7 +143,7 @@ def value_text(run: Run, value: ValueRecord) -> str:
 
 
 def short_name(run: Run, value: ValueRecord) -> str:
-    """For an axis: the outermost module that returns the value, or else the op that made it."""
+    """A label for a plot: the outermost module that returns the value, or else its op."""
     if value.producer is None:
         return value.name or "input"
     op = run.ops[value.producer]
@@ -156,8 +176,4 @@ def argument_text(run: Run, argument: Any) -> str:
         return ("[{}]" if isinstance(argument, list) else "({})").format(", ".join(items))
     if isinstance(argument, int | float | str | None) or type(argument).__module__ == "torch":
         return one_line(repr(argument), 40)
-    return (
-        "..."
-        if argument is ...
-        else str(getattr(argument, "_text", f"<{type(argument).__name__}>"))
-    )
+    return "..." if argument is ... else getattr(argument, "_text", f"<{type(argument).__name__}>")

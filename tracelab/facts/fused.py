@@ -12,14 +12,15 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from tracelab.compat.torch_internals import unobserved
+from tracelab.facts.describe import absence_of
 from tracelab.ops import Tag, argument, has_tag, is_op, operand
 from tracelab.records import OpRecord
 
-_KEY_PADDING = 1
+_KEY_PADDING = 1  # The `mask_type` of a mask that has a row for each sequence.
 
 
 class Attention(NamedTuple):
-    """Each has the axes (..., heads, queries, keys), and at least single precision."""
+    """The steps of attention, each as (..., heads, queries, keys) in single precision or more."""
 
     products: Tensor
     scaled: Tensor
@@ -93,15 +94,22 @@ def _of_fused_layer(op: OpRecord) -> Attention:
     if argument(op, "norm_first"):
         gain, shift = _kept(op, "norm_weight_1"), _kept(op, "norm_bias_1")
         given = F.layer_norm(given, given.shape[-1:], gain, shift, argument(op, "eps"))
-    query, key = (
-        F.linear(rows, weight.chunk(3)[part], bias.chunk(3)[part])
-        .unflatten(-1, (argument(op, "num_heads"), -1))
-        .transpose(-2, -3)
-        for part, rows in enumerate((given, given if others is None else others))
-    )
-    if mask is not None:  # Here anything but 0 hides a key.
-        mask = (mask[:, None, None] if argument(op, "mask_type") == _KEY_PADDING else mask) == 0
-    return _attend(query, key, mask, None, False)
+    sources = [given, given if others is None else others]
+    query, key = project_heads(sources, weight, bias, argument(op, "num_heads"))
+    return _attend(query, key, open_keys(mask, argument(op, "mask_type")), None, False)
+
+
+def project_heads(sources: list[Tensor], weight: Tensor, bias: Tensor, heads: int) -> list[Tensor]:
+    """A fused layer's queries, keys and values, or as many of the three as have a source."""
+    parts = zip(sources, weight.chunk(3), bias.chunk(3), strict=False)
+    return [F.linear(*part).unflatten(-1, (heads, -1)).transpose(-2, -3) for part in parts]
+
+
+def open_keys(mask: Tensor | None, mask_type: int | None) -> Tensor | None:
+    """True where a query may see a key. In a fused layer's mask, anything but 0 hides the key."""
+    if mask is None:
+        return None
+    return (mask[:, None, None] if mask_type == _KEY_PADDING else mask) == 0
 
 
 def _attend(
@@ -124,8 +132,9 @@ def _kept(op: OpRecord, name: str) -> Tensor | None:
     if (value := operand(op, name)) is None:
         return None
     if (tensor := value.tensor) is None:
-        why = value.contents.absence() if value.contents else "The trace kept only shapes."
-        raise ValueError(f"The attention weights need the {name}, which is not there. {why}")
+        raise ValueError(
+            f"The attention weights need the {name}, which is not there. {absence_of(value)}"
+        )
     if tensor.is_nested:
         raise ValueError("The attention weights of nested tensors have no one shape.")
     return tensor.cpu()  # type: ignore[no-any-return]
@@ -136,6 +145,7 @@ def hides_steps(op: OpRecord) -> bool:
 
 
 def steps_inside(op: OpRecord) -> Iterator[Tensor]:
+    """What a version by hand would compute on the way, so that a diff can blame the right step."""
     if has_tag(op, Tag.ATTENTION):
         with suppress(ValueError):
             yield from attention_of(op)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field
 
+from tracelab.facts.modules import boundary_grads
 from tracelab.records import Run, Sample, StepNumbers, ValueRecord, WatchFinding
 
 METRICS = ("mean", "std", "zeros", "grad_output", "grad_input", "update_ratio")
@@ -38,8 +39,9 @@ class Curve:
 
 @dataclass
 class History:
-    """When it is full it drops every other sample, but never the newest or the first bad one.
+    """The samples, graphs and findings of a watch.
 
+    When it is full it drops every other sample, but never the newest or the first bad one.
     `losses` and each list in `series` have an entry for each of `steps`.
     """
 
@@ -147,12 +149,8 @@ def _measure(sample: Sample) -> dict[str, dict[str, float | None]]:
             "mean": math.nan if is_bad else stats and stats.mean,
             "std": math.nan if is_bad else stats and stats.std,
             "zeros": stats and stats.zeros / max(output.numel, 1),
-            "grad_output": _norm(
-                [run.boundary_grad(call, "out", i) for i in range(len(call.outputs))]
-            ),
-            "grad_input": _norm(
-                [run.boundary_grad(call, "in", i) for i in range(len(call.inputs))]
-            ),
+            "grad_output": _norm(boundary_grads(run, call, "out")),
+            "grad_input": _norm(boundary_grads(run, call, "in")),
         }
     for path, ratio in sample.update_ratios.items():
         found.setdefault(path, {})["update_ratio"] = ratio

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from tracelab.facts.dataflow import Dataflow
 from tracelab.facts.describe import listing
-from tracelab.records import CallRecord, OpRecord, Run, ValueRecord
+from tracelab.records import CallRecord, OpRecord, Run, Side, ValueRecord
 
 
 def parameters_of(run: Run, call: CallRecord) -> dict[str, ValueRecord]:
@@ -25,6 +25,12 @@ def parameters_of(run: Run, call: CallRecord) -> dict[str, ValueRecord]:
 def parameter_count(run: Run) -> int:
     loose = (value.numel for value in run.inputs if value.role == "parameter")
     return sum(module.parameter_count for module in run.modules) + sum(loose)
+
+
+def boundary_grads(run: Run, call: CallRecord, side: Side) -> list[ValueRecord | None]:
+    """The gradient at each of a call's inputs, or at each of its outputs."""
+    count = len(call.inputs if side == "in" else call.outputs)
+    return [run.boundary_grad(call, side, place) for place in range(count)]
 
 
 def names_text(weights: Iterable[ValueRecord]) -> str:

@@ -63,12 +63,9 @@ def _picked(flow: Dataflow, op: OpRecord) -> Objective | None:
 
 
 def _is_log_probability(flow: Dataflow, value: ValueRecord) -> bool:
-    producer = (
-        flow.producer(value, through=(Tag.KEEPS_NUMBERS, Tag.SELECTS))
-        if value.requires_grad
-        else None
-    )
-    return has_tag(producer, Tag.LOG_PROBABILITIES) or is_op(producer, "log")
+    producer = flow.producer(value, through=(Tag.KEEPS_NUMBERS, Tag.SELECTS))
+    is_log = has_tag(producer, Tag.LOG_PROBABILITIES) or is_op(producer, "log")
+    return value.requires_grad and is_log
 
 
 def _difference(flow: Dataflow, op: OpRecord) -> Objective | None:
@@ -80,8 +77,6 @@ def _difference(flow: Dataflow, op: OpRecord) -> Objective | None:
         return None
     sizes = [each for each in flow.consumers(op.outputs[0]) if is_op(each, "pow", "square", "abs")]
     consumers = [each for size in sizes if size.outputs for each in flow.consumers(size.outputs[0])]
-    if len(sizes) == len(flow.consumers(op.outputs[0])) and any(
-        is_op(r, "mean", "sum") for r in consumers
-    ):
-        return Objective(op, prediction, target, is_regression=True)
-    return None
+    is_reduced = any(is_op(each, "mean", "sum") for each in consumers)
+    is_loss = is_reduced and len(sizes) == len(flow.consumers(op.outputs[0]))
+    return Objective(op, prediction, target, is_regression=True) if is_loss else None

@@ -17,7 +17,8 @@ from tracelab.ops.signatures import FUNCTIONAL
 from tracelab.records import OpRecord, ValueRecord
 from tracelab.tensors.layouts import is_plain
 
-_MOST_TO_FETCH = 2**20  # Some kept tensors are on the host already, and they must be comparable.
+# A tensor of this many elements is copied to the host, to be comparable with those kept there.
+_MOST_TO_FETCH = 2**20
 _SHIFTS = (1, 0, 2, -1)
 _CONVINCING_BITS = 18  # Labels agree with tokens by chance about once in 2 ** this many times.
 
@@ -76,16 +77,15 @@ def _matches(
             seen = rows[:, first + start + by : last + start + by].to(labels.device)
             counted = wanted != objective.ignored
             if last > first and torch.equal(wanted[counted], seen[counted].to(wanted.dtype)):
-                if (
-                    int(counted.sum()) * math.log2(len(wanted[counted].unique()) or 1)
-                    >= _CONVINCING_BITS
-                ):
+                bits = int(counted.sum()) * math.log2(len(wanted[counted].unique()) or 1)
+                if bits >= _CONVINCING_BITS:
                     yield Shift(lookup, tokens, time_axis, by, start, places)
 
 
 def first_position(flow: Dataflow, scores: ValueRecord, length: int) -> int | None:
     """How many positions a slice has dropped from the front of the scores. None if unclear."""
-    start, op = 0, flow.producer(scores, through=(Tag.KEEPS_NUMBERS, Tag.LOG_PROBABILITIES))
+    through = (Tag.KEEPS_NUMBERS, Tag.LOG_PROBABILITIES)
+    start, op = 0, flow.producer(scores, through)
     while op and is_op(op, "getitem"):
         index = index_parts(op)
         if not all(part is ... or isinstance(part, slice) for part in index):
@@ -93,10 +93,7 @@ def first_position(flow: Dataflow, scores: ValueRecord, length: int) -> int | No
         starts = [part.start for part in index if part is not ... and part.start]
         if starts and (starts not in ([1], [2]) or length not in op.inputs[0].shape):
             return None
-        start, op = (
-            start + sum(starts),
-            flow.producer(op.inputs[0], through=(Tag.KEEPS_NUMBERS, Tag.LOG_PROBABILITIES)),
-        )
+        start, op = start + sum(starts), flow.producer(op.inputs[0], through)
     return start
 
 

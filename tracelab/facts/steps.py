@@ -18,6 +18,7 @@ from tracelab.records import (
     CallRecord,
     EventKind,
     EventRecord,
+    PassRecord,
     Run,
     RunOrder,
     Stack,
@@ -31,7 +32,7 @@ _CLOSING = (EventKind.ZERO_GRAD, EventKind.SCHEDULE, EventKind.RESCALE, EventKin
 _SETTING_UP = (EventKind.CONSTRUCT, EventKind.LOAD)
 
 
-class Groups:
+class WeightGroups:
     """Gives each update of a run a key for its weights, as a `StepCounter` needs."""
 
     def __init__(self, run: Run) -> None:
@@ -56,7 +57,7 @@ class Groups:
 
 @per_revision
 def steps_of(run: Run) -> list[StepRecord]:
-    """They follow from the records, so a run from a file is cut as a new one is."""
+    """The steps follow from the records alone, so a run from a file is cut as a new one is."""
     marks = [event for event in run.events if event.kind == EventKind.BACKWARD or event.update]
     if not marks:
         return []
@@ -70,18 +71,17 @@ def steps_of(run: Run) -> list[StepRecord]:
     calls_before = [event.calls_before for event in run.events]
 
     def op_at(cut: int) -> int:
-        return (
-            first_op_of(actions[cut]) if cut < len(actions) else call.end if call else len(run.ops)
-        )
+        if cut < len(actions):
+            return first_op_of(actions[cut])
+        return call.end if call else len(run.ops)
 
     def event_at(cut: int) -> int:
         if cut == len(actions):
             return 1 + max(a.index for a in actions if isinstance(a, EventRecord))
         if isinstance(action := actions[cut], EventRecord):
             return action.index
-        return bisect_right(
-            calls_before if isinstance(action, CallRecord) else starts, action.index
-        )
+        places = calls_before if isinstance(action, CallRecord) else starts
+        return bisect_right(places, action.index)
 
     return [
         StepRecord(range(op_at(a), op_at(b)), range(event_at(a), event_at(b)))
@@ -89,12 +89,17 @@ def steps_of(run: Run) -> list[StepRecord]:
     ]
 
 
+def weights_of(run: Run, backward: PassRecord) -> dict[ValueRecord, ValueRecord]:
+    """The leaves that a pass reached: for each first version, the version in this pass."""
+    return {run.first_version(run.values[leaf]): run.values[leaf] for leaf in backward.fed_by}
+
+
 def _group(run: Run, marks: list[EventRecord]) -> list[list[EventRecord]]:
     """The backward passes and updates of each step. A pass belongs to the next update.
 
     Where there is no update at all, each line that runs a pass stands for one.
     """
-    counter, groups = StepCounter(), Groups(run)
+    counter, groups = StepCounter(), WeightGroups(run)
     has_updates = any(event.update for event in marks)
     highest = {}  # For each update: the highest number that the updates before it can have.
     for event in (event for event in marks if event.update or not has_updates):
@@ -111,7 +116,7 @@ def _group(run: Run, marks: list[EventRecord]) -> list[list[EventRecord]]:
 
 
 def _cuts(actions: Sequence[Action], cores: list[range]) -> list[int]:
-    """Where each step begins, and the last one ends. A core runs from first mark to last."""
+    """Where each step begins, and the last one ends. A step's core spans its passes and updates."""
     cuts = [_end_of_setup(actions, cores[0].start)]
     for core, following in pairwise(cores):
         head = _sites(actions[cuts[-1] : core.start + 1])
@@ -186,11 +191,8 @@ def _starts_afresh(run: Run, backward: EventRecord) -> bool:
     """Whether the gradients of the pass before were cleared, as those of an attack are."""
     for before, own in pairwise(run.gradients.passes):
         if own.event == backward.index:
-            old, new = (
-                {run.first_version(run.values[leaf]) for leaf in each.fed_by}
-                for each in (before, own)
-            )
-            return not own.accumulated and not old.isdisjoint(new)
+            old, new = weights_of(run, before), weights_of(run, own)
+            return not own.accumulated and not old.keys().isdisjoint(new)
     return False
 
 

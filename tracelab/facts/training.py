@@ -12,31 +12,31 @@ from typing import Any, NamedTuple
 
 from tracelab.facts.counter import StepCounter
 from tracelab.facts.dataflow import Dataflow
-from tracelab.facts.steps import Groups
+from tracelab.facts.steps import WeightGroups, weights_of
 from tracelab.records import EventKind, EventRecord, PassRecord, Run, Stack, ValueRecord
 
 
-class Use(NamedTuple):
+class GradientUse(NamedTuple):
     """An update has read one gradient. A watch keeps no records, so it gives None for each."""
 
     step: int
     update: Any  # Its EventRecord.
     weight: Any  # In a trace, the first version of the weight.
     passes: list[Any]  # The PassRecords whose gradients had added up since it was last read.
-    is_stale: bool  # An update had read a part of this gradient already,
-    earlier: EventRecord | None  # and this is that update, if it was recorded.
+    is_stale: bool  # Whether an earlier update had read a part of this gradient.
+    earlier: EventRecord | None  # That update, if it was recorded.
 
 
-class Remade(NamedTuple):
+class RecreatedOptimizers(NamedTuple):
     """Optimizers in a row that each took their first step on the same weights."""
 
-    step: int  # Of the first.
+    step: int  # That of the first optimizer.
     update: EventRecord | None
     optimizers: int
 
 
 @dataclass(slots=True)
-class _Gradient:
+class _GradSlot:
     """One `.grad`, since it was last empty."""
 
     passes: list[Any] = field(default_factory=list)  # Those that no update has read.
@@ -52,9 +52,11 @@ class Training:
         self.passes = self.updates = 0
         self.groups: set[Any] = set()
         self.is_scaled = False  # The gradients still carry a GradScaler's factor.
-        self.stale: list[Use] = []  # Those of the first update that read a gradient once more.
-        self.remade: dict[object, Remade] = {}  # By line and group.
-        self._gradients: dict[Hashable, _Gradient] = {}
+        self.stale: list[
+            GradientUse
+        ] = []  # From the first update that read a gradient a second time.
+        self.remade: dict[object, RecreatedOptimizers] = {}  # By line and group.
+        self._gradients: dict[Hashable, _GradSlot] = {}
 
     def unread(self) -> dict[Hashable, list[Any]]:
         """For each weight, the passes that wait in its gradient."""
@@ -62,17 +64,17 @@ class Training:
 
     def assume_read(self, weight: Hashable) -> None:
         """An update has read this gradient before the first event."""
-        self._gradients.setdefault(weight, _Gradient(is_read=True))
+        self._gradients.setdefault(weight, _GradSlot(is_read=True))
 
     def clear(self, weight: Hashable) -> list[Any]:
         """A gradient was found empty. Returns the passes that were lost with it."""
-        return self._gradients.pop(weight, _Gradient()).passes
+        return self._gradients.pop(weight, _GradSlot()).passes
 
     def fill(self, backward: Any, weights: Iterable[Hashable], is_scaled: bool = False) -> None:
         self.passes += 1
         self.is_scaled = is_scaled
         for weight in weights:
-            self._gradients.setdefault(weight, _Gradient()).passes.append(backward)
+            self._gradients.setdefault(weight, _GradSlot()).passes.append(backward)
 
     def forget_updates(self) -> None:
         """What counted as updates so far were none."""
@@ -85,20 +87,20 @@ class Training:
         group: Hashable,
         weights: Iterable[Hashable],
         has_new_state: bool,
-    ) -> list[Use]:
+    ) -> list[GradientUse]:
         """It reads the gradients of `weights`. `has_new_state`: its optimizer has never stepped
         before, and remembers something between steps."""
         self.updates += 1
         self.groups.add(group)
         self.counter.add_update(group)
         step, line, uses = self.counter.number, (event and event.stack, group), []
-        before = self.remade.pop(line, None) or Remade(step, event, 0)
+        before = self.remade.pop(line, None) or RecreatedOptimizers(step, event, 0)
         if has_new_state:
             self.remade[line] = before._replace(optimizers=before.optimizers + 1)
         for weight in weights:
             if (old := self._gradients.get(weight)) and old.passes:
-                uses.append(Use(step, event, weight, old.passes, old.is_read, old.read_by))
-                self._gradients[weight] = _Gradient([], True, event)
+                uses.append(GradientUse(step, event, weight, old.passes, old.is_read, old.read_by))
+                self._gradients[weight] = _GradSlot([], True, event)
         self.stale = self.stale or [use for use in uses if use.is_stale]
         return uses
 
@@ -113,21 +115,16 @@ class Clip(NamedTuple):
 
 
 @dataclass
-class Usage:
-    """Weights are given as their first versions, and passes are those of `backward` events."""
+class GradientUsage:
+    """What became of each gradient in a trace. Each weight is given as its first version."""
 
     training: Training = field(default_factory=Training)
     clips: list[Clip] = field(default_factory=list)
     passes: dict[EventRecord, PassRecord] = field(default_factory=dict)
-    uses: list[Use] = field(default_factory=list)
+    uses: list[GradientUse] = field(default_factory=list)
     held: set[ValueRecord] = field(default_factory=set)  # The weights that any update held.
     trained: dict[PassRecord, set[ValueRecord]] = field(default_factory=dict)
     cleared: set[PassRecord] = field(default_factory=set)  # `.grad` was emptied after these.
-
-
-def weights_of(run: Run, backward: PassRecord) -> dict[ValueRecord, ValueRecord]:
-    """The leaves that a pass reached: for each first version, the version in this pass."""
-    return {run.first_version(run.values[leaf]): run.values[leaf] for leaf in backward.fed_by}
 
 
 def is_scaled(run: Run, backward: PassRecord) -> bool:
@@ -135,10 +132,10 @@ def is_scaled(run: Run, backward: PassRecord) -> bool:
     return bool(backward.event) and run.events[(backward.event or 0) - 1].kind == EventKind.SCALE
 
 
-def usage_of(flow: Dataflow) -> Usage:
-    run, usage = flow.run, Usage()
+def usage_of(flow: Dataflow) -> GradientUsage:
+    run, usage = flow.run, GradientUsage()
     usage.passes = {run.events[p.event]: p for p in run.gradients.passes if p.event is not None}
-    training, groups, stepped, newest = usage.training, Groups(run), set(), None
+    training, groups, stepped, newest = usage.training, WeightGroups(run), set(), None
     for event in run.events:
         if backward := usage.passes.get(event):
             weights = weights_of(run, backward)
@@ -171,14 +168,14 @@ def usage_of(flow: Dataflow) -> Usage:
     return usage
 
 
-def _credit(usage: Usage, weight: Any, passes: list[PassRecord]) -> None:
+def _credit(usage: GradientUsage, weight: Any, passes: list[PassRecord]) -> None:
     for backward in passes:
         usage.trained.setdefault(backward, set()).add(weight)
 
 
 def updates_by_line(run: Run) -> list[list[EventRecord]]:
     """The updates that each line made of one group of weights, without those that were skipped."""
-    groups, lines = Groups(run), dict[tuple[Stack, object], list[EventRecord]]()
+    groups, lines = WeightGroups(run), dict[tuple[Stack, object], list[EventRecord]]()
     for event in run.events:
         if event.update and not event.update.skipped:
             lines.setdefault((event.stack, groups.of(event)), []).append(event)

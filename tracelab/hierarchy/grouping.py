@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tracelab.hierarchy.nodes import Item, Node
 from tracelab.records import (
@@ -15,19 +15,20 @@ from tracelab.records import (
     SourceRange,
     Stack,
     StepRecord,
+    sites_of,
     source_of,
     sources_of,
 )
 
 _FEW_ITEMS = 12  # A level with no more than these needs no groups.
 _FEWEST_IN_FUNCTION, _FEWEST_LOOSE = 3, 5
-_LONGEST_LOSS = 16  # More ops than these after a module are more of the model.
-_FEWEST_TIMES = 3
+_LONGEST_LOSS = 16  # A longer run of ops after a module is taken for a part of the model.
+_FEWEST = 3  # Iterations of a repeat.
 _CANDIDATES = 8  # How many later occurrences of an item are tried as the start of a repeat.
 
 
 class Group(NamedTuple):
-    """The items[start:stop] of one level."""
+    """The items[start:stop] of one level, which a picture shows as one node."""
 
     start: int
     stop: int
@@ -63,12 +64,10 @@ def details_among(items: Sequence[Item]) -> Iterator[Group]:
     level = min((_depth(item.stack) for item in items if not isinstance(item, Node)), default=0)
     place = 0
     for is_op, members in groupby(items, lambda item: isinstance(item, OpRecord)):
-        stretch = list(members)
-        if is_op:
-            ops = [item for item in stretch if isinstance(item, OpRecord)]
-            for start, stop in _stretches_of(ops, level):
-                yield Group(place + start, place + stop, label_of(ops[start:stop], level))
-        place += len(stretch)
+        ops: list[Any] = list(members)
+        for start, stop in _stretches_of(ops, level) if is_op else ():
+            yield Group(place + start, place + stop, label_of(ops[start:stop], level))
+        place += len(ops)
 
 
 def _is_module(item: Item) -> bool:
@@ -93,10 +92,7 @@ def _stretches_of(ops: list[OpRecord], level: int) -> Iterator[tuple[int, int]]:
 
 
 def _depth(stack: Stack) -> int:
-    depth = 0
-    while stack:
-        depth, stack = depth + 1, stack[2]
-    return depth
+    return sum(1 for _ in sites_of(stack))
 
 
 def _frame_at(stack: Stack, level: int) -> Stack:
@@ -149,23 +145,11 @@ def steps_among(own: Sequence[StepRecord], items: Sequence[Item]) -> list[int]:
         else:
             continue
         if is_past:
-            return _without_setup(items, [*cuts, place])
+            return [*cuts, place] if len(cuts) > 1 else []
         if has_begun:
             cuts.append(place)
             step += 1
-    return _without_setup(items, [*cuts, len(items)])
-
-
-def _without_setup(items: Sequence[Item], cuts: list[int]) -> list[int]:
-    """Building the model and loading its weights are no part of the first step."""
-    if len(cuts) < 3:
-        return []
-    for place in range(cuts[0], cuts[1] - 1):
-        if isinstance(items[place], CallRecord):
-            break
-        if _is_event(items[place], EventKind.CONSTRUCT, EventKind.LOAD):
-            cuts[0] = place + 1
-    return cuts
+    return [*cuts, len(items)] if len(cuts) > 1 else []
 
 
 class Repeat(NamedTuple):
@@ -190,18 +174,14 @@ def repeats_in(keys: Sequence[int]) -> Iterator[Repeat]:
         for _ in range(_CANDIDATES):
             again = following[again]
             period = again - start
-            if start + _FEWEST_TIMES * period > len(keys):
+            if start + _FEWEST * period > len(keys):
                 break
-            if (
-                best.times < _FEWEST_TIMES
-                or period % best.period
-                or period >= best.period * best.times
-            ):
+            if best.times < _FEWEST or period % best.period or period >= best.period * best.times:
                 breaks[period] = _next_break(keys, max(again, breaks.get(period, 0)), period)
                 times = (breaks[period] - start) // period
-                if times >= _FEWEST_TIMES and times * period > best.times * best.period:
+                if times >= _FEWEST and times * period > best.times * best.period:
                     best = Repeat(start, period, times)
-        if best.times >= _FEWEST_TIMES:
+        if best.times >= _FEWEST:
             yield best
         start += best.period * best.times
 

@@ -15,7 +15,7 @@ _MAKE_DATA = (EventKind.FETCH, EventKind.SCALE)
 
 
 class NodeFlow:
-    """The edges of a picture come from here. The model's own state has none."""
+    """Gives the tensors that each node reads and makes, without weights and optimizer state."""
 
     def __init__(self, run: Run) -> None:
         self.run = run

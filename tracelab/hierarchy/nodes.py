@@ -17,7 +17,7 @@ NOTHING = range(0)
 
 @dataclass(eq=False, slots=True)
 class Node:
-    """It covers a stretch of the run's ops, one of its calls and one of its events."""
+    """One box of a picture. It covers a range of the run's ops, of its calls and of its events."""
 
     id: str
     kind: NodeKind

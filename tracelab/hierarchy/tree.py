@@ -8,6 +8,7 @@ from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from itertools import accumulate
 
+from tracelab.facts.describe import local_name
 from tracelab.facts.steps import steps_of
 from tracelab.hierarchy import grouping
 from tracelab.hierarchy.node_flow import NodeFlow
@@ -255,9 +256,7 @@ class Hierarchy:
             label = "batch" if item.kind == EventKind.FETCH else item.name
             events = range(index, index + 1)
             return Node(f"e{index}", "event", label, ops, NOTHING, events, index, stays_closed=True)
-        around = self.run.calls[item.parent].module.path if item.parent is not None else ""
-        path = item.module.path
-        label = (path.removeprefix(f"{around}.") if around else path) or item.module.type
+        label = local_name(self.run, item)
         calls, events = range(index, self._call_ends[index]), self._call_events.get(index, NOTHING)
         return Node(f"c{index}", "call", label, ops, calls, events, index)
 

@@ -30,7 +30,7 @@ class RunOrder:
         at, end = (call.start, call.end) if call else (0, len(ops))
         actions: list[Action] = []
         nested: list[CallRecord | EventRecord] = [*self._events[key], *self._calls[key]]
-        for inner in sorted(nested, key=_turn):
+        for inner in sorted(nested, key=place_among_calls):
             actions += ops[at : inner.start]
             actions.append(inner)
             at = inner.end
@@ -41,5 +41,5 @@ def first_op_of(action: Action) -> int:
     return action.index if isinstance(action, OpRecord) else action.start
 
 
-def _turn(action: CallRecord | EventRecord) -> float:
+def place_among_calls(action: CallRecord | EventRecord) -> float:
     return action.index if isinstance(action, CallRecord) else action.calls_before - 0.5

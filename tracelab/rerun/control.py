@@ -41,7 +41,7 @@ def changed_weights(original: Session, control: Session, result: Any) -> list[st
 
 
 class _ControlComparison:
-    """Call `compare_ops` and then `compare_results`. Each raises at the first difference."""
+    """Holds a control run against its trace. Each `compare_` method raises at a difference."""
 
     def __init__(self, original: Session, control: Session) -> None:
         self.original, self.control = original, control
@@ -85,9 +85,8 @@ class _ControlComparison:
             if x.producer is None and not self._holds_the_same(x, y):
                 # A weight that the run writes to was rewound, unless it has changed since.
                 is_weight = x.storage in self._lasting and x.tensor is not None
-                if is_weight or (
-                    x.role in ("parameter", "buffer") and x.storage not in self._written
-                ):
+                is_state = x.role in ("parameter", "buffer") and x.storage not in self._written
+                if is_weight or is_state:
                     self._refuse_other_weight(a, x, y)
                     self.weights[x.name or x.role] = None
                     self._fed.add(x.storage)
@@ -105,9 +104,8 @@ class _ControlComparison:
             pass  # Python may have passed such numbers on, in ways that no op shows.
         elif is_fed or has_other_shapes or not self._gives_the_same(a, b):
             if others:
-                _refuse(
-                    f"At {op_text(run, a)}, the {role_and_name(others[0])} holds other numbers."
-                )
+                name = role_and_name(others[0])
+                _refuse(f"At {op_text(run, a)}, the {name} holds other numbers.")
             shapes = f"{shapes_text(b.outputs)}, and in the trace {shapes_text(a.outputs)}"
             _refuse(f"{op_text(run, a)} gives {shapes if has_other_shapes else 'other numbers'}.")
 
@@ -126,15 +124,13 @@ class _ControlComparison:
         """A write to a tensor from outside, such as a running mean, counts where that is read."""
         skipped = self._uninitialised, self._outside if a.writes else ()
         pairs = zip(a.outputs, b.outputs, strict=True)
-        return all(
-            _have_like_stats(x, y) for x, y in pairs if not any(x.storage in s for s in skipped)
-        )
+        return all(any(x.storage in s for s in skipped) or _have_like_stats(x, y) for x, y in pairs)
 
     def _holds_the_same(self, old: ValueRecord, new: ValueRecord) -> bool:
         if old not in self._is_same:
             kept, now = old.tensor, self.control.conditions.externals.get(new.index)
             if kept is not None and now is not None and old.storage not in self._written:
-                self._is_same[old] = _are_equal(kept, now)
+                self._is_same[old] = _are_close(kept, now, share=0)
             elif isinstance(old.contents, Snapshot) and old.contents.was_overwritten():
                 # One row of a large weight moves its statistics by less than round-off would.
                 self._is_same[old] = old.stats == new.stats
@@ -151,7 +147,7 @@ def _refuse(difference: str) -> NoReturn:
 
 
 def seen_ops(run: Run) -> list[OpRecord]:
-    """Which ops are inferred, and not seen, depends on what the recorder already knows."""
+    """The ops that were seen to run. Those that were inferred can differ between two runs."""
     return [op for op in run.ops if op.func is not None]
 
 
@@ -187,11 +183,6 @@ def _have_like_stats(old: ValueRecord, new: ValueRecord) -> bool:
     pairs = ((a.min, b.min), (a.max, b.max), (a.mean, b.mean), (a.std, b.std))
     is_near = all(abs((x or 0) - (y or 0)) <= room for x, y in pairs)
     return is_near and (a.nan, a.inf) == (b.nan, b.inf)
-
-
-@unobserved
-def _are_equal(old: Tensor, new: Tensor) -> bool:
-    return _are_close(old, new, 0)
 
 
 @unobserved

@@ -133,8 +133,8 @@ class Addresses:
     def _is_written_through(self, value: ValueRecord) -> bool:
         """Whether it is a view, and a later op writes to it or to a view of it."""
         assert value.producer is not None
-        maker, *later = self.run.ops[value.producer :]
-        if maker.writes or all(each.storage != value.storage for each in maker.inputs):
+        producer, *later = self.run.ops[value.producer :]
+        if producer.writes or all(each.storage != value.storage for each in producer.inputs):
             return False
         views = {value}
         for op in later:

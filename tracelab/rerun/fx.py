@@ -65,12 +65,11 @@ def _refuse_if_unrepeatable(conditions: RunConditions) -> None:
         elif op.opaque not in (None, "function", "script") or op.func is None:
             reason = HIDDEN_BY[op.opaque or "unknown"]
         elif not op.inputs and spec_of(op).kind is Kind.IMPORT:
-            if any(v.storage in written for v in op.outputs) and not isinstance(
-                op.args[0], list | tuple
-            ):
+            is_shared = any(value.storage in written for value in op.outputs)
+            if is_shared and not isinstance(op.args[0], list | tuple):
                 reason = "shares an array that the run wrote to"
         if reason:
-            raise ReplayError(f"The trace is pinned by {where(op.stack)}: {op.name} {reason}.")
+            guards.refuse(where(op.stack), f"{op.name} {reason}", "")
     for note in run.notes:
         if note.kind == "unseen" and note.source:
             raise ReplayError(f"The trace is pinned by {note.source}. {note.message}")
@@ -229,9 +228,8 @@ class _GraphBuilder(RunInterpreter):
             for s in sources_of(op.stack)
         )
         calls = list(self.run.enclosing(op.call))[::-1]
-        node.meta["nn_module_stack"] = {
-            c.module.path: (c.module.path, c.module.type) for c in calls
-        }
+        modules = [call.module for call in calls]
+        node.meta["nn_module_stack"] = {each.path: (each.path, each.type) for each in modules}
         if metadata := {c.module.path: dict(c.metadata) for c in calls if c.metadata}:
             node.meta["metadata"] = metadata
         if op.result is not None and not op.outputs:
@@ -275,14 +273,12 @@ class _GraphBuilder(RunInterpreter):
 def _reads_of_values(conditions: RunConditions) -> list[tuple[ValueRecord, TensorRead]]:
     """A tensor from outside becomes a value only when an op takes it, which may be after a read."""
     values = {id(t): conditions.run.values[index] for index, t in conditions.externals.items()}
-    pairs = (
-        (
-            read.subject if type(read.subject) is ValueRecord else values.get(id(read.subject())),
-            read,
-        )
-        for read in conditions.reads
-    )
-    return [(value, read) for value, read in pairs if value]
+    found = []
+    for read in conditions.reads:
+        subject = read.subject
+        if value := subject if type(subject) is ValueRecord else values.get(id(subject())):
+            found.append((value, read))
+    return found
 
 
 def _stride_sensitive(
@@ -293,11 +289,8 @@ def _stride_sensitive(
     found = {value.storage for value, spec in specs if Tag.READS_STRIDES in spec.tags}
     for op in reversed(ops):
         hands_on = any(value.storage in found for value in op.outputs)
-        if (
-            has_tag(op, Tag.READS_STRIDES)
-            or draws_numbers(op)
-            or (hands_on and not has_tag(op, Tag.MATRIX_PRODUCT))
-        ):
+        hands_on = hands_on and not has_tag(op, Tag.MATRIX_PRODUCT)
+        if hands_on or has_tag(op, Tag.READS_STRIDES) or draws_numbers(op):
             found.update(value.storage for value in op.inputs)
     return found
 

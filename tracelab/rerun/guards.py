@@ -108,7 +108,5 @@ def forbid_backward(tensor: Tensor, module: str, where: str) -> None:
 
 def expect_same(first: Tensor, second: Tensor, names: str) -> None:
     if first is not second:
-        raise ReplayError(
-            f"The trace is pinned by its call: {names} were one tensor, so the trace cannot tell "
-            "them apart. Trace again with separate tensors."
-        )
+        reason = f"{names} were one tensor, so the trace cannot tell them apart"
+        refuse("its call", reason, "Trace again with separate tensors.")

@@ -13,7 +13,7 @@ from typing import Any, Generic, TypeVar
 
 from tracelab.capture.forward.operations import device_type_of
 from tracelab.capture.repeat.conditions import GRAD, Modes, entered
-from tracelab.facts.describe import value_text
+from tracelab.facts.describe import absence_of, value_text
 from tracelab.ops import Kind, spec_of
 from tracelab.records import OpRecord, Run, ValueRecord, map_arguments
 from tracelab.tensors.nesting import tensors_in
@@ -83,8 +83,8 @@ class RunInterpreter(Interpreter[OpRecord, ValueRecord]):
         if (op := self.run.producer(value)) and value.role == "number":
             return op.result
         if (tensor := value.tensor) is None:
-            why = (value.contents and value.contents.absence()) or "Its trace kept only shapes."
-            raise CannotRepeat(f"{value_text(self.run, value)} is missing. {why.rstrip('.')}")
+            why = str(absence_of(value)).rstrip(".")
+            raise CannotRepeat(f"{value_text(self.run, value)} is missing. {why}")
         return tensor.detach().to(value.device, copy=True)
 
     def modes_of(self, op: OpRecord) -> Modes:

@@ -104,14 +104,10 @@ class _PathCheck(OpObserver):
         expected = next(self._expected, None)
         if expected is None:
             self._depart(op, f"it runs {op.name}, where the trace has ended")
-        if op.qualified != expected.qualified or expression_of(expected.stack) not in (
-            None,
-            expression_of(op.stack),
-        ):
-            reason = (
-                f"it runs {op_text(run, op)}, where the trace has {op_text(self._run, expected)}"
-            )
-            self._depart(op if op.stack else expected, reason)
+        is_same_place = expression_of(expected.stack) in (None, expression_of(op.stack))
+        if op.qualified != expected.qualified or not is_same_place:
+            now, then = op_text(run, op), op_text(self._run, expected)
+            self._depart(op if op.stack else expected, f"it runs {now}, where the trace has {then}")
 
     def _check_inputs(self) -> None:
         used = set(map(id, self._recorder.tracker.externals.values()))
@@ -125,14 +121,13 @@ class _PathCheck(OpObserver):
 
     def _depart(self, op: OpRecord, reason: str) -> NoReturn:
         __tracebackhide__ = True
-        self._error = ReplayError(
-            f"The code leaves the recorded path at {where(op.stack)}: {reason}."
-        )
+        place = where(op.stack)
+        self._error = ReplayError(f"The code leaves the recorded path at {place}: {reason}.")
         raise self._error
 
 
 def _counts(run: Run, op: OpRecord) -> bool:
-    """To read a number is no step on the path. What the code then does with it may be."""
+    """Whether an op is a part of the path that must repeat. One that only reads a number is not."""
     if op.func is None or op.error or op.opaque == "inlined" or not op.qualified:
         return False
     if op.call is not None and op.stack == run.calls[op.call].stack:

@@ -55,8 +55,8 @@ def _why_not_again(session: Session) -> str | None:
     return None
 
 
-class Start:
-    """Serves one call of `rerun` or `sweep`. Use `prepared` around each run.
+class Rewinder:
+    """Rewinds the state for the runs of one `rerun` or `sweep`. Use `prepared` around each run.
 
     Inside, all that the traced run changed is as it was before that run, and so are its inputs and
     its modes. The weights are as they are now. Afterwards all is as it was when this was made.
@@ -118,7 +118,7 @@ class Start:
         return CodeEditor(self.addresses, [*self.recipe.edits, *edits], copies)
 
     def spared(self, result: Any) -> Any:
-        """The result, cut loose from all that is about to be restored, such as a cache in it."""
+        """The result, with a copy of each tensor that is about to be restored, such as a cache."""
         return replace_tensors(result, self._present.spared)
 
     def _kept_numbers(self) -> list[tuple[Tensor, Tensor]]:

@@ -13,40 +13,40 @@ from tracelab.capture.session import Session
 from tracelab.ops import Kind, spec_of
 from tracelab.records import FindingRecord, ValueRecord
 from tracelab.rerun.edits import Edit
-from tracelab.rerun.start import Start
+from tracelab.rerun.start import Rewinder
 from tracelab.rerun.what_if import control_run, recorded
 
 Metric = Callable[[Any], Any]
 
 
 class Sweeper:
-    """Call `baseline` first, and then `measure` for each edit."""
+    """Measures a metric of edited runs. Call `baseline` first, and then `measure` for each edit."""
 
     def __init__(self, session: Session, metric: Metric) -> None:
-        self.metric, self.start = metric, Start(session)
+        self.metric, self.rewinder = metric, Rewinder(session)
         self.note: FindingRecord | None = None  # Set if the weights have changed since the trace.
         # Only a recording sees these ops, and sees none of the ops inside them.
-        self._needs_recording = bool(self.start.recipe.edits) or any(
+        self._needs_recording = bool(self.rewinder.recipe.edits) or any(
             op.opaque or spec_of(op).kind is Kind.IMPORT for op in session.run.ops
         )
 
     def baseline(self) -> Tensor | None:
         """From the control run. None if the code raises without an edit, as it did in the trace."""
         __tracebackhide__ = True
-        with control_run(self.start, "stats") as control:
+        with control_run(self.rewinder, "stats") as control:
             self.note = control.note
             return None if control.error else self._number(control.result)
 
     def measure(self, value: ValueRecord, edit: Edit) -> Tensor:
         __tracebackhide__ = True
-        start, op = self.start, self.start.session.run.producer(value)
+        rewinder, op = self.rewinder, self.rewinder.session.run.producer(value)
         if self._needs_recording or (op and (op.writes or spec_of(op).kind is Kind.FLAG)):
-            with recorded(start, [edit], "shapes") as done:
+            with recorded(rewinder, [edit], "shapes") as done:
                 if done.error:
                     raise done.error
                 return self._number(done.result)
-        with start.prepared():
-            editor, recipe = start.editor([edit]), start.recipe
+        with rewinder.prepared():
+            editor, recipe = rewinder.editor([edit]), rewinder.recipe
             result = editor.call(recipe.function, *recipe.args, **recipe.kwargs)
             editor.require_all_made()
             return self._number(result)

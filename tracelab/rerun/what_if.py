@@ -20,7 +20,7 @@ from tracelab.records import FindingRecord, ValueRecord
 from tracelab.rerun.control import changed_weights, seen_ops
 from tracelab.rerun.editor import CodeEditor
 from tracelab.rerun.edits import Addresses, Edit
-from tracelab.rerun.start import Start, lasting_change
+from tracelab.rerun.start import Rewinder, lasting_change
 
 _CAUSED_BY_EDITS = {"dead", "vanishing", "constant-term"}
 _IN_CHECKPOINT = (
@@ -45,15 +45,15 @@ def rerun(
 ) -> Rerun:
     """With `differentiate`, gradients are on, and the probe starts from what that returns."""
     __tracebackhide__ = True
-    start = Start(original)
-    with control_run(start, "stats" if edits else None) as done:
+    rewinder = Rewinder(original)
+    with control_run(rewinder, "stats" if edits else None) as done:
         note, control = done.note, None
     if edits:
         if note and not done.error:
             title = f"{original.run.title}, with the present weights"
-            with recorded(start, [], title=title) as control:
+            with recorded(rewinder, [], title=title) as control:
                 pass
-        with recorded(start, edits, differentiate and "auto", differentiate) as done:
+        with recorded(rewinder, edits, differentiate and "auto", differentiate) as done:
             done.note, done.control = note, control
     if done.error:
         raise done.error
@@ -63,17 +63,17 @@ def rerun(
 
 
 @contextmanager
-def control_run(start: Start, keep: str | None) -> Iterator[Rerun]:
+def control_run(rewinder: Rewinder, keep: str | None) -> Iterator[Rerun]:
     """A run with no new edit. Raises RuntimeError if more than the weights make it differ."""
     __tracebackhide__ = True
-    with recorded(start, [], keep) as control:
-        if control.error and not start.session.run.failures:
+    with recorded(rewinder, [], keep) as control:
+        if control.error and not rewinder.session.run.failures:
             error = control.error
             raise RuntimeError(
                 f"A run with no edit raises {type(error).__name__}, and the trace did not. "
                 "Something has changed since. Trace again."
             ) from error
-        if weights := changed_weights(start.session, control.session, control.result):
+        if weights := changed_weights(rewinder.session, control.session, control.result):
             control.note = FindingRecord(
                 "rerun-differs",
                 "warning",
@@ -86,7 +86,7 @@ def control_run(start: Start, keep: str | None) -> Iterator[Rerun]:
 
 @contextmanager
 def recorded(
-    start: Start,
+    rewinder: Rewinder,
     edits: Sequence[Edit],
     keep: str | None = None,
     differentiate: Callable[[], Any] | None = None,
@@ -94,9 +94,9 @@ def recorded(
 ) -> Iterator[Rerun]:
     """The block runs before the state is restored. With `keep`, the run gets no trial pass."""
     __tracebackhide__ = True
-    original, old = start.session, start.session.run
-    recipe = replace(start.recipe, edits=(*start.recipe.edits, *edits))
-    title = title or (old.title if not edits or start.recipe.edits else f"{old.title}, edited")
+    original, old = rewinder.session, rewinder.session.run
+    recipe = replace(rewinder.recipe, edits=(*rewinder.recipe.edits, *edits))
+    title = title or (old.title if not edits or rewinder.recipe.edits else f"{old.title}, edited")
     options = replace(
         original.options,
         keep=keep or original.options.keep,
@@ -105,11 +105,11 @@ def recorded(
         is_partial=True,
     )
     # To leave inference mode also turns gradients on.
-    with start.prepared(), torch.inference_mode(False) if differentiate else nullcontext():
+    with rewinder.prepared(), torch.inference_mode(False) if differentiate else nullcontext():
         session = Session(title, options, sys._getframe(), None, recipe.namespaces())
         session.recipe, session.probes_at_end, recorder = recipe, False, session.recorder
         session.caller_stack = recorder.stacks.scopes[0].stack = original.caller_stack
-        recorder.editor = editor = start.editor(edits)
+        recorder.editor = editor = rewinder.editor(edits)
         if not recipe.statements:
             session.read_arguments(recipe.function, recipe.args, recipe.kwargs)
         del recorder
@@ -130,7 +130,7 @@ def recorded(
             raise Refusal(reason)
         editor.require_all_made()
         _add_gradients(session, editor, bool(differentiate) or (options.backward and not keep))
-        result = start.spared(plain(result) if options.symbolic else result)
+        result = rewinder.spared(plain(result) if options.symbolic else result)
         yield Rerun(session, result, None, min((editor.made_at[e] for e in edits), default=None))
 
 

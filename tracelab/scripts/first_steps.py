@@ -26,7 +26,7 @@ from tracelab.capture.training.by_hand import updates_by_hand
 from tracelab.capture.training.updates import parameters_of, updates_of
 from tracelab.compat.torch_internals import no_torch_function
 from tracelab.facts.counter import MOST_UPDATES_IN_A_ROW, StepCounter
-from tracelab.facts.steps import Groups
+from tracelab.facts.steps import WeightGroups
 from tracelab.records import Run
 from tracelab.scripts.as_main import Script
 from tracelab.scripts.printing import say
@@ -45,7 +45,7 @@ class _Progress:
         self.turns = 0  # Outermost module calls, fetches, backward passes and updates.
         self.has_graph = False  # A model was called with gradients.
         self._run = run
-        self._counter, self._groups = StepCounter(), Groups(run)
+        self._counter, self._groups = StepCounter(), WeightGroups(run)
         self._updates = self._events_read = 0
         self._called: dict[int, nn.Module] = {}
 

@@ -88,12 +88,9 @@ def from_row(row: Argument, value_at: Callable[[int], ValueRecord]) -> Any:
         case NamedArgument(kind="device"):
             return device_named(row.name)
         case NamedArgument(kind="torch"):  # It may be of a newer torch.
-            found = vars(torch).get(row.name)
-            return (
-                found
-                if isinstance(found, _TORCH_CONSTANTS)
-                else DescribedArgument(f"torch.{row.name}")
-            )
+            if isinstance(found := vars(torch).get(row.name), _TORCH_CONSTANTS):
+                return found
+            return DescribedArgument(f"torch.{row.name}")
         case NamedArgument():
             return DescribedArgument(row.name)
     return row

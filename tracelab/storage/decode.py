@@ -39,6 +39,7 @@ from tracelab.records import (
     UpdateRecord,
     ValueRecord,
 )
+from tracelab.records.order import place_among_calls
 from tracelab.storage import arguments
 from tracelab.storage.fields import Converters, copy_fields
 from tracelab.storage.members import Members
@@ -155,10 +156,8 @@ class Decoder:
 
     def _call(self, index: int, row: rows.CallRow, modules: list[ModuleRecord]) -> Any:
         _check_below(index, row.parent)
-        result = tuple(map(self.argument, row.result))
-        return self._spanning(
-            CallRecord, row, index, module=_at(modules, row.module), result=result
-        )
+        module, result = _at(modules, row.module), tuple(map(self.argument, row.result))
+        return self._spanning(CallRecord, row, index, module=module, result=result)
 
     def _update(self, row: rows.UpdateRow) -> Any:
         parameters = [self.record(ParameterUpdate, each) for each in row.parameters]
@@ -257,14 +256,13 @@ def _range(count: int, span: Span) -> range:
 
 
 def _check_nesting(run: Run) -> None:
-    """Calls and events must come in run order, each inside its caller and after what that did
-    before. Every walk over a run relies on that. It raises ValueError."""
+    """Raise ValueError unless calls and events nest in run order, as every walk assumes."""
     if any(a.calls_before > b.calls_before for a, b in pairwise(run.events)):
         raise ValueError("the events are out of order")
     actions: list[CallRecord | EventRecord] = [*run.events, *run.calls]
     around: list[CallRecord] = []
     at = 0
-    for action in sorted(actions, key=_calls_before):
+    for action in sorted(actions, key=place_among_calls):
         caller = action.parent if isinstance(action, CallRecord) else action.call
         while around and around[-1].index != caller:
             at = around.pop().end
@@ -275,7 +273,3 @@ def _check_nesting(run: Run) -> None:
         if isinstance(action, CallRecord):
             around.append(action)
         at = action.start if isinstance(action, CallRecord) else action.end
-
-
-def _calls_before(action: CallRecord | EventRecord) -> int:
-    return action.index if isinstance(action, CallRecord) else action.calls_before

@@ -8,7 +8,7 @@ from typing import Any
 
 from tracelab.checks.runner import experiments_of, findings_of
 from tracelab.config import check_metadata
-from tracelab.facts.describe import dtype_text, variable_of
+from tracelab.facts.describe import absence_of, dtype_text, variable_of
 from tracelab.facts.steps import steps_of
 from tracelab.records import CallRecord, OpRecord, PassRecord, Run, UpdateRecord, ValueRecord
 from tracelab.storage.arguments import to_row
@@ -36,25 +36,13 @@ def value_row(run: Run, value: ValueRecord, real: Callable[[Any], Real] = to_rea
         earlier=value.earlier,
         shard=value.shard,
     )
-    if (contents := value.contents) is None:
-        row.absence = _why_no_contents(value)
-    elif not contents.is_deferred():
-        row.absence = contents.absence()
-        if stats := contents.stats():
+    if value.contents is None or not value.contents.is_deferred():
+        row.absence = absence_of(value)
+        if stats := value.stats:
             numbers = map(real, (stats.min, stats.max, stats.mean, stats.std, stats.norm))
             row.stats = StatsRow(*numbers, stats.nan, stats.inf, stats.zeros)  # type: ignore[call-arg,arg-type]
             row.histogram = stats._histogram
     return row
-
-
-def _why_no_contents(value: ValueRecord) -> str:
-    if value.role == "inlined":
-        return "It lies inside TorchScript, where values cannot be seen."
-    if value.role == "number":
-        return "It is a Python number."
-    if str(value.device) == "meta":
-        return "A meta tensor has no contents."
-    return "Only its shape was kept: the trace used keep='shapes', or it lies inside torch.func."
 
 
 class Encoder:
@@ -91,7 +79,7 @@ class Encoder:
         self.row: Callable[..., Any] = partial(copy_fields, convert)
 
     def manifest(self) -> rows.TraceFile:
-        run, row, sources = self.run, self.row, self.sources
+        run, row, sources, done = self.run, self.row, self.sources, experiments_of(self.run)
         trace: rows.TraceFile = row(
             rows.TraceFile,
             run,
@@ -109,9 +97,7 @@ class Encoder:
             steps=[row(rows.StepRow, step) for step in steps_of(run)],
             failures=[row(rows.FailureRow, f, site=sources.site(f.source)) for f in run.failures],
             findings=list(map(sources.finding, findings_of(run))),
-            experiments=row(rows.ExperimentsRow, done)
-            if (done := experiments_of(run)).have_run
-            else None,
+            experiments=row(rows.ExperimentsRow, done) if done.have_run else None,
         )
         # The rows above have filled these tables, in the order of their indices.
         trace.files = list(sources.files.values())

@@ -101,22 +101,24 @@ def decode(manifest: archive.Manifest, members: Members) -> History:
         history.series[row.path] = {name: for_each_step(row.metrics[name]) for name in METRICS}
     history.graphs = {step: Decoder(graph, members).run() for step, graph in watch.graphs.items()}
     history.failure = Decoder(watch.failure, members).run() if watch.failure else None
-    if course := watch.course:
-        history.losses = for_each_step(course.losses)
-        _add_summary(history, course)
+    if summary := watch.course:
+        history.losses = for_each_step(summary.losses)
+        _add_summary(history, summary)
     else:
         _add_what_the_graphs_show(history)
     return history
 
 
-def _add_summary(history: History, course: WatchSummary) -> None:
+def _add_summary(history: History, summary: WatchSummary) -> None:
     points = [
-        StepNumbers(p.step, from_real(p.loss), from_real(p.learning_rate)) for p in course.curve
+        StepNumbers(p.step, *map(from_real, (p.loss, p.learning_rate))) for p in summary.curve
     ]
-    history.curve, history.step_count = Curve(course.curve_every, points), course.step_count
-    files, sites = ([rows[at] for at in range(len(rows))] for rows in (course.files, course.sites))
+    history.curve, history.step_count = Curve(summary.curve_every, points), summary.step_count
+    files, sites = (
+        [each[at] for at in range(len(each))] for each in (summary.files, summary.sites)
+    )
     ranges = decode_sites(files, sites)  # type: ignore[arg-type]
-    for row in course.findings:
+    for row in summary.findings:
         run = history.run_at(row.traced_step)
         counts = (len(run.ops), len(run.calls), len(run.events)) if run else (0, 0, 0)
         record = decode_finding(ranges, *counts, row.finding)
@@ -128,6 +130,5 @@ def _add_what_the_graphs_show(history: History) -> None:
     history.losses = [None] * len(history.steps)
     history.step_count = max([*history.steps, history.failure_step or 0], default=-1) + 1
     if history.failure and (step := history.failure_step) is not None:
-        history.findings = [
-            WatchFinding(step, each, step) for each in history.failure.findings or ()
-        ]
+        found = history.failure.findings or ()
+        history.findings = [WatchFinding(step, each, step) for each in found]

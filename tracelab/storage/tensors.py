@@ -18,7 +18,7 @@ from tracelab.tensors.raw import PLAIN_DTYPES, as_bytes, is_in_host_memory, to_b
 from tracelab.tensors.snapshots import SmallCopy
 
 _LAYOUTS = ("sparse_coo", "sparse_csr", "sparse_csc")
-_SMALL_BYTES = 2**16 if sys.byteorder == "little" else 0  # So few are copied as they lie.
+_SMALL_BYTES = 2**16 if sys.byteorder == "little" else 0  # Up to this, bytes are copied as is.
 
 
 def member_name(value: ValueRecord) -> str:
@@ -83,11 +83,10 @@ def _from_bytes(data: bytes, value: ValueRecord) -> Tensor:
     if value.dtype.is_complex:
         parts = {name: torch.view_as_complex(part) for name, part in parts.items()}
     name, first = next(iter(parts.items()))
-    layout: Any = {n: getattr(torch, n) for n in ("strided", "jagged", *_LAYOUTS)}.get(
-        name.partition(".")[0]
-    )
+    kind = name.partition(".")[0]
+    layout: Any = getattr(torch, kind) if kind in ("strided", "jagged", *_LAYOUTS) else None
     if "." in name:
-        rows = [parts[f"{name.partition('.')[0]}.{row}"] for row in range(len(parts))]
+        rows = [parts[f"{kind}.{row}"] for row in range(len(parts))]
         return torch.nested.nested_tensor(rows, layout=layout)
     if indices is not None:
         shape: Any = value.shape

@@ -149,7 +149,7 @@ def _certain_shares(
 ) -> Manifest:
     """An op's share is the whole gradient, if nothing else can have sent any to that value.
 
-    That takes a value with one reader, which is no result of the run, and whose memory no op
+    That takes a value with one consumer, which is no result of the run, and whose memory no op
     wrote to: a write makes new versions of other values, which the gradient passes through.
     """
 
@@ -157,12 +157,12 @@ def _certain_shares(
         return int(values[index].get("same_as", index))
 
     reads = {(original(value), index) for index, op in enumerate(ops) for value in op["inputs"]}
-    readers = Counter(value for value, _ in reads)
+    consumers = Counter(value for value, _ in reads)
     results = {original(value) for value in (*run["outputs"], *run["losses"])}
     written = {storage for op in ops for storage in op["writes"]}
     return {
         str(value): {str(op): grads[value]}
         for value, op in sorted(reads)
-        if value in grads and op in ran and readers[value] == 1
+        if value in grads and op in ran and consumers[value] == 1
         if value not in results and values[value]["storage"] not in written
     }

@@ -287,7 +287,7 @@ export const OutputChange = v.object({
 });
 export type OutputChange = v.InferOutput<typeof OutputChange>;
 
-export const DiffVerdict = v.object({
+export const DiffSummary = v.object({
   verdict: v.string(),
   first: v.nullable(count),
   outputs: v.optional(v.string(), ""),
@@ -301,7 +301,7 @@ export const DiffVerdict = v.object({
   more_structure: v.optional(count, 0),
   output_changes: v.optional(v.nullable(v.array(OutputChange)), null),
 });
-export type DiffVerdict = v.InferOutput<typeof DiffVerdict>;
+export type DiffSummary = v.InferOutput<typeof DiffSummary>;
 
 export const TraceDocument = v.object({
   files: v.optional(v.record(v.string(), FileRow), {}),
@@ -331,7 +331,7 @@ export const TraceDocument = v.object({
   labels: v.optional(v.array(v.string()), []),
   can_rerun: v.optional(v.boolean(), false),
   metadata: v.optional(v.record(v.string(), v.unknown()), {}),
-  diff: v.optional(v.nullable(DiffVerdict), null),
+  diff: v.optional(v.nullable(DiffSummary), null),
 });
 export type TraceDocument = v.InferOutput<typeof TraceDocument>;
 

@@ -30,14 +30,10 @@ def broadcast(flow: Dataflow) -> Findings:
             is_wrong = _is_averaged(flow, op)
         else:
             # The mean of an outer product is the product of two means, which nobody wants.
-            is_wrong = (
-                has_tag(op, Tag.LOSS)
-                or is_op(op, "dist")
-                or (is_op(op, "mul") and _is_averaged(flow, op))
-            )
-            is_wrong |= (is_float(low) or is_float(high)) and not _is_outer_product(
-                flow, op, low, high
-            )
+            is_wrong = is_op(op, "mul") and _is_averaged(flow, op)
+            is_wrong |= has_tag(op, Tag.LOSS) or is_op(op, "dist")
+            if is_float(low) or is_float(high):
+                is_wrong |= not _is_outer_product(flow, op, low, high)
         if is_wrong:
             yield report(
                 op,
@@ -65,7 +61,7 @@ def _misaligned(low: ValueRecord, high: ValueRecord) -> torch.Size | None:
 
 
 def _is_averaged(flow: Dataflow, op: OpRecord) -> bool:
-    """As in an accuracy. A table of equal labels, for a contrastive loss, is used as a mask."""
+    """Whether the result is only summed up, as in an accuracy, and is not used as a mask."""
     consumers = flow.consumers(op.outputs[0], through=Tag.KEEPS_NUMBERS)
     return bool(consumers) and all(
         is_op(r, "sum", "mean") and r.outputs[0].numel == 1 for r in consumers
@@ -80,37 +76,25 @@ def _adds_axis(op: OpRecord | None) -> bool:
 def _is_outer_product(flow: Dataflow, op: OpRecord, row: ValueRecord, column: ValueRecord) -> bool:
     """`a[:, None] - b` asks for all pairs. So does scaling a square matrix's rows and columns."""
     producer = flow.producer(column)
-    while (
-        producer
-        and not _adds_axis(producer)
-        and len(producer.inputs) == 1
-        and has_tag(producer, Tag.KEEPS_NUMBERS, Tag.ELEMENTWISE)
-    ):
-        if producer.inputs[0].storage == row.storage:
-            return True  # One vector against itself.
-        if (
-            has_tag(producer, Tag.RESHAPES)
-            and len(producer.inputs[0].shape) < len(column.shape)
-            and column.shape[-1] != 1
-        ):
-            return True  # An axis put in the middle, as for all pairs of rows.
-        producer = flow.producer(producer.inputs[0])
-    if (
-        _adds_axis(producer)
-        or row.role in ("parameter", "buffer")
-        or column.role in ("parameter", "buffer")
-    ):
-        return True  # Or a bias or a table of frequencies that happens to have N entries.
+    while producer and not _adds_axis(producer) and len(producer.inputs) == 1:
+        if not has_tag(producer, Tag.KEEPS_NUMBERS, Tag.ELEMENTWISE):
+            break
+        (given,) = producer.inputs
+        if given.storage == row.storage:
+            return True  # One vector meets itself.
+        if has_tag(producer, Tag.RESHAPES) and len(given.shape) < len(column.shape):
+            if column.shape[-1] != 1:
+                return True  # An axis was put in the middle, as for all pairs of rows.
+        producer = flow.producer(given)
+    if _adds_axis(producer) or {row.role, column.role} & {"parameter", "buffer"}:
+        return True  # A bias or a table of frequencies may happen to have N entries.
     if not (row in flow.from_data or row.requires_grad) and op.call is not None:
-        return True  # A grid of positions or frequencies that the module made.
+        return True  # The row is a grid of positions or frequencies that the module made.
     # As in `a2 + b2 - 2 * a @ b.T`: the result meets a matrix that was square already.
     result = op.outputs[0]
     others = [v for each in flow.consumers(result) for v in each.inputs if v is not result]
-    producers = [
-        flow.producer(v, through=(Tag.KEEPS_NUMBERS, Tag.ARITHMETIC))
-        for v in others
-        if v.shape == result.shape
-    ]
+    squares = (value for value in others if value.shape == result.shape)
+    producers = (flow.producer(v, through=(Tag.KEEPS_NUMBERS, Tag.ARITHMETIC)) for v in squares)
     return any(has_tag(producer, Tag.MATRIX_PRODUCT) for producer in producers)
 
 
@@ -125,18 +109,13 @@ def missing_keepdim(flow: Dataflow) -> Findings:
         dims = list(leaves(argument(reduction, "dim"), int))
         if not dims or len(reduced.shape) >= len(whole.shape) or reduced.numel < 2:
             continue
-        kept = [
-            axis
-            for axis in range(len(whole.shape))
-            if axis not in {d % len(whole.shape) for d in dims}
-        ]
-        landing = range(len(whole.shape) - len(kept), len(whole.shape))
-        if all(
-            axis == at or whole.shape[axis] == 1 for axis, at in zip(kept, landing, strict=True)
-        ):
+        rank = len(whole.shape)
+        kept = sorted({*range(rank)} - {dim % rank for dim in dims})
+        landings = enumerate(kept, rank - len(kept))
+        if all(axis == at or whole.shape[axis] == 1 for at, axis in landings):
             continue
         relatives = _same_layout(flow, whole)
-        for op in _meetings(flow, reduced):
+        for op in _broadcasting_ops(flow, reduced):
             if not relatives.isdisjoint(op.inputs) and not _is_symmetric(whole):
                 yield report(
                     op,
@@ -153,21 +132,16 @@ def _same_layout(flow: Dataflow, value: ValueRecord) -> set[ValueRecord]:
     """The value, and those that it was made from element by element, as `x` is for `x.abs()`."""
 
     def elementwise(op: OpRecord, _: ValueRecord) -> list[ValueRecord]:
-        return (
-            [v for v in op.inputs if v.shape == value.shape] if has_tag(op, Tag.ELEMENTWISE) else []
-        )
+        return [v for v in op.inputs if v.shape == value.shape and has_tag(op, Tag.ELEMENTWISE)]
 
     behind = flow.upstream([value], elementwise)
     beside = (op for v in behind for op in flow.consumers(v) if has_tag(op, Tag.ELEMENTWISE))
-    return behind | {
-        op.outputs[0]
-        for op in beside
-        if op.outputs and all(v.shape == value.shape for v in op.inputs)
-    }
+    alike = (op for op in beside if all(v.shape == value.shape for v in op.inputs))
+    return behind | {result for op in alike for result in op.outputs[:1]}
 
 
-def _meetings(flow: Dataflow, reduced: ValueRecord) -> list[OpRecord]:
-    """Where it meets a larger tensor. None, if it also gets its axis back: then both are meant."""
+def _broadcasting_ops(flow: Dataflow, reduced: ValueRecord) -> list[OpRecord]:
+    """The ops that broadcast it. Empty if the code also restores its axis, and so means both."""
     found, waiting = [], [reduced]
     while waiting:
         for op in flow.consumers(value := waiting.pop()):
@@ -182,11 +156,6 @@ def _meetings(flow: Dataflow, reduced: ValueRecord) -> list[OpRecord]:
 
 
 def _is_symmetric(value: ValueRecord) -> bool:
-    matrix = dense(value)
-    is_square = matrix is not None and matrix.dim() > 1 and matrix.shape[-1] == matrix.shape[-2]
-    return bool(
-        is_square
-        and matrix is not None
-        and torch.allclose(matrix, matrix.mT)
-        and not value.requires_grad
-    )
+    if value.requires_grad or (matrix := dense(value)) is None or matrix.dim() < 2:
+        return False
+    return matrix.shape[-1] == matrix.shape[-2] and torch.allclose(matrix, matrix.mT)

@@ -20,19 +20,15 @@ Sizes = list[int]
 @check("scrambled-axes", rank=220, explains=["samples-mix", "future-leak", "padding"])
 def scrambled_axes(flow: Dataflow) -> Findings:
     run = flow.run
-    verdicts: dict[object, int | None] = {}
+    moved_sizes: dict[object, int | None] = {}
     for op in flow.named("view", "reshape", "view_as", "reshape_as"):
         given, made = op.inputs[0], op.outputs[0]
         if op.call is not None and run.calls[op.call].stack == op.stack:
             continue  # torch's own layers know their layout.
-        if (key := (op.stack, given.shape, made.shape)) not in verdicts:
-            verdicts[key] = _moved_size(flow, op)
-        if (
-            (size := verdicts[key])
-            and given in flow.from_data
-            and not _is_undone(flow, op)
-            and not _is_skew(flow, op)
-        ):
+        if (key := (op.stack, given.shape, made.shape)) not in moved_sizes:
+            moved_sizes[key] = _moved_size(flow, op)
+        size = moved_sizes[key]
+        if size and given in flow.from_data and not (_is_undone(flow, op) or _is_skew(flow, op)):
             yield report(
                 op,
                 f"{op.name} is used to move an axis, which scrambles the elements.",
@@ -69,15 +65,11 @@ def _moved_size(flow: Dataflow, op: OpRecord) -> int | None:
         cuts = sorted({*accumulate(before, mul), *accumulate(after, mul)})
         if any(b % a for a, b in pairwise(cuts)):
             return moved  # No splitting and merging of neighbours could give this shape.
-        # It could also be a split and a merge, with a size that recurs by chance. So ask for more.
+        # It could also be a split and a merge, with a size that recurs by chance. More must hold.
         is_batch = start == 1 and op.inputs[0].shape[0] != 1
-        is_permutation = sorted(before) == sorted(after) and -1 not in (
-            *op.args[1:],
-            *(op.args[-1] if isinstance(op.args[-1], tuple | list) else ()),
-        )
-        if (is_permutation and not is_batch) or (
-            not is_batch and _is_about_heads(flow, op, before, after)
-        ):
+        sizes = op.args[-1] if isinstance(op.args[-1], tuple | list) else ()
+        is_permutation = sorted(before) == sorted(after) and -1 not in (*op.args[1:], *sizes)
+        if not is_batch and (is_permutation or _is_about_heads(flow, op, before, after)):
             return moved
     return None
 
@@ -85,14 +77,10 @@ def _moved_size(flow: Dataflow, op: OpRecord) -> int | None:
 def _merges_heads_in_place(flow: Dataflow, op: OpRecord) -> bool:
     """Attention gives (batch, heads, time, size), whichever of those sizes are equal."""
     given = op.inputs[0].shape
-    producer = flow.producer(op.inputs[0], through=lambda each: is_op(each, "contiguous"))
-    is_weighted = (
-        producer
-        and is_op(producer, "matmul")
-        and is_op(
-            flow.producer(producer.inputs[0], through=(Tag.KEEPS_NUMBERS, Tag.DROPOUT)), "softmax"
-        )
-    )
+    producer, is_weighted = flow.producer(op.inputs[0], through="contiguous"), False
+    if producer and is_op(producer, "matmul"):
+        weighting = flow.producer(producer.inputs[0], through=(Tag.KEEPS_NUMBERS, Tag.DROPOUT))
+        is_weighted = is_op(weighting, "softmax")
     if len(given) != 4 or 1 in given[1:3] or not (is_weighted or has_tag(producer, Tag.ATTENTION)):
         return False
     batch, heads, time, size = (each or 0 for each in given)
@@ -104,31 +92,19 @@ def _is_about_heads(flow: Dataflow, op: OpRecord, before: Sizes, after: Sizes) -
     short, long = sorted([before, after], key=len)
     if (len(short), len(long)) != (2, 3) or short != [long[1], long[0] * long[2]]:
         return False
-    beside = (
-        flow.consumers(op.outputs[0], through=Tag.KEEPS_NUMBERS)
-        if long is after
-        else [flow.producer(op.inputs[0], through=Tag.KEEPS_NUMBERS)]
-    )
-    return any(
-        has_tag(each, Tag.ATTENTION) or is_op(each, "matmul", "bmm", "einsum") for each in beside
-    )
+    if long is after:
+        return flow.feeds(op.outputs[0], Tag.ATTENTION, "matmul", "bmm", "einsum")
+    producer = flow.producer(op.inputs[0], through=Tag.KEEPS_NUMBERS)
+    return has_tag(producer, Tag.ATTENTION) or is_op(producer, "matmul", "bmm", "einsum")
 
 
 def _is_skew(flow: Dataflow, op: OpRecord) -> bool:
     """Relative attention pads each row, reads them at another length, and cuts the rest off."""
     is_padded = is_op(flow.producer(op.inputs[0], through=Tag.KEEPS_NUMBERS), "pad", "cat")
-    keeps_rank = (
-        op.inputs[0].shape[:-2] == op.outputs[0].shape[:-2]
-        or op.inputs[0].shape[2:] == op.outputs[0].shape[2:]
-    )
-    return (
-        is_padded
-        and keeps_rank
-        and any(
-            has_tag(each, Tag.SELECTS)
-            for each in flow.consumers(op.outputs[0], through=(Tag.KEEPS_NUMBERS, Tag.ELEMENTWISE))
-        )
-    )
+    old, new = op.inputs[0].shape, op.outputs[0].shape
+    if not is_padded or (old[:-2] != new[:-2] and old[2:] != new[2:]):
+        return False
+    return flow.feeds(op.outputs[0], Tag.SELECTS, through=(Tag.KEEPS_NUMBERS, Tag.ELEMENTWISE))
 
 
 def _is_undone(flow: Dataflow, op: OpRecord) -> bool:
@@ -142,8 +118,5 @@ def _is_undone(flow: Dataflow, op: OpRecord) -> bool:
     if before and has_tag(before, Tag.RESHAPES) and before.inputs[0].shape == made.shape:
         return True
     after = flow.consumers(made, through=is_unary)
-    return (
-        len(after) == 1
-        and has_tag(after[0], Tag.RESHAPES)
-        and after[0].outputs[0].shape == given.shape
-    )
+    is_reshaped = len(after) == 1 and has_tag(after[0], Tag.RESHAPES)
+    return is_reshaped and after[0].outputs[0].shape == given.shape

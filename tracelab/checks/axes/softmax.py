@@ -12,7 +12,6 @@ from tracelab.facts.sequences import dense
 from tracelab.ops import Tag, argument, has_tag, is_op, operand, spec_of
 from tracelab.records import OpRecord, ValueRecord
 
-_BEFORE = "Mask before the softmax, with masked_fill(hidden, -inf)."
 _MOST_ELEMENTS = 2**22
 _WEAKEST_FILL = -5  # A score that is set to this or more still gets a real weight.
 
@@ -23,26 +22,19 @@ _WEAKEST_FILL = -5  # A score that is set to this or more still gets a real weig
     explains=["dead", "double-softmax", "loss-input", "loss-target"],
 )
 def single_element_axis(flow: Dataflow) -> Findings:
-    """Such an op gives a constant, whatever goes in."""
+    """A softmax or a norm over an axis of size 1 gives a constant, whatever goes in."""
     run = flow.run
     for op in flow.tagged(Tag.RELATIVE):
         given = operand(op)
         if given is None or not given.shape or (axis := _lone_axis(op, given)) is None:
             continue
         producer = flow.producer(given, through=(Tag.KEEPS_NUMBERS, Tag.ELEMENTWISE, Tag.DROPOUT))
-        # One key to attend to, or one expert, depends on the batch. One output of a layer does not.
-        is_by_design = is_op(producer, "linear", "topk") or has_tag(producer, Tag.CONVOLUTION)
-        has_one_output = (
-            producer
-            and producer.outputs[0].shape[1 if has_tag(producer, Tag.CONVOLUTION) else -1] == 1
-            if is_by_design
-            else False
-        )
-        if (
-            has_tag(op, Tag.NORMALISES, Tag.LOSS)
-            or is_op(op, "cosine_similarity")
-            or (is_by_design and (has_one_output or axis == 0))
-        ):
+        # A batch may happen to have one key or one expert. A layer with one output always has.
+        is_convolution = has_tag(producer, Tag.CONVOLUTION)
+        layer = producer if is_convolution or is_op(producer, "linear", "topk") else None
+        has_one_output = layer and layer.outputs[0].shape[1 if is_convolution else -1] == 1
+        is_always_wrong = has_tag(op, Tag.NORMALISES, Tag.LOSS) or is_op(op, "cosine_similarity")
+        if is_always_wrong or has_one_output or (layer and axis == 0):
             fix = "Give it the axis that holds the alternatives or the features."
             if has_one_output and given.numel == given.shape[0] and not has_tag(op, Tag.NORMALISES):
                 fix = (
@@ -64,12 +56,10 @@ def _lone_axis(op: OpRecord, given: ValueRecord) -> int | None:
     if is_op(op, "layer_norm", "rms_norm"):
         shape = argument(op, "normalized_shape")
         return rank - 1 if isinstance(shape, tuple | list) and list(shape) == [1] else None
-    dim = argument(
-        op, "dim", 1 if is_op(op, "cross_entropy", "cosine_similarity") and rank > 1 else None
-    )
-    if not isinstance(dim, int) or any(
-        v.shape[dim:][:1] not in ((1,), ()) for v in op.inputs[:2] if len(v.shape) == rank
-    ):
+    has_default = is_op(op, "cross_entropy", "cosine_similarity") and rank > 1
+    dim = argument(op, "dim", 1 if has_default else None)
+    shapes = (value.shape for value in op.inputs[:2] if len(value.shape) == rank)
+    if not isinstance(dim, int) or any(shape[dim:][:1] not in ((1,), ()) for shape in shapes):
         return None
     return dim % rank
 
@@ -79,20 +69,13 @@ def softmax_axis(flow: Dataflow) -> Findings:
     """`weights @ values` sums along the last axis of the weights, so they must sum to 1 there."""
     for softmax in flow.named("softmax"):
         weights, dim = softmax.outputs[0], argument(softmax, "dim")
-        if (
-            not isinstance(dim, int)
-            or len(weights.shape) < 2
-            or dim in (-1, len(weights.shape) - 1)
-        ):
+        rank, through = len(weights.shape), (Tag.KEEPS_NUMBERS, Tag.ARITHMETIC, Tag.MASKS)
+        if not isinstance(dim, int) or rank < 2 or dim in (-1, rank - 1):
             continue
-        scores = flow.producer(
-            softmax.inputs[0], through=(Tag.KEEPS_NUMBERS, Tag.ARITHMETIC, Tag.MASKS)
-        )
-        if (
-            not scores
-            or not is_op(scores, "matmul", "bmm", "mm")
-            or not all(v in flow.from_data and v.producer is not None for v in scores.inputs)
-        ):
+        scores = flow.producer(softmax.inputs[0], through)
+        if not scores or not is_op(scores, "matmul", "bmm", "mm"):
+            continue
+        if not all(v in flow.from_data and v.producer is not None for v in scores.inputs):
             continue
         consumers = flow.consumers(weights, through=Tag.DROPOUT)
         if len(consumers) != 1 or not is_op(consumers[0], "matmul", "bmm", "mm"):
@@ -110,23 +93,18 @@ def softmax_axis(flow: Dataflow) -> Findings:
 
 
 def _zeros_and_ones(flow: Dataflow, value: ValueRecord | None) -> Tensor | None:
-    """The tensor of a fixed mask that has both. Those of dropout and routers are not fixed."""
+    """The tensor of a mask of zeros and ones, unless it is drawn at random or is learned."""
     if not value or value.requires_grad or not 1 < value.numel <= _MOST_ELEMENTS:
         return None
     mask = dense(value)
     if mask is None or not bool(((mask == 0) | (mask == 1)).all()) or mask.all() or not mask.any():
         return None
-    producers = [
-        flow.producer(each)
-        for each in flow.upstream([value], lambda op, _: op.inputs if op.call is not None else ())
-    ]
-    is_chosen = any(
-        op
-        and op.call is not None
-        and (has_tag(op, Tag.RANDOM) or any(v.role == "parameter" for v in op.inputs))
-        for op in producers
-    )
-    return None if is_chosen else mask
+    behind = flow.upstream([value], lambda op, _: op.inputs if op.call is not None else ())
+    for op in map(flow.producer, behind):
+        if op and op.call is not None:
+            if has_tag(op, Tag.RANDOM) or any(v.role == "parameter" for v in op.inputs):
+                return None
+    return mask
 
 
 def _weighs_values(flow: Dataflow, weights: ValueRecord) -> bool:
@@ -135,12 +113,7 @@ def _weighs_values(flow: Dataflow, weights: ValueRecord) -> bool:
 
     def is_weighted_sum(op: OpRecord) -> bool:
         is_product = is_op(op, "mul") and op.outputs[0].numel > weights.numel
-        return has_tag(op, Tag.MATRIX_PRODUCT) or (
-            is_product
-            and any(
-                is_op(r, "sum") for r in flow.consumers(op.outputs[0], through=Tag.KEEPS_NUMBERS)
-            )
-        )
+        return has_tag(op, Tag.MATRIX_PRODUCT) or (is_product and flow.feeds(op.outputs[0], "sum"))
 
     is_normalised = any(is_op(op, "div", "normalize", "sum") for op in consumers)
     return not is_normalised and any(map(is_weighted_sum, consumers))
@@ -156,18 +129,12 @@ def mask_after_softmax(flow: Dataflow) -> Findings:
     for softmax in first_and_last(flow.named("softmax")):
         weights, dim = softmax.outputs[0], argument(softmax, "dim")
         for op in flow.consumers(weights) if isinstance(dim, int) else ():
-            if (
-                not is_op(op, "mul", "masked_fill", "where")
-                or op.error
-                or op.outputs[0].shape != weights.shape
-            ):
+            if not is_op(op, "mul", "masked_fill", "where") or op.error:
                 continue
-            others = [value for value in op.inputs if value is not weights]
-            if (
-                not others
-                or not _weighs_values(flow, op.outputs[0])
-                or _zeros_and_ones(flow, others[0]) is None
-            ):
+            if op.outputs[0].shape != weights.shape or not _weighs_values(flow, op.outputs[0]):
+                continue
+            mask = next((value for value in op.inputs if value is not weights), None)
+            if _zeros_and_ones(flow, mask) is None:
                 continue
             masked = dense(op.outputs[0])
             sums = torch.zeros(1) if masked is None else masked.sum(dim).float()
@@ -179,7 +146,7 @@ def mask_after_softmax(flow: Dataflow) -> Findings:
                     "sum to 1.",
                     f"Some rows sum to only {float(short.min()):.2g}, and the hidden scores still "
                     "change the others.",
-                    _BEFORE,
+                    "Mask before the softmax, with masked_fill(hidden, -inf).",
                     see=[("the softmax", softmax)],
                 )
 
@@ -199,21 +166,15 @@ def mask_hides_nothing(flow: Dataflow) -> Findings:
             )
     for softmax in first_and_last(flow.named("softmax")):
         last = flow.producer(softmax.inputs[0], through=_only_scales)
-        if (
-            not last
-            or not is_op(last, "mul", "masked_fill", "add", "baddbmm")
-            or not _weighs_values(flow, softmax.outputs[0])
-        ):
+        is_masked = is_op(last, "mul", "masked_fill", "add", "baddbmm")
+        if not last or not is_masked or not _weighs_values(flow, softmax.outputs[0]):
             continue
         fill = argument(last, "value") if is_op(last, "masked_fill") else 0
         if not isinstance(fill, int | float) or fill < _WEAKEST_FILL:
             continue
         if any(_zeros_and_ones(flow, value) is not None for value in last.inputs):
-            effect = (
-                "Adding 0 or 1 to a score"
-                if is_op(last, "add", "baddbmm")
-                else f"A score of {fill:g}"
-            )
+            is_added = is_op(last, "add", "baddbmm")
+            effect = "Adding 0 or 1 to a score" if is_added else f"A score of {fill:g}"
             yield report(
                 last,
                 "This mask hides nothing from the softmax after it.",

@@ -18,7 +18,7 @@ from tracelab.capture.repeat.conditions import GRAD, entered
 from tracelab.checks.experiments.stand_ins import function_for
 from tracelab.errors import message_of
 from tracelab.facts.dataflow import Dataflow
-from tracelab.facts.describe import is_float, op_text, value_text
+from tracelab.facts.describe import absence_of, is_float, op_text, value_text
 from tracelab.facts.sequences import dense
 from tracelab.ops import Kind, Tag, has_tag, spec_of
 from tracelab.records import OpRecord, ValueRecord, one_line
@@ -44,16 +44,14 @@ class Dependence(RunInterpreter):
         super().__init__(flow.run)
         self.flow, self.sources = flow, sources
         self._largest: dict[ValueRecord, list[Tensor]] = {}
-        needed = flow.upstream(
-            ends, lambda op, value: op.inputs if self._is_computed(value) else ()
-        )
+        needed = flow.upstream(ends, lambda op, v: op.inputs if self._is_computed(v) else ())
         indices = {v.producer for v in needed if v.producer is not None and self._is_computed(v)}
         self.ops = [flow.run.ops[index] for index in sorted(indices)]
         self._written = {storage for op in self.ops for storage in op.writes}
         self._leaves = [self.load(source).requires_grad_() for source in sources]
         for source, leaf in zip(sources, self._leaves, strict=True):
             self._follow(source, leaf.clone())
-        with _refusals_as_obstacles():
+        with _errors_as_cannot_repeat():
             self.run_ops(self.ops)
 
     def supports(self, end: ValueRecord, chosen: Tensor) -> dict[ValueRecord, Support]:
@@ -66,7 +64,7 @@ class Dependence(RunInterpreter):
         first = torch.zeros(start.shape, device="cpu")
         chosen = chosen.expand(start.shape)
         first[chosen] = torch.randn(int(chosen.sum()), generator=generator, device="cpu")
-        with _refusals_as_obstacles():
+        with _errors_as_cannot_repeat():
             torch.autograd.grad(
                 start, self._leaves, first.to(start), retain_graph=True, allow_unused=True
             )
@@ -78,21 +76,18 @@ class Dependence(RunInterpreter):
         self.results, self._leaves = {}, []
 
     def load(self, value: ValueRecord) -> Any:
-        """Dependence does not turn on the exact numbers, so a weight's later version will do."""
+        """The exact numbers do not matter here, so a later version of a weight will do."""
         tensor, run, op = dense(value), self.run, self.flow.producer(value)
         if value.role == "number":
             return super().load(value)
         if tensor is None and value.role in ("parameter", "buffer"):
-            versions = (
-                v
-                for v in reversed(run.values)
-                if v.storage == value.storage and v.shape == value.shape
-            )
-            tensor = next((each for each in map(dense, versions) if each is not None), None)
+            versions = (v for v in reversed(run.values) if v.storage == value.storage)
+            alike = (dense(version) for version in versions if version.shape == value.shape)
+            tensor = next((each for each in alike if each is not None), None)
         elif tensor is None and op and op.func and has_tag(op, Tag.EMBEDDING) and not op.writes:
             tensor = op.func(*self.fetch_all(op.args), **self.fetch_all(op.kwargs or {}))
         if tensor is None:
-            why = (value.contents and value.contents.absence()) or "It is no plain tensor."
+            why = absence_of(value) or "It is no plain tensor."
             raise CannotRepeat(f"{value_text(run, value)} is missing. {why.rstrip('.')}")
         is_exposed = value.storage in self._written or tensor.is_inference()
         return tensor.detach().to(value.device, copy=is_exposed)
@@ -148,7 +143,7 @@ class Dependence(RunInterpreter):
 
 
 @contextmanager
-def _refusals_as_obstacles() -> Iterator[None]:
+def _errors_as_cannot_repeat() -> Iterator[None]:
     try:
         yield
     except (RuntimeError, TypeError, ValueError, IndexError) as error:
@@ -158,6 +153,5 @@ def _refusals_as_obstacles() -> Iterator[None]:
 
 def _support(cells: Tensor, *along: Tensor) -> Support:
     floor = cells.max() * min(_ROUND_OFF * torch.finfo(cells.dtype).eps, 0.02)
-    return Support(
-        [(each > floor).nonzero().flatten().tolist() for each in along], (cells > floor).cpu()
-    )
+    indices = [(each > floor).nonzero().flatten().tolist() for each in along]
+    return Support(indices, (cells > floor).cpu())

@@ -75,25 +75,17 @@ def _next_value(
         if length < 3 or target.shape[axis] not in (length, length - 1):
             continue
         wanted, seen = target.narrow(axis, 0, length - 1), series.narrow(axis, 1, length - 1)
-        is_next = torch.equal(wanted, seen) and not torch.equal(
-            seen, series.narrow(axis, 0, length - 1)
-        )
+        is_moving = not torch.equal(seen, series.narrow(axis, 0, length - 1))
         # A matrix may also be windows that slide over one series, with one row for each.
-        if (
-            is_next
-            and (axis or series.dim() > 2)
-            and first_position(flow, objective.prediction, length) == 0
-        ):
+        if not (torch.equal(wanted, seen) and is_moving and (axis or series.dim() > 2)):
+            continue
+        if first_position(flow, objective.prediction, length) == 0:
             position, batch_axis = (length - 1) // 2, int(axis == 0)
             chosen = torch.zeros(target.shape, dtype=torch.bool, device="cpu")
-            chosen.movedim((batch_axis, axis), (0, 1))[target.shape[batch_axis] // 2, position] = (
-                True
-            )
-            return (
-                FutureQuestion([source], axis, position, chosen)
-                if not _is_sliding(series, axis)
-                else None
-            )
+            by_sample = chosen.movedim((batch_axis, axis), (0, 1))
+            by_sample[len(by_sample) // 2, position] = True
+            question = FutureQuestion([source], axis, position, chosen)
+            return None if _is_sliding(series, axis) else question
     return None
 
 
@@ -149,12 +141,10 @@ def _is_a_summary(dependence: Dependence, op: OpRecord) -> bool:
         return not argument(op, "bidirectional")
     flow = dependence.flow
     later = (each for each in dependence.ops if each.index > op.index)
-    makers = (flow.producer(value) for each in later for value in each.inputs)
-    return any(
-        has_tag(maker, Tag.RANDOM) and not has_tag(maker, Tag.DROPOUT)
-        for maker in makers
-        if maker and maker.index > op.index
-    ) and has_tag(op, Tag.REDUCTION, Tag.SELECTS)
+    producers = (flow.producer(value) for each in later for value in each.inputs)
+    draws = (p for p in producers if p and p.index > op.index and has_tag(p, Tag.RANDOM))
+    is_drawn = any(not has_tag(each, Tag.DROPOUT) for each in draws)
+    return is_drawn and has_tag(op, Tag.REDUCTION, Tag.SELECTS)
 
 
 def _fix(flow: Dataflow, op: OpRecord) -> str:

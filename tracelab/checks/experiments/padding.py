@@ -26,6 +26,8 @@ from tracelab.records import OpRecord, Severity, ValueRecord
 
 
 class Padding(NamedTuple):
+    """The padded positions in one source of a prediction."""
+
     source: ValueRecord
     places: Tensor  # For each sequence and position, whether it is padding.
     is_masked: bool  # The code has a mask for it, and so means to leave it out.
@@ -33,16 +35,13 @@ class Padding(NamedTuple):
 
 
 def find_paddings(flow: Dataflow, subject: Subject) -> list[Padding]:
-    """Those of the sources that are padded along the same axis, and have the same batch."""
+    """The paddings of the sources that are padded along one axis, and have one batch size."""
     sequences = [source for source in subject.sources if len(source.shape) == 3]
     # Sequences that are sorted by length look padded along both axes, so the output decides.
-    is_time_first = any(
-        source.shape[0] != subject.output.shape[0] == source.shape[1] for source in sequences
-    )
+    count = subject.output.shape[0]
+    is_time_first = any(each.shape[0] != count == each.shape[1] for each in sequences)
     for time_axis in (0, 1) if is_time_first else (1, 0):
-        if found := [
-            each for source in sequences if (each := _padding_of(flow, source, time_axis))
-        ]:
+        if found := list(filter(None, (_padding_of(flow, s, time_axis) for s in sequences))):
             return [each for each in found if len(each.places) == len(found[0].places)]
     return []
 
@@ -111,14 +110,14 @@ def padding_matters(
         return all(not pads.isdisjoint(indices) for indices in axes) if axes else None
 
     found = where_it_spreads(dependence, supports, touches_padding)
-    if found is None or not (severity := _severity(flow, *found, padding)):
+    if found is None or not (severity := _severity(*found, padding)):
         return
     op, given = found
     axes = along(given, supports[given])
-    headline, fix = (
-        f"{op.name} takes in the padding, so a prediction depends on how much of it there is.",
-        _fix(flow, op),
+    headline = (
+        f"{op.name} takes in the padding, so a prediction depends on how much of it there is."
     )
+    fix = _fix(flow, op)
     sees_only_padding = any(pads.issuperset(indices) for indices in axes)
     if padding.is_masked and (sees_only_padding or _fused_mask_hides_real(op, padding)):
         headline = (
@@ -136,14 +135,8 @@ def padding_matters(
         f"Sequence {sequence} has {len(pads)} padded of {len(padded)} positions, and the gradient "
         "of its prediction reaches them."
     )
-    yield report(
-        blamed,
-        headline,
-        evidence,
-        fix,
-        see=[("where it comes in", op)],
-        is_sure=severity == "warning",
-    )
+    see = [("where it comes in", op)]
+    yield report(blamed, headline, evidence, fix, see=see, is_sure=severity == "warning")
 
 
 def _fused_mask_hides_real(op: OpRecord, padding: Padding) -> bool:
@@ -153,16 +146,12 @@ def _fused_mask_hides_real(op: OpRecord, padding: Padding) -> bool:
     return has_tag(op, Tag.FUSED) and any(torch.equal(each, ~padding.places) for each in hidden)
 
 
-def _severity(
-    flow: Dataflow, op: OpRecord, given: ValueRecord, padding: Padding
-) -> Severity | None:
+def _severity(op: OpRecord, given: ValueRecord, padding: Padding) -> Severity | None:
     numbers = dense(given)
     if numbers is not None and (is_op(op, "sum") or has_tag(op, Tag.CONVOLUTION, Tag.RESHAPES)):
         rows = numbers if numbers.shape[:2] == padding.places.shape else numbers.transpose(1, -1)
-        if (
-            rows.shape[:2] == padding.places.shape
-            and not rows[padding.places.to(rows.device)].any()
-        ):
+        places = padding.places.to(rows.device)
+        if rows.shape[:2] == places.shape and not rows[places].any():
             return None  # The padding is zero, and adds nothing.
     # A convolution's edge and a maximum change little, and most code lets them be.
     is_mild = has_tag(op, Tag.CONVOLUTION, Tag.POOLING) or is_op(op, "max", "amax")

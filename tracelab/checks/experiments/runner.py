@@ -18,7 +18,7 @@ from tracelab.checks.experiments import future, padding, samples
 from tracelab.checks.experiments.dependence import Dependence
 from tracelab.checks.experiments.subjects import Subject, choose_subject
 from tracelab.checks.registry import built_in_checks, check, declare_kind
-from tracelab.checks.report import Findings, completed
+from tracelab.checks.report import Findings, completed, is_whole
 from tracelab.checks.runner import add_experiments, experiments_of
 from tracelab.compat import torch_internals as internals
 from tracelab.errors import fault_note
@@ -37,12 +37,11 @@ declare_kind("experiment", 920)
 
 def can_diagnose(run: Run) -> bool:
     """Whether the run is live and whole, and its experiments have not run yet."""
-    is_whole = not run.truncated and not any(each.during == "forward" for each in run.failures)
-    return is_whole and not experiments_of(run).have_run and any(op.func for op in run.ops)
+    return is_whole(run) and not experiments_of(run).have_run and any(op.func for op in run.ops)
 
 
 def is_quick(run: Run) -> bool:
-    """One step counts, since no more than that runs again."""
+    """Whether the experiments are cheap enough to run unasked. They repeat only one step."""
     ops = run.ops[: steps_of(run)[0].ops.stop] if steps_of(run) else run.ops
     if len(ops) > _QUICK_OPS or parameter_count(run) > _QUICK_PARAMETERS:
         return False
@@ -56,13 +55,13 @@ def diagnose(run: Run, is_asked_for: bool = True) -> None:
 
 
 def _run_experiments(run: Run, is_asked_for: bool) -> Experiments:
-    """If they are asked for, an obstacle becomes a note."""
+    """An obstacle becomes a note only if the user has asked for the experiments."""
     results, undo = Experiments(have_run=True), Undo()
 
     def run_checks() -> None:
-        if trial := _prepare(Dataflow(run), results.tested, undo):
+        if setup := _prepare(Dataflow(run), results.tested, undo):
             for each in built_in_checks("experiment"):
-                results.findings += (completed(found, run, each.kind) for found in each.run(trial))
+                results.findings += (completed(found, run, each.kind) for found in each.run(setup))
 
     try:
         with internals.no_torch_function(), internals.outside_inference_mode(), torch.enable_grad():
@@ -76,7 +75,7 @@ def _run_experiments(run: Run, is_asked_for: bool) -> Experiments:
     return results
 
 
-class Trial(NamedTuple):
+class ExperimentSetup(NamedTuple):
     """What a check of the stage "experiment" is given. It adds what it tests to `tested`."""
 
     dependence: Dependence
@@ -87,7 +86,7 @@ class Trial(NamedTuple):
     tested: list[str]
 
 
-def _prepare(flow: Dataflow, tested: list[str], undo: Undo) -> Trial | None:
+def _prepare(flow: Dataflow, tested: list[str], undo: Undo) -> ExperimentSetup | None:
     """None if the run has nothing to test."""
     if (subject := choose_subject(flow)) is None:
         return None
@@ -101,7 +100,7 @@ def _prepare(flow: Dataflow, tested: list[str], undo: Undo) -> Trial | None:
         supports = dependence.supports(subject.prediction, question.chosen)
     else:
         supports = dependence.supports(subject.output, _one_prediction(subject))
-    return Trial(dependence, subject, question, paddings, supports, tested)
+    return ExperimentSetup(dependence, subject, question, paddings, supports, tested)
 
 
 @check(
@@ -111,30 +110,30 @@ def _prepare(flow: Dataflow, tested: list[str], undo: Undo) -> Trial | None:
     stage="experiment",
 )
 @check("batch-position", rank=420, stage="experiment")
-def other_samples(trial: Trial) -> Findings:
-    if batch := samples.find_batch(trial.dependence.flow, trial.subject, trial.supports):
-        trial.tested.append("whether samples mix")
+def other_samples(setup: ExperimentSetup) -> Findings:
+    if batch := samples.find_batch(setup.dependence.flow, setup.subject, setup.supports):
+        setup.tested.append("whether samples mix")
         judge = samples.samples_mix if batch.is_mixed else samples.batch_position
-        yield from judge(trial.dependence, batch, trial.supports)
+        yield from judge(setup.dependence, batch, setup.supports)
 
 
 @check("future-leak", rank=430, stage="experiment")
-def later_positions(trial: Trial) -> Findings:
-    if question := trial.question:
-        trial.tested.append("whether a position sees its future")
-        yield from future.future_leak(trial.dependence, trial.subject, question, trial.supports)
+def later_positions(setup: ExperimentSetup) -> Findings:
+    if question := setup.question:
+        setup.tested.append("whether a position sees its future")
+        yield from future.future_leak(setup.dependence, setup.subject, question, setup.supports)
 
 
 @check("padding", stage="experiment")
-def padded_positions(trial: Trial) -> Findings:
-    if not (paddings := trial.paddings):
+def padded_positions(setup: ExperimentSetup) -> Findings:
+    if not (paddings := setup.paddings):
         return
     sequence = int(paddings[0].places.sum(1).argmax())
-    if (real := padding.choose_real(trial.subject, paddings, sequence)) is not None:
-        supports = trial.dependence.supports(trial.subject.output, real)
-        trial.tested.append("whether padding matters")
+    if (real := padding.choose_real(setup.subject, paddings, sequence)) is not None:
+        supports = setup.dependence.supports(setup.subject.output, real)
+        setup.tested.append("whether padding matters")
         for each in paddings:
-            yield from padding.padding_matters(trial.dependence, each, sequence, supports)
+            yield from padding.padding_matters(setup.dependence, each, sequence, supports)
 
 
 def _one_prediction(subject: Subject) -> Tensor:

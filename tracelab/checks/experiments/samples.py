@@ -32,12 +32,8 @@ def find_batch(flow: Dataflow, subject: Subject, supports: Supports) -> Batch | 
 
     `supports` come from one sample's prediction, at one position if it has several.
     """
-    found = [
-        batch
-        for source in subject.sources
-        if source in supports and (batch := _batch_of(flow, subject, source, supports[source]))
-    ]
-    return max(found, key=lambda batch: batch.is_mixed, default=None)
+    batches = (_batch_of(flow, subject, s, supports[s]) for s in subject.sources if s in supports)
+    return max(filter(None, batches), key=lambda batch: batch.is_mixed, default=None)
 
 
 def _batch_of(
@@ -59,12 +55,8 @@ def _batch_of(
         return by_rows if is_known else None
     if len(output) <= 2 and output[0] == second and columns == [chosen]:
         return Batch(source, second, False)  # Time comes first, with one prediction a sample.
-    if (
-        len(output) <= 2
-        and output[0] == first
-        and second > 1
-        and (output[1:] != (second,) or len(columns) > 1)
-    ):
+    has_row_each = len(output) <= 2 and output[0] == first and second > 1
+    if has_row_each and (output[1:] != (second,) or len(columns) > 1):
         return by_rows
     has_both = output[0] in (first, first * second)
     if has_both and (len(columns) > 1 or _is_batch_first(flow, subject, source)):
@@ -107,10 +99,8 @@ def _spans_samples(batch: Batch, value: ValueRecord, support: Support) -> bool:
         return all(len(at) > 1 or batch.sample not in (None, at[0]) for at in axes)
     for length, indices in zip(value.shape[:2], support.along, strict=False):
         if length and length % size == 0:
-            if 1 in (
-                len({at // (length // size) for at in indices}),
-                len({at % size for at in indices}),
-            ):
+            as_outer = {at // (length // size) for at in indices}
+            if len(as_outer) == 1 or len({at % size for at in indices}) == 1:
                 return False
     return True
 
@@ -121,9 +111,9 @@ def samples_mix(dependence: Dependence, batch: Batch, supports: Supports) -> Fin
         return
     op, value = found
     if has_tag(op, Tag.ELEMENTWISE):  # It only hands out what a reduction has gathered.
-        while batch.size not in value.shape and (maker := flow.producer(value)):
-            given = [each for each in maker.inputs if each in supports]
-            op, value = maker, given[0] if given else batch.source
+        while batch.size not in value.shape and (producer := flow.producer(value)):
+            given = [each for each in producer.inputs if each in supports]
+            op, value = producer, given[0] if given else batch.source
     severity, fix = _intent(flow, op, value, batch)
     if severity:
         yield report(
@@ -148,32 +138,21 @@ def _intent(
     if has_tag(op, Tag.RESHAPES):
         return "warning", "Move the batch axis with .transpose or .permute, and only then reshape."
     if has_tag(op, Tag.PROBABILITIES, Tag.LOG_PROBABILITIES, Tag.NORMALISES) or is_op(op, "cumsum"):
+        producer = flow.producer(given, through=(Tag.KEEPS_NUMBERS, Tag.ARITHMETIC))
         is_similarity = given.shape.count(batch.size) > 1 and is_op(
-            flow.producer(given, through=(Tag.KEEPS_NUMBERS, Tag.ARITHMETIC)),
-            "matmul",
-            "mm",
-            "einsum",
+            producer, "matmul", "mm", "einsum"
         )
-        return (
-            None if is_similarity else "warning",
-            "Give it the dim of the classes, keys or features, not that of the batch.",
-        )
+        fix = "Give it the dim of the classes, keys or features, not that of the batch."
+        return None if is_similarity else "warning", fix
     if has_tag(op, Tag.REDUCTION):
         is_eval = op.call is not None and not flow.run.calls[op.call].training
         # A batch norm by hand keeps an axis of features, and a quantiser takes the largest number.
-        is_sure = (is_eval or op.outputs[0].numel == 1) and not is_op(
-            op, "max", "min", "amax", "amin"
-        )
-        is_feature = any(
-            has_tag(each, Tag.JOINS)
-            for v in flow.downstream(op.outputs)
-            if v.numel < given.numel
-            for each in flow.consumers(v)
-        )
-        return (
-            "warning" if is_sure and not is_feature else "note",
-            "Reduce over each sample's own axes, with dim=... and keepdim=True.",
-        )
+        is_extreme = is_op(op, "max", "min", "amax", "amin")
+        is_sure = (is_eval or op.outputs[0].numel == 1) and not is_extreme
+        summaries = (v for v in flow.downstream(op.outputs) if v.numel < given.numel)
+        is_feature = any(has_tag(each, Tag.JOINS) for v in summaries for each in flow.consumers(v))
+        fix = "Reduce over each sample's own axes, with dim=... and keepdim=True."
+        return "warning" if is_sure and not is_feature else "note", fix
     return None, ""
 
 
@@ -182,27 +161,19 @@ def batch_position(dependence: Dependence, batch: Batch, supports: Supports) -> 
     flow = dependence.flow
     for op in dependence.ops:
         result = op.outputs[0]
-        if (
-            not has_tag(op, Tag.ARITHMETIC)
-            or result not in supports
-            or result.shape.count(batch.size) != 1
-        ):
+        if not has_tag(op, Tag.ARITHMETIC) or result not in supports:
+            continue
+        if result.shape.count(batch.size) != 1 or len(result.shape) != len(batch.source.shape):
             continue
         axis = result.shape.index(batch.size)
-        if (
-            axis > 1
-            or len(supports[result].along[axis]) != 1
-            or len(result.shape) != len(batch.source.shape)
-        ):
+        if axis > 1 or len(supports[result].along[axis]) != 1:
             continue
         for table in (value for value in op.inputs if value not in flow.from_data):
             at, numbers = axis - len(result.shape), dense(table)
             if numbers is None or numbers.dim() < -at or numbers.shape[at] != batch.size:
                 continue
-            is_drawn = any(
-                has_tag(flow.producer(value), Tag.RANDOM) and value.role == "result"
-                for value in flow.upstream([table])
-            )
+            behind = (value for value in flow.upstream([table]) if value.role == "result")
+            is_drawn = any(has_tag(flow.producer(value), Tag.RANDOM) for value in behind)
             if not is_drawn and not torch.equal(numbers.select(at, 0), numbers.select(at, -1)):
                 yield report(
                     op,

@@ -9,11 +9,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from tracelab.facts.fused import open_keys, project_heads
 from tracelab.ops import Tag, argument, has_tag, is_op
 from tracelab.ops.catalogue import entry_of, find_argument
 from tracelab.records import OpRecord
-
-_KEY_PADDING = 1  # The `mask_type` of a mask that has a row for each sequence.
 
 
 def function_for(op: OpRecord) -> Callable[..., Any]:
@@ -50,19 +49,11 @@ def function_for(op: OpRecord) -> Callable[..., Any]:
     return _fused_attention if is_op(op, "_native_multi_head_attention") else func
 
 
-def _attend(
-    sources: list[Tensor],
-    heads: int,
-    weights: list[Tensor],
-    mask: Tensor | None,
-    mask_type: int | None,
-) -> Tensor:
+def _attend(sources: list[Tensor], heads: int, weights: list[Tensor], *mask: Any) -> Tensor:
+    """`mask` is a fused layer's mask, and then its type."""
     in_weight, in_bias, out_weight, out_bias = weights
-    parts = zip(sources, in_weight.chunk(3), in_bias.chunk(3), strict=True)
-    q, k, v = (F.linear(*part).unflatten(-1, (heads, -1)).transpose(1, 2) for part in parts)
-    if mask is not None:
-        mask = (mask[:, None, None] if mask_type == _KEY_PADDING else mask) == 0
-    mixed = F.scaled_dot_product_attention(q, k, v, mask)
+    query, key, value = project_heads(sources, in_weight, in_bias, heads)
+    mixed = F.scaled_dot_product_attention(query, key, value, open_keys(*mask))
     return F.linear(mixed.transpose(1, 2).flatten(2), out_weight, out_bias)
 
 

@@ -14,10 +14,12 @@ from tracelab.ops import Tag, has_tag, is_op, operand
 from tracelab.records import OpRecord, ValueRecord
 
 # Given a value and where it has a gradient: whether that is beyond bounds. None if it cannot tell.
-Judge = Callable[[ValueRecord, Support], bool | None]
+SpreadTest = Callable[[ValueRecord, Support], bool | None]
 
 
 class Subject(NamedTuple):
+    """The prediction that the experiments test, and the data that it was made from."""
+
     prediction: ValueRecord  # What a loss was given, or else what the model returned.
     output: ValueRecord  # The same, before the code flattened or sliced it for the loss.
     objective: Objective | None
@@ -51,19 +53,14 @@ def choose_subject(flow: Dataflow) -> Subject | None:
 def _data_of(flow: Dataflow, feeding: set[ValueRecord]) -> list[ValueRecord]:
     """The inputs of the first models. Augmentation before them may mix samples on purpose."""
     run = flow.run
-    calls = [
-        c
-        for c in run.calls
-        if c.parent is None and any(v.producer in range(c.start, c.end) for v in feeding)
-    ]
+    outermost = (call for call in run.calls if call.parent is None)
+    calls = [c for c in outermost if any(v.producer in range(c.start, c.end) for v in feeding)]
     if not calls:
         inputs = [value for value in run.inputs if value in feeding and value.role == "input"]
         return [value for value in inputs if not value.requires_grad] or inputs[:1]  # No weights.
     made = flow.downstream(value for call in calls for value in call.outputs)
-    given = (value for call in calls for value in call.inputs)
-    return list(
-        dict.fromkeys(v for v in given if v in feeding and v not in made and v.role != "parameter")
-    )
+    given = dict.fromkeys(value for call in calls for value in call.inputs)
+    return [v for v in given if v in feeding and v not in made and v.role != "parameter"]
 
 
 def _sources_of(
@@ -81,18 +78,12 @@ def _sources_of(
 
 
 def _before_views(flow: Dataflow, value: ValueRecord) -> ValueRecord:
-    op = flow.producer(value)
-    while op and (
-        has_tag(op, Tag.KEEPS_NUMBERS)
-        or (
-            is_op(op, "getitem")
-            and len(op.inputs) == 1
-            and len(op.inputs[0].shape) == len(value.shape)
-        )
-    ):
-        if len(op.inputs[0].shape) < len(value.shape):
+    while (op := flow.producer(value)) and op.inputs:
+        lost_axes = len(op.inputs[0].shape) - len(value.shape)
+        is_slice = is_op(op, "getitem") and len(op.inputs) == 1 and not lost_axes
+        if lost_axes < 0 or not (is_slice or has_tag(op, Tag.KEEPS_NUMBERS)):
             break
-        value, op = op.inputs[0], flow.producer(op.inputs[0])
+        value = op.inputs[0]
     return value
 
 
@@ -102,14 +93,12 @@ def along_time(
     """Where a value has a gradient, on each of its axes that could be the source's time."""
     batch_axis, last = int(time_axis == 0), len(value.shape) - 1
     axes = [axis for axis, size in enumerate(value.shape) if size == source.shape[time_axis]]
-    maker = flow.producer(value)
-    while maker and has_tag(maker, Tag.ELEMENTWISE, Tag.DROPOUT):
-        maker = flow.producer(maker.inputs[0])
-    beside = [maker, *flow.consumers(value)]
-    if last in axes and any(
-        is_op(op, "linear", "layer_norm", "embedding") or has_tag(op, Tag.RECURRENT)
-        for op in beside
-    ):
+    producer = flow.producer(value)
+    while producer and has_tag(producer, Tag.ELEMENTWISE, Tag.DROPOUT):
+        producer = flow.producer(producer.inputs[0])
+    beside = [producer, *flow.consumers(value)]
+    takes_features = (is_op(op, "linear", "layer_norm", "embedding") for op in beside)
+    if last in axes and (any(takes_features) or any(has_tag(op, Tag.RECURRENT) for op in beside)):
         axes.remove(last)  # Features that happen to be as many as the positions.
     if batch_axis in axes and value.shape[batch_axis] == source.shape[batch_axis]:
         axes.remove(batch_axis)
@@ -117,25 +106,25 @@ def along_time(
 
 
 def where_it_spreads(
-    dependence: Dependence, supports: dict[ValueRecord, Support], judge: Judge
+    dependence: Dependence, supports: dict[ValueRecord, Support], is_beyond: SpreadTest
 ) -> tuple[OpRecord, ValueRecord] | None:
     """Going back from the output, the first op that sends the gradient beyond bounds.
 
-    It comes with the input that gets that. An op that only shares this input with a guilty one, as
+    It comes with the input that gets that. An op that only shares this input with one that does, as
     a residual sum does, is passed over.
     """
-    verdicts = {value: judge(value, support) for value, support in supports.items()}
+    beyond = {value: is_beyond(value, support) for value, support in supports.items()}
     flow = dependence.flow
 
     def has_spread(op: OpRecord) -> bool:
-        return any(verdicts.get(value) for value in op.outputs)
+        return any(beyond.get(value) for value in op.outputs)
 
     suspects = [
         (op, value)
         for op in reversed(dependence.ops)
         if not has_spread(op) and any(output in supports for output in op.outputs)
         for value in op.inputs
-        if verdicts.get(value)
+        if beyond.get(value)
         if not any(map(has_spread, flow.consumers(value)))
     ]
 
@@ -156,14 +145,13 @@ def where_it_spreads(
 
 def attention_softmax(flow: Dataflow, op: OpRecord) -> OpRecord | None:
     """If an op applies attention weights or computes their scores, the softmax between the two."""
-    makers = [flow.producer(value, through=(Tag.KEEPS_NUMBERS, Tag.DROPOUT)) for value in op.inputs]
+    producers = [
+        flow.producer(value, through=(Tag.KEEPS_NUMBERS, Tag.DROPOUT)) for value in op.inputs
+    ]
     is_scores = is_op(op, "matmul", "bmm", "einsum") and all(v in flow.from_data for v in op.inputs)
-    readers = (
-        flow.consumers(op.outputs[0], through=(Tag.KEEPS_NUMBERS, Tag.ARITHMETIC, Tag.MASKS))
-        if is_scores
-        else []
-    )
-    return next((each for each in [*makers, *readers] if is_op(each, "softmax")), None)
+    through = Tag.KEEPS_NUMBERS, Tag.ARITHMETIC, Tag.MASKS
+    consumers = flow.consumers(op.outputs[0], through) if is_scores else []
+    return next((each for each in [*producers, *consumers] if is_op(each, "softmax")), None)
 
 
 def attention_mask(flow: Dataflow, op: OpRecord) -> tuple[OpRecord, ValueRecord] | None:
@@ -173,11 +161,8 @@ def attention_mask(flow: Dataflow, op: OpRecord) -> tuple[OpRecord, ValueRecord]
     if not last or not is_op(last, "masked_fill", "where", "add"):
         return None
     scores = last.outputs[0]
-    masks = (
-        v
-        for v in last.inputs
-        if v.numel > 1 and not v.requires_grad and (v.shape != scores.shape or not is_float(v))
-    )
+    fixed = (value for value in last.inputs if value.numel > 1 and not value.requires_grad)
+    masks = (value for value in fixed if value.shape != scores.shape or not is_float(value))
     return next(((last, mask) for mask in masks), None)
 
 

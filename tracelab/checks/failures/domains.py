@@ -11,6 +11,7 @@ from tracelab.facts.describe import dtype_text
 from tracelab.ops import Tag, argument, has_tag, is_op, operand
 from tracelab.records import OpRecord, Stats, ValueRecord
 
+_CLAMP = "Clamp the input to a little inside (-1, 1)."
 _NOTHING = Stats(None, None, None, None, 0.0, 0, 0, 0)
 
 
@@ -39,51 +40,35 @@ def forward_cause(flow: Dataflow, op: OpRecord) -> Cause:
     if given and not given.numel and has_tag(op, Tag.REDUCTION, Tag.LOSS):
         fix = "Skip this term when nothing is selected, or divide a sum by count.clamp(min=1)."
         return Cause("Its input is empty, so this is a mean of nothing.", fix)
-    if has_tag(op, Tag.PROBABILITIES, Tag.LOG_PROBABILITIES, Tag.ATTENTION) and any(
-        _stats(v).inf for v in op.inputs
-    ):
+    has_inf = any(_stats(value).inf for value in op.inputs)
+    if has_inf and has_tag(op, Tag.PROBABILITIES, Tag.LOG_PROBABILITIES, Tag.ATTENTION):
         fix = "Leave one position of each row open, or mask with torch.finfo(dtype).min."
         return Cause("A row that is masked everywhere has no softmax.", fix)
-    if is_op(op, "mul") and any(_stats(value).inf for value in op.inputs):
+    if has_inf and is_op(op, "mul"):
         return Cause("0 times inf is NaN.", "Apply the mask with masked_fill or torch.where.")
     if is_op(op, "log", "log2", "log10", "sqrt", "rsqrt", "pow") and (stats.min or 0) < 0:
         if not is_op(op, "pow") or _is_fractional(argument(op, "other")):
-            return Cause(
-                "Its input is negative in places.",
-                "Find out why, or clamp(min=0) if it is round-off.",
-            )
+            fix = "Find out why, or clamp(min=0) if it is round-off."
+            return Cause("Its input is negative in places.", fix)
     if is_op(op, "log", "log2", "log10") and stats.zeros and given:
-        if (
-            is_op(
-                producer := flow.producer(given, through=(Tag.KEEPS_NUMBERS, Tag.SELECTS)),
-                "softmax",
-                "sigmoid",
-            )
-            and producer
-        ):
+        producer = flow.producer(given, through=(Tag.KEEPS_NUMBERS, Tag.SELECTS))
+        if producer and is_op(producer, "softmax", "sigmoid"):
             stable = "log_softmax" if is_op(producer, "softmax") else "F.logsigmoid"
-            return Cause(
-                f"The {producer.name} before it has rounded to 0.",
-                f"Use {stable} in place of both.",
-            )
+            fix = f"Use {stable} in place of both."
+            return Cause(f"The {producer.name} before it has rounded to 0.", fix)
         fix = f"Keep the input above 0, with clamp(min={_epsilon(given, '1e-12')})."
         return Cause("The logarithm of 0 is -inf.", fix)
     divisor = operand(op, "other") if is_op(op, "div") else given
     if is_op(op, "div", "rdiv", "reciprocal", "rsqrt") and divisor and _stats(divisor).zeros:
         return _division(flow, divisor)
     if is_op(op, "std", "var") and given and given.numel == op.outputs[0].numel:
-        return Cause(
-            "One element has no sample variance.", "Use more elements, or pass correction=0."
-        )
+        fix = "Use more elements, or pass correction=0."
+        return Cause("One element has no sample variance.", fix)
     if is_op(op, "acos", "asin", "atanh") and max(-(stats.min or 0), stats.max or 0) >= 1:
-        return Cause(
-            "Its input reaches beyond (-1, 1).", "Clamp the input to a little inside (-1, 1)."
-        )
+        return Cause("Its input reaches beyond (-1, 1).", _CLAMP)
     if is_op(op, "ctc_loss"):
-        return Cause(
-            "A target is too long for its input.",
-            "Give it more frames, or pass zero_infinity=True.",
-        )
+        fix = "Give it more frames, or pass zero_infinity=True."
+        return Cause("A target is too long for its input.", fix)
     return _overflow(op)
 
 
@@ -98,26 +83,17 @@ def backward_cause(op: OpRecord) -> Cause:
         )
     if is_op(op, "sqrt", "pow", "norm", "std", "atan2") and (given.zeros or made.zeros):
         epsilon = _epsilon(op.inputs[0], "1e-8")
-        return Cause(
-            "Its slope is infinite at 0.",
-            f"Add a small epsilon under the root, as in (x + {epsilon}).sqrt().",
-        )
+        fix = f"Add a small epsilon under the root, as in (x + {epsilon}).sqrt()."
+        return Cause("Its slope is infinite at 0.", fix)
     if is_op(op, "acos", "asin"):
-        return Cause(
-            "Its slope is infinite at -1 and 1.", "Clamp the input to a little inside (-1, 1)."
-        )
+        return Cause("Its slope is infinite at -1 and 1.", _CLAMP)
     return Cause()
 
 
 def _division(flow: Dataflow, divisor: ValueRecord) -> Cause:
     producer = flow.producer(divisor, through=Tag.KEEPS_NUMBERS)
-    counted = _stats(producer.inputs[0]) if producer and is_op(producer, "sum") else None
-    if (
-        producer
-        and counted
-        and not producer.inputs[0].requires_grad
-        and {counted.min, counted.max} <= {0, 1}
-    ):
+    mask = producer.inputs[0] if producer and is_op(producer, "sum") else None
+    if mask and not mask.requires_grad and {_stats(mask).min, _stats(mask).max} <= {0, 1}:
         fix = "Check why the mask is empty, and divide by count.clamp(min=1) if that may happen."
         return Cause("It divides by the count of a mask that selects nothing.", fix)
     fix = f"Add a small epsilon to the divisor, such as {_epsilon(divisor, '1e-8')}."

@@ -6,7 +6,7 @@ import re
 from dataclasses import replace
 from functools import partial
 
-from tracelab.checks.failures.clashes import clash_of
+from tracelab.checks.failures.mismatches import mismatch_of
 from tracelab.checks.registry import check
 from tracelab.checks.report import Findings, capital, first_and_last, report, sized
 from tracelab.facts.costs import new_bytes
@@ -39,19 +39,21 @@ _ONLY_IN_TRAINING = "can only be called in training mode"  # A cuDNN RNN says so
 
 
 @check("exception", rank=10, explains=["graph-kept"])
+@check("overwritten", rank=30, explains=["graph-kept", "input-overwritten"])
+@check("probe", rank=910)
 def exception(flow: Dataflow) -> Findings:
     for failure in flow.run.failures:
-        if failure.during != "forward":
-            continue
+        op = None if failure.op is None else flow.run.ops[failure.op]
         if flow.run.failed_devices:
-            yield on_failed_device(flow, failure)
-        elif failure.op is not None:
-            yield _in_op(flow, failure, flow.run.ops[failure.op])
+            yield _on_failed_device(flow, failure, op)
+        elif failure.during == "forward":
+            yield _in_op(flow, failure, op) if op else _in_python(flow, failure)
         else:
-            yield _in_python(flow, failure)
+            found = _old_graph(flow, failure) or (op and _overwritten(flow, op, failure))
+            yield found or _in_torchs_words(failure, op)
 
 
-def said(failure: Failure) -> str:
+def error_text(failure: Failure) -> str:
     """The exception in its own words, on one line."""
     first_line = failure.message.strip().split("\n")[0]
     if failure.during != "forward":  # Autograd goes on with advice that seldom fits the case.
@@ -73,29 +75,24 @@ def without_gradient(run: Run) -> bool:
     return not all(value.requires_grad for value in last.values)
 
 
-def on_failed_device(flow: Dataflow, failure: Failure) -> FindingRecord:
+def _on_failed_device(flow: Dataflow, failure: Failure, failing: OpRecord | None) -> FindingRecord:
     """A kernel runs some time after its op has returned, and its error shows at a later one."""
     run = flow.run
-    picking = flow.tagged(Tag.EMBEDDING, Tag.SELECTS, Tag.LOSS) + flow.named(
-        "setitem", "scatter", "one_hot"
-    )
-    picking += [] if failure.op is None else [run.ops[failure.op]]
-    suspects = [op for op in picking if any(not is_float(value) for value in op.inputs)]
+    picking = flow.tagged(Tag.EMBEDDING, Tag.SELECTS, Tag.LOSS) + ([failing] if failing else [])
+    picking += flow.named("setitem", "scatter", "one_hot")
+    suspects = [op for op in picking if not all(map(is_float, op.inputs))]
     suspects = first_and_last(sorted(set(suspects), key=lambda op: -op.index))[:_MOST_SUSPECTS]
     evidence = "A device reports errors late, so an earlier op may be at fault."
     if suspects:
-        evidence += (
-            " These took indices: "
-            f"{listing([op_text(run, op) for op in suspects], _MOST_SUSPECTS)}."
-        )
+        places = listing([op_text(run, op) for op in suspects], _MOST_SUSPECTS)
+        evidence += f" These took indices: {places}."
     found = report(
-        None if failure.op is None else run.ops[failure.op],
-        f"{listing(run.failed_devices)} failed with {said(failure)}",
+        failing,
+        f"{listing(run.failed_devices)} failed with {error_text(failure)}",
         evidence,
         "Restart the kernel, and trace this once on the CPU, where the error names its op.",
         see=[("an op that took indices", op) for op in suspects],
         severity="error",
-        kind="exception",
     )
     return replace(found, source=failure.source)
 
@@ -104,21 +101,25 @@ def _in_op(flow: Dataflow, failure: Failure, op: OpRecord) -> FindingRecord:
     run = flow.run
     if is_out_of_memory(failure):
         return _out_of_memory(flow, failure, op)
-    clash = clash_of(run, op)
-    operands = clash.operands if clash else op.inputs[:3]
+    mismatch = mismatch_of(run, op)
+    operands = mismatch.operands if mismatch else op.inputs[:3]
     if squeezed := _lost_batch_axis(flow, failure, operands):
         return replace(squeezed, related_ops=(op.index,))
-    headline = f"{op.name} failed: {clash.text}." if clash else f"{op.name} raised {said(failure)}"
-    evidence = f"{_origins(run, operands)} {said(failure) if clash else ''}".strip()
+    headline = (
+        f"{op.name} failed: {mismatch.text}."
+        if mismatch
+        else f"{op.name} raised {error_text(failure)}"
+    )
+    evidence = f"{_origins_text(run, operands)} {error_text(failure) if mismatch else ''}".strip()
     see = [("an operand", flow.producer(value)) for value in operands]
-    fix = clash.fix if clash else _DEBUG
+    fix = mismatch.fix if mismatch else _DEBUG
     return report(op, headline, evidence, fix, see=see, severity="error")
 
 
 def _in_python(flow: Dataflow, failure: Failure) -> FindingRecord:
     run = flow.run
     call = None if failure.call is None else run.calls[failure.call]
-    headline, evidence, fix = said(failure), "", _DEBUG
+    headline, evidence, fix = error_text(failure), "", _DEBUG
     inputs = call.inputs[:3] if call else []
     if call and call.start == call.end and (squeezed := _lost_batch_axis(flow, failure, inputs)):
         return squeezed
@@ -126,13 +127,16 @@ def _in_python(flow: Dataflow, failure: Failure) -> FindingRecord:
         evidence = "Nothing that the loss was computed from requires a gradient."
         fix = "Compute the loss outside torch.no_grad(), from weights that are not frozen."
     elif call:
-        headline, evidence = f"{module_text(call.module)} raised {headline}", _origins(run, inputs)
+        headline, evidence = (
+            f"{module_text(call.module)} raised {headline}",
+            _origins_text(run, inputs),
+        )
     see = [("an input", flow.producer(value)) for value in inputs]
     found = report(call, headline, evidence, fix, see=see, severity="error")
     return replace(found, source=failure.source)
 
 
-def _origins(run: Run, values: list[ValueRecord]) -> str:
+def _origins_text(run: Run, values: list[ValueRecord]) -> str:
     origins = [f"{sized(run, value)} {origin_text(run, value)}" for value in values]
     return f"Here {listing(origins)}." if origins else ""
 
@@ -154,7 +158,7 @@ def _lost_batch_axis(
                 op,
                 "squeeze() also drops the batch axis, since this batch has one sample.",
                 f"It turns {shape_text(before)} into {shape_text(after)}, and later code fails "
-                f"with {said(failure)}",
+                f"with {error_text(failure)}",
                 "Name the axes to drop, as in .squeeze(-1), or use .flatten(1).",
                 severity="error",
             )
@@ -168,7 +172,7 @@ def _hands_on_rank(rank: int, op: OpRecord) -> bool:
 def _out_of_memory(flow: Dataflow, failure: Failure, op: OpRecord) -> FindingRecord:
     run = flow.run
     largest = max(run.ops, key=new_bytes)
-    evidence = f"{said(failure)} {_origins(run, op.inputs[:3])}".strip()
+    evidence = f"{error_text(failure)} {_origins_text(run, op.inputs[:3])}".strip()
     if size := new_bytes(largest):
         evidence += (
             f" The largest result before it is {size / 2**20:,.1f} MB, of {op_text(run, largest)}."
@@ -180,31 +184,11 @@ def _out_of_memory(flow: Dataflow, failure: Failure, op: OpRecord) -> FindingRec
     return report(op, f"{op.name} ran out of memory.", evidence, fix, severity="error")
 
 
-@check("overwritten", rank=30, explains=["graph-kept", "input-overwritten"])
-@check("exception")
-@check("probe", rank=910)
-def failed_backward(flow: Dataflow) -> Findings:
-    run = flow.run
-    for failure in run.failures:
-        if failure.during == "forward":
-            continue
-        op = None if failure.op is None else run.ops[failure.op]
-        found = None
-        if run.failed_devices:
-            yield on_failed_device(flow, failure)
-            continue
-        if _FREED in failure.message or _OVERWRITTEN in failure.message:
-            found = _old_graph(flow, failure)
-        if op and not found and _OVERWRITTEN in failure.message:
-            found = _overwritten(flow, op, failure)
-        yield found or _in_torchs_words(flow, op, failure)
-
-
-def _in_torchs_words(flow: Dataflow, op: OpRecord | None, failure: Failure) -> FindingRecord:
+def _in_torchs_words(failure: Failure, op: OpRecord | None) -> FindingRecord:
     is_probe = failure.during == "probe"
     severity: Severity = "warning" if is_probe else "error"
     fix = "Your own backward() is likely to fail here too." if is_probe else ""
-    # A probe runs uninvited, and a model need not be differentiable to be healthy.
+    # The user did not ask for the trial pass, and a model need not be differentiable to be healthy.
     if is_probe and (_NO_DERIVATIVE in failure.message or _FREED in failure.message):
         severity = "note"
     elif is_probe and _ONLY_IN_TRAINING in failure.message:
@@ -216,7 +200,7 @@ def _in_torchs_words(flow: Dataflow, op: OpRecord | None, failure: Failure) -> F
             "An earlier backward() has freed this graph. Run the forward pass again, and detach() "
             "any state that is carried over from it."
         )
-    headline = f"The {'trial ' * is_probe}backward pass failed with {said(failure)}"
+    headline = f"The {'trial ' * is_probe}backward pass failed with {error_text(failure)}"
     kind = "probe" if is_probe else "exception"
     return report(op, headline, fix=fix, severity=severity, kind=kind)
 
@@ -227,6 +211,8 @@ def _old_graph(flow: Dataflow, failure: Failure) -> FindingRecord | None:
     passes = [event for event in run.events if event.kind == EventKind.BACKWARD]
     if len(passes) < 2 or failure.during == "probe":
         return None
+    if _FREED not in failure.message and _OVERWRITTEN not in failure.message:
+        return None
     earlier = passes[-2]
 
     def is_old(value: ValueRecord) -> bool:
@@ -236,46 +222,38 @@ def _old_graph(flow: Dataflow, failure: Failure) -> FindingRecord | None:
         return [] if is_old(value) else [v for v in op.inputs if v.requires_grad]
 
     fed = flow.upstream(passes[-1].values, new_inputs)
-    old = [
-        value for value in fed if is_old(value) and value.producer is not None and run.grad(value)
-    ]
-    consumers = [
-        (op, v)
-        for v in old
-        for op in flow.consumers(v)
-        if op.index >= earlier.start and fed & {*op.outputs}
-    ]
-    if not consumers:
+    old = (v for v in fed if is_old(v) and v.producer is not None and run.grad(v))
+    uses = ((op, value) for value in old for op in flow.consumers(value))
+    crossings = [(op, v) for op, v in uses if op.index >= earlier.start and fed & {*op.outputs}]
+    if not crossings:
         return None
-    consumer, value = min(consumers, key=lambda pair: pair[0].index)
+    consumer, value = min(crossings, key=lambda pair: pair[0].index)
+    name = sized(run, value)
     is_loop = any(op.stack == consumer.stack for op in run.ops[: earlier.start])
     if is_loop:
-        headline = (
-            f"{capital(sized(run, value))} is carried over from an earlier step with its graph."
-        )
+        headline = f"{capital(name)} is carried over from an earlier step with its graph."
         fix = "Cut it from the old graph with .detach() between steps, or compute it anew in each."
     elif _FREED in failure.message:
-        headline = (
-            f"Two backward passes go through {sized(run, value)}, and the first frees its graph."
-        )
+        headline = f"Two backward passes go through {name}, and the first frees its graph."
         fix = (
             "Give .detach() to the loss that need not train it. "
             "If both do, add the losses and call backward() once."
         )
     else:
         return None
-    evidence = f"So the next backward pass runs into the old graph, and fails with {said(failure)}"
+    evidence = (
+        f"So the next backward pass runs into the old graph, and fails with {error_text(failure)}"
+    )
     see = [("where it was made", flow.producer(value)), ("the failing pass", passes[-1])]
-    return report(consumer, headline, evidence, fix, see=see, severity="error", kind="exception")
+    return report(consumer, headline, evidence, fix, see=see, severity="error")
 
 
 def _overwritten(flow: Dataflow, saver: OpRecord, failure: Failure) -> FindingRecord | None:
+    if _OVERWRITTEN not in failure.message:
+        return None
     run, saved = flow.run, [*saver.outputs, *saver.inputs]
     # Autograd's message names the shape of the tensor that it misses, perhaps transposed.
-    shapes = ((v, [list(v.shape), list(v.shape)[::-1]]) for v in saved)
-    named = [
-        value for value, forms in shapes if any(str(form) in failure.message for form in forms)
-    ]
+    named = [v for v in saved for by in (1, -1) if str(list(v.shape[::by])) in failure.message]
     by_storage = {value.storage: value for value in reversed(named or saved)}
     for writer in [*run.ops[saver.index + 1 :], saver]:
         if value := next((by_storage[s] for s in writer.writes if s in by_storage), None):
@@ -291,6 +269,7 @@ def _overwritten(flow: Dataflow, saver: OpRecord, failure: Failure) -> FindingRe
                 f"{(event or writer).name} overwrites {sized(run, value)} in place.",
                 f"But {op_text(run, saver)} saved it for the backward pass.",
                 fix,
+                kind="overwritten",
                 see=[("the op that needs it", saver)],
                 severity="error",
             )

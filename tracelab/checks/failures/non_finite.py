@@ -13,7 +13,7 @@ from tracelab.checks.failures.domains import backward_cause, forward_cause
 from tracelab.checks.registry import check
 from tracelab.checks.report import Findings, range_text, report
 from tracelab.facts.dataflow import Dataflow
-from tracelab.facts.describe import role_and_name, shape_text, value_text
+from tracelab.facts.describe import count_text, role_and_name, shape_text, value_text
 from tracelab.facts.training import is_scaled
 from tracelab.ops import Tag, data_inputs, has_tag, operand
 from tracelab.records import (
@@ -30,13 +30,8 @@ from tracelab.records import (
 from tracelab.tensors.snapshots import non_finite
 
 # These are meant to meet a mask's inf. Any other op that does is not at fault for what follows.
-_TAKES_MASKS = (
-    Tag.ELEMENTWISE,
-    Tag.PROBABILITIES,
-    Tag.LOG_PROBABILITIES,
-    Tag.ATTENTION,
-    Tag.REDUCTION,
-)
+_SOFTMAXES = Tag.PROBABILITIES, Tag.LOG_PROBABILITIES, Tag.ATTENTION
+_TAKES_MASKS = Tag.ELEMENTWISE, Tag.REDUCTION, *_SOFTMAXES
 
 
 class NonFiniteSource(NamedTuple):
@@ -45,16 +40,12 @@ class NonFiniteSource(NamedTuple):
     node: NodeRecord
     leaf: ValueRecord
 
-    @property
-    def is_from_outside(self) -> bool:
-        return bool(non_finite(filter(None, self.node.incoming)))
-
 
 @check("non-finite", rank=20, explains=["labels-ignored", "dead", "update-too-small"])
 @check("non-finite-gradient", rank=40)
 def first_non_finite(flow: Dataflow) -> Findings:
     run = flow.run
-    non_finite(run.losses)  # One batch for all steps.
+    non_finite(run.losses)  # This computes the statistics of every step's loss in one batch.
     for backward in run.gradients.passes:
         ends = backward.losses if backward.position is not None else run.outputs
         found = _in_forward(flow, ends) or _in_backward(flow, backward)
@@ -94,9 +85,8 @@ def _in_forward(flow: Dataflow, ends: Sequence[ValueRecord]) -> list[FindingReco
 
     def bad_inputs(op: OpRecord, value: ValueRecord) -> list[ValueRecord]:
         # What a write left in place comes last: it may be the garbage of `torch.empty`.
-        carriers[value] = sorted(
-            non_finite(data_inputs(op)), key=lambda v: v.index == value.earlier
-        )
+        bad = non_finite(data_inputs(op))
+        carriers[value] = sorted(bad, key=lambda each: each.index == value.earlier)
         return carriers[value]
 
     masks: set[ValueRecord] = set()
@@ -137,34 +127,25 @@ def _is_mask(
 
 def _blame(flow: Dataflow, value: ValueRecord, reached: str) -> FindingRecord:
     run, op = flow.run, flow.producer(value)
-    event, shape = flow.event_of(op), shape_text(value.shape)
+    event, harm = flow.event_of(op), f"and they reach {reached}."
     blamed = event if event and event.kind != EventKind.SCALE else None
     if op and not blamed:
         cause = forward_cause(flow, op)
-        headline = f"{op.name} makes {_counts(value)}, and they reach {reached}."
+        headline = f"{op.name} makes {_counts(value)}, {harm}"
         evidence = f"{cause.text} {_operands(run, op)}".strip()
         return report(op, headline, evidence, cause.fix, severity="error")
     if blamed and blamed.kind == EventKind.UPDATE:
-        headline = (
-            f"{blamed.name} leaves {_counts(value)} in {value.name}, and they reach {reached}."
-        )
+        headline = f"{blamed.name} leaves {_counts(value)} in {value.name}, {harm}"
         fix = (
             "Its gradient was finite. Check the learning rate, and that eps fits the "
             "weight's dtype."
         )
     else:
-        name = (
-            "The batch"
-            if blamed and blamed.kind == EventKind.FETCH
-            else f"The {role_and_name(value)}"
-        )
-        headline = f"{name} {shape} already holds {_counts(value)}, and they reach {reached}."
-        is_data = value.role in ("input", "result")
-        fix = (
-            "Check the data."
-            if is_data
-            else "It was spoiled earlier. tracelab.watch finds the step."
-        )
+        name = "batch" if blamed and blamed.kind == EventKind.FETCH else role_and_name(value)
+        headline = f"The {name} {shape_text(value.shape)} already holds {_counts(value)}, {harm}"
+        fix = "It was spoiled earlier. tracelab.watch finds the step."
+        if value.role in ("input", "result"):
+            fix = "Check the data."
     consumer = blamed or next(iter(flow.consumers(value)), None)
     return report(consumer, headline, fix=fix, severity="error")
 
@@ -175,30 +156,26 @@ def _in_backward(flow: Dataflow, backward: PassRecord) -> list[FindingRecord]:
         op, kind = run.ops[source.node.op], "non-finite-gradient"
         reach = f"They reach the gradient of {source.leaf.name or value_text(run, source.leaf)}."
         cause = backward_cause(op)
-        if source.is_from_outside:
-            arrived = non_finite(filter(None, source.node.incoming))[0]
-            headline = f"The gradient already holds {_counts(arrived)} when it reaches this trace."
+        if arrived := non_finite(filter(None, source.node.incoming)):
+            headline = (
+                f"The gradient already holds {_counts(arrived[0])} when it reaches this trace."
+            )
             evidence = f"They come from code after {op.name} that was not traced. {reach}"
             fix = "Trace the loss and backward() too, with %%trace, to see where they begin."
-            found.append(report(op, headline, evidence, fix, severity="error", kind=kind))
         elif is_scaled(run, backward) and not cause.text:
             headline = "The scaled gradients overflow in this step."
             evidence = (
                 "A GradScaler then skips the update and lowers its scale, as it does in its "
                 "first steps."
             )
-            return [
-                report(
-                    run.events[backward.event or 0], headline, evidence, severity="note", kind=kind
-                )
-            ]
+            event = run.events[backward.event or 0]
+            return [report(event, headline, evidence, kind=kind, severity="note")]
         else:
-            made = non_finite(filter(None, source.node.outgoing))[0]
-            headline = (
-                f"The forward pass is finite, but the backward of {op.name} makes {_counts(made)}."
-            )
+            made = _counts(non_finite(filter(None, source.node.outgoing))[0])
+            headline = f"The forward pass is finite, but the backward of {op.name} makes {made}."
             evidence = " ".join(filter(None, [cause.text, _operands(run, op), reach]))
-            found.append(report(op, headline, evidence, cause.fix, severity="error", kind=kind))
+            fix = cause.fix
+        found.append(report(op, headline, evidence, fix, kind=kind, severity="error"))
     return found
 
 
@@ -208,18 +185,20 @@ def _stats(value: ValueRecord) -> Stats:
 
 
 def _counts(value: ValueRecord) -> str:
-    stats = _stats(value)
-    counts = [f"{n:,} {name}" for name, n in (("NaN", stats.nan), ("inf", stats.inf)) if n]
-    return f"{' and '.join(counts)} among {value.numel:,} value{'s' * (value.numel != 1)}"
+    counts = _counted(NaN=_stats(value).nan, inf=_stats(value).inf)
+    return f"{' and '.join(counts)} among {count_text(value.numel, 'value')}"
+
+
+def _counted(**counts: int) -> list[str]:
+    return [f"{count:,} {name}" for name, count in counts.items() if count]
 
 
 def _operands(run: Run, op: OpRecord) -> str:
     parts = []
     for value in data_inputs(op)[:3]:
         if stats := value.stats:
-            counts = [
-                f"{n:,} {name}" for name, n in (("zero", stats.zeros), ("inf", stats.inf)) if n
-            ]
-            facts = ", ".join(filter(None, [range_text(value), *counts]))
+            facts = ", ".join(
+                filter(None, [range_text(value), *_counted(zero=stats.zeros, inf=stats.inf)])
+            )
             parts.append(f"{value_text(run, value)} ({facts or 'empty'})")
     return f"It got {' and '.join(parts)}." if parts else ""

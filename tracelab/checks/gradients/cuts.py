@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import partial
 
-from tracelab.checks.failures.exceptions import said, without_gradient
+from tracelab.checks.failures.exceptions import error_text, without_gradient
 from tracelab.checks.registry import check
 from tracelab.checks.report import Findings, first_and_last, report, sized
 from tracelab.facts.dataflow import Dataflow
@@ -28,7 +28,7 @@ from tracelab.records import (
 @check("gradient-cut", rank=640, explains_there=["constant-term"])
 def gradient_cut(flow: Dataflow) -> Findings:
     run = flow.run
-    if not flow.parameter_uses or run.truncated or not (cuts := flow.shared(find_cuts)):
+    if not flow.parameter_uses or run.truncated or not (cuts := flow.shared(_find_cuts)):
         return
     ends = run.losses or [v for v in run.outputs if is_float(v) and not _is_read_out(flow, v)]
     with_gradient = partial(_with_gradient, flow.checkpointed)
@@ -38,7 +38,7 @@ def gradient_cut(flow: Dataflow) -> Findings:
     trained |= {run.first_version(p.value) for p in updated if p.value and p.gradient == "nonzero"}
     if all(run.first_version(v) in trained for v in flow.parameter_uses if v.requires_grad):
         return
-    scalars = flow.shared(python_scalars)
+    scalars = flow.shared(_python_scalars)
     fed = flow.upstream(ends, lambda op, _: data_inputs(op) + scalars.get(op, []))
     via_python = {v for op, values in scalars.items() for v in values if fed & {*op.outputs}}
     # Without a comparison's cut there would still be no gradient, so such a cut is blamed last.
@@ -48,10 +48,9 @@ def gradient_cut(flow: Dataflow) -> Findings:
         severed = (v for v in op.outputs if not v.requires_grad or has_tag(op, Tag.DETACHES))
         feeds = fed.intersection(severed) or (not op.outputs and via_python & {*op.inputs})
         # torch.func makes a graph of its own, from detached weights.
-        is_for_transform = any(
-            u.opaque == "torch.func" for v in op.outputs for u in flow.consumers(v)
-        )
-        if not feeds or is_for_transform or is_straight_through(flow, op):
+        consumers = (each for value in op.outputs for each in flow.consumers(value))
+        is_for_transform = any(each.opaque == "torch.func" for each in consumers)
+        if not feeds or is_for_transform or _is_straight_through(flow, op):
             continue
         behind = flow.upstream([v for v in data_inputs(op) if v.requires_grad], with_gradient)
         lost = {run.first_version(v) for v in behind if v.role == "parameter" and v.requires_grad}
@@ -68,25 +67,19 @@ def _with_gradient(checkpointed: set[int], op: OpRecord, value: ValueRecord) -> 
     if op.index in checkpointed or op.opaque == "torch.func" or spec_of(op).kind is Kind.GRAD:
         return op.inputs
     passes = value.requires_grad and (op.grad_enabled or value.same_as or op.writes)
-    return (
-        [v for v in op.inputs if v.requires_grad]
-        if passes and not has_tag(op, Tag.DETACHES)
-        else []
-    )
+    return [v for v in op.inputs if v.requires_grad and passes and not has_tag(op, Tag.DETACHES)]
 
 
-def find_cuts(flow: Dataflow) -> dict[OpRecord, object]:
+def _find_cuts(flow: Dataflow) -> dict[OpRecord, object]:
     """The ops that a gradient cannot cross, each with its group: a no_grad block, or a line."""
     cuts: dict[OpRecord, object] = {}
     block = 0
     for op in flow.ops:
         block += op.grad_enabled
         keeps_graph = op.grad_enabled and op.outputs and all(v.requires_grad for v in op.outputs)
-        if (
-            (keeps_graph and not has_tag(op, Tag.DETACHES))
-            or op.error
-            or op.index in flow.checkpointed
-        ):
+        if keeps_graph and not has_tag(op, Tag.DETACHES):
+            continue
+        if op.error or op.index in flow.checkpointed:
             continue
         if is_op(op, "requires_grad_") and op.inputs[0].role == "parameter":
             continue  # It freezes a weight.
@@ -96,7 +89,7 @@ def find_cuts(flow: Dataflow) -> dict[OpRecord, object]:
 
 
 def _is_read_out(flow: Dataflow, end: ValueRecord) -> bool:
-    """Inference, a metric, or `model(x).detach()`: nobody means to train on this output."""
+    """Whether an output is not meant for training: inference, a metric, or `model(x).detach()`."""
     op = flow.producer(end)
     if end.requires_grad or op is None:
         return False
@@ -106,16 +99,13 @@ def _is_read_out(flow: Dataflow, end: ValueRecord) -> bool:
         return False
     outer = flow.upstream([end], lambda each, _: data_inputs(each) if each.call is None else ())
     producers = [producer for v in outer if not v.requires_grad and (producer := flow.producer(v))]
-    if any(
-        not producer.grad_enabled or has_tag(producer, Tag.COMPARISON) for producer in producers
-    ):
+    if any(not each.grad_enabled or has_tag(each, Tag.COMPARISON) for each in producers):
         return True
-    return all(
-        has_tag(m, Tag.KEEPS_NUMBERS, Tag.DETACHES, Tag.READS_OUT, Tag.SELECTS) for m in producers
-    )
+    copies = Tag.KEEPS_NUMBERS, Tag.DETACHES, Tag.READS_OUT, Tag.SELECTS
+    return all(has_tag(each, *copies) for each in producers)
 
 
-def python_scalars(flow: Dataflow) -> dict[OpRecord, list[ValueRecord]]:
+def _python_scalars(flow: Dataflow) -> dict[OpRecord, list[ValueRecord]]:
     """Ops that were given the very float that `item` or `tolist` returned."""
     read = {
         id(number): op.inputs[0]
@@ -128,8 +118,8 @@ def python_scalars(flow: Dataflow) -> dict[OpRecord, list[ValueRecord]]:
     return {op: list(dict.fromkeys(values)) for op, values in found.items() if values}
 
 
-def is_straight_through(flow: Dataflow, cut: OpRecord) -> bool:
-    """`x + (quantised - x).detach()`, or a cut on the way into it."""
+def _is_straight_through(flow: Dataflow, cut: OpRecord) -> bool:
+    """Whether a cut is that of `x + (quantised - x).detach()`, or lies on the way into it."""
     later = (op for op in flow.named("detach") if op.index > cut.index and op.call == cut.call)
     for op in [cut] if is_op(cut, "detach") else later:
         producer = flow.producer(op.inputs[0])
@@ -146,15 +136,15 @@ def _severity(flow: Dataflow, cut: OpRecord, weights: set[ValueRecord]) -> Sever
     if without_gradient(run):
         return "error"
     calls = calls_using(flow, weights)
-    is_resting = bool(calls) and not any(call.training for call in calls)
+    is_in_eval = bool(calls) and not any(call.training for call in calls)
     is_deliberate = not cut.grad_enabled or has_tag(cut, Tag.DETACHES)
-    if has_learning_twin(flow, weights) or (is_resting and not cut.grad_enabled):
+    if has_learning_twin(flow, weights) or (is_in_eval and not cut.grad_enabled):
         return None
     if held:  # The optimizers say which weights are meant to learn.
         return "warning" if held & weights or not is_deliberate else None
     roots = {call.module.root for call in calls}
     if calls and any(module.trainable and module.root not in roots for module in run.modules):
-        return "note" if cut.grad_enabled and not is_resting else None
+        return "note" if cut.grad_enabled and not is_in_eval else None
     return "warning"
 
 
@@ -168,14 +158,12 @@ def _report(run: Run, op: OpRecord, weights: set[ValueRecord], severity: Severit
                 "A hard choice has no slope. Give the loss the scores themselves, or their softmax."
             )
     else:
-        headline, fix = (
-            f"{op.name} runs with gradients disabled.",
-            "Move it out of torch.no_grad().",
-        )
+        headline = f"{op.name} runs with gradients disabled."
+        fix = "Move it out of torch.no_grad()."
     s = "s" * (len(weights) == 1)
     evidence = f"So {names_text(weights)} shape{s} the output but get{s} no gradient."
     if severity == "error":
-        evidence += f" backward() then fails with {said(run.failures[0])}"
+        evidence += f" backward() then fails with {error_text(run.failures[0])}"
     elif severity == "note":
         fix = "Is that model meant to learn from this loss? If not, all is well."
     else:
@@ -193,12 +181,9 @@ def constant_term(flow: Dataflow) -> Findings:
         if loss.numel != 1 or not loss.requires_grad:
             continue
         for total, term in _constant_terms(flow, loss):
-            cut = (
-                _cut_behind(flow, term)
-                if isinstance(term, ValueRecord)
-                else _item_behind(flow, total, term)
-            )
-            if cut and not is_straight_through(flow, cut):
+            cut = _cut_behind(flow, term) if isinstance(term, ValueRecord) else None
+            cut = cut or _item_behind(flow, total, term)
+            if cut and not _is_straight_through(flow, cut):
                 yield report(
                     cut,
                     "One term of the loss has no gradient, so it changes the number but not the "
@@ -216,33 +201,27 @@ def _constant_terms(flow: Dataflow, loss: ValueRecord) -> Iterator[tuple[OpRecor
     waiting, seen = [loss], set()
     while waiting:
         op = flow.producer(waiting.pop(), through=Tag.KEEPS_NUMBERS)
-        if (
-            op is None
-            or op in seen
-            or (any(value.numel != 1 for value in op.inputs) and not is_op(op, "sum", "mean"))
-        ):
+        if op is None or op in seen:
+            continue
+        if any(value.numel != 1 for value in op.inputs) and not is_op(op, "sum", "mean"):
             continue
         seen.add(op)
         live = [value for value in op.inputs if value.requires_grad]
         if is_op(op, "add", "sub", "rsub", "stack"):
-            terms = (
-                op.inputs if is_op(op, "stack") else [argument(op, "input"), argument(op, "other")]
-            )
+            pair = argument(op, "input"), argument(op, "other")
             # In `x - x.detach()` the two are meant to cancel.
             storages = {value.storage for value in live}
-            yield from (
-                (op, t)
-                for t in terms
-                if t not in live and getattr(t, "storage", None) not in storages
-            )
+            for term in op.inputs if is_op(op, "stack") else pair:
+                if getattr(term, "storage", None) not in storages:
+                    yield op, term
             waiting += live
         elif is_op(op, "mul", "div", "neg", "sum", "mean") and len(live) == 1:
             waiting += live
 
 
 def _cut_behind(flow: Dataflow, term: ValueRecord) -> OpRecord | None:
-    """A cut from weights that do learn. A teacher's entropy is a constant by design."""
-    run, cuts, scalars = flow.run, flow.shared(find_cuts), flow.shared(python_scalars)
+    """The op that cuts a term from weights that learn. A teacher's term is constant by design."""
+    run, cuts, scalars = flow.run, flow.shared(_find_cuts), flow.shared(_python_scalars)
 
     def within_term(op: OpRecord, _: ValueRecord) -> list[ValueRecord]:
         return [v for v in data_inputs(op) if is_float(v) and not v.requires_grad]
@@ -251,10 +230,8 @@ def _cut_behind(flow: Dataflow, term: ValueRecord) -> OpRecord | None:
     read = {value for op in ops if op for value in scalars.get(op, ())}
     ops |= {op for value in read for op in flow.consumers(value) if has_tag(op, Tag.READS_OUT)}
     for op in sorted((op for op in ops if op and op in cuts), key=lambda op: op.index):
-        is_same_step = flow.step_of(op.index) == flow.step_of(term.producer or 0)
-        if is_same_step and any(
-            run.grad(value) or value.role == "result" for value in op.inputs if value.requires_grad
-        ):
+        is_learned = any(run.grad(v) or v.role == "result" for v in op.inputs if v.requires_grad)
+        if is_learned and flow.step_of(op.index) == flow.step_of(term.producer or 0):
             return op
     return None
 

@@ -32,7 +32,7 @@ class _WeightUse(NamedTuple):
     before: _WeightUse | None
 
 
-def first_and_last_passes(run: Run) -> list[PassRecord]:
+def _first_and_last_passes(run: Run) -> list[PassRecord]:
     """How the training began and how it ended. The steps between would say the same again."""
     return first_and_last(
         run.gradients.passes, lambda p: p.event is None or run.events[p.event].stack
@@ -47,7 +47,7 @@ def vanishing_or_exploding(flow: Dataflow) -> Findings:
     if not flow.parameter_uses:  # Plain tensors as weights.
         plain = (v for v in run.inputs if v.requires_grad and len(v.shape) > 1)
         weights = {v: ops for v in plain if (ops := flow.consumers(v))}
-    for backward in first_and_last_passes(run):
+    for backward in _first_and_last_passes(run):
         ran = {node.op for node in backward.nodes}
         uses = [own for ops in weights.values() if (own := [op for op in ops if op.index in ran])]
         if finding := _trend(run, _deepest_chain(run, backward, {ops[-1] for ops in uses})):
@@ -71,9 +71,8 @@ def _trend(run: Run, chain: list[_WeightUse]) -> FindingRecord | None:
     if len(span) < _FEWEST_LAYERS or change < math.log(_SPAN):
         return None
     # A gate or another side branch can lie far below the main path, to which the gradient returns.
-    outside = [(log, logs[first]) for log in logs[:first]] + [
-        (log, logs[last]) for log in logs[last:]
-    ]
+    outside = [(log, logs[first]) for log in logs[:first]]
+    outside += [(log, logs[last]) for log in logs[last:]]
     if any(abs(log - end) > change / 2 for log, end in outside):
         return None
     is_steady = abs(statistics.correlation(range(len(span)), span)) >= _STEADINESS
@@ -119,7 +118,7 @@ def _name(run: Run, op: OpRecord) -> str:
 
 @check("dead", rank=660)
 def dead(flow: Dataflow) -> Findings:
-    for backward in first_and_last_passes(flow.run):
+    for backward in _first_and_last_passes(flow.run):
         grads = {flow.run.values[leaf]: backward.grads[leaf] for leaf in backward.fed_by}
         norms = dict(zip(grads, quick_norms(list(grads.values())), strict=True))
         starved = {leaf for leaf, norm in norms.items() if norm == 0 and _is_all_zero(grads[leaf])}
@@ -180,16 +179,12 @@ def _nothing_learns(
     run, op = flow.run, flow.run.ops[node.op]
     zero = next((value for value in op.inputs if _is_all_zero(value)), None)
     losses = backward.losses or run.outputs
-    is_met = (
-        any(map(_is_all_zero, losses))
-        and not has_tag(op, Tag.DISCRETE)
-        and not (zero and is_op(op, "mul"))
-    )
+    is_flat = has_tag(op, Tag.DISCRETE) or (zero and is_op(op, "mul"))
+    is_met = any(map(_is_all_zero, losses)) and not is_flat
     if is_met or (backward.kind == "probe" and not is_every_leaf and not zero):
         return []  # A loss of exactly 0 has nothing left to teach.
-    headline = (
-        f"Every {'gradient' if is_every_leaf else 'weight matrix gets a gradient that'} is zero."
-    )
+    subject = "gradient" if is_every_leaf else "weight matrix gets a gradient that"
+    headline = f"Every {subject} is zero."
     evidence, fix = f"The gradient is still there after {op.name}, and gone before it.", ""
     if zero and zero.role == "parameter":
         evidence += f" {zero.name} is all zero, and so is what it multiplies."

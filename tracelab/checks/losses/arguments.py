@@ -7,7 +7,15 @@ import enum
 from torch import Tensor
 
 from tracelab.checks.registry import check
-from tracelab.checks.report import Findings, capital, first_and_last, range_text, report, sized
+from tracelab.checks.report import (
+    Findings,
+    capital,
+    first_and_last,
+    line_of,
+    range_text,
+    report,
+    sized,
+)
 from tracelab.facts.dataflow import Dataflow
 from tracelab.facts.describe import is_float
 from tracelab.facts.objectives import objectives_of
@@ -17,7 +25,7 @@ from tracelab.records import FindingRecord, OpRecord, ValueRecord
 
 _PASSING = (Tag.KEEPS_NUMBERS, Tag.SELECTS, Tag.DROPOUT, Tag.JOINS)
 _MOST_ELEMENTS = 2**16
-TOLERANCE = 0.02  # Of a sum of probabilities. bfloat16 is this coarse.
+_TOLERANCE = 0.02  # Of a sum of probabilities. bfloat16 is this coarse.
 
 
 class ScoreKind(enum.Enum):
@@ -29,13 +37,10 @@ class ScoreKind(enum.Enum):
 
 
 def _kind_of(rows: Tensor) -> ScoreKind:
-    if rows.min() >= 0 and (rows.sum(-1) - 1).abs().max() < TOLERANCE:
+    if rows.min() >= 0 and (rows.sum(-1) - 1).abs().max() < _TOLERANCE:
         return ScoreKind.PROBABILITIES
-    return (
-        ScoreKind.LOG_PROBABILITIES
-        if rows.logsumexp(-1).abs().max() < TOLERANCE
-        else ScoreKind.OTHER
-    )
+    is_normalised = rows.logsumexp(-1).abs().max() < _TOLERANCE
+    return ScoreKind.LOG_PROBABILITIES if is_normalised else ScoreKind.OTHER
 
 
 def _rows(value: ValueRecord, axis: int) -> Tensor | None:
@@ -46,9 +51,8 @@ def _rows(value: ValueRecord, axis: int) -> Tensor | None:
     tensor = tensor.movedim(axis if tensor.dim() > 1 else 0, -1)
     while tensor.dim() > 2 and tensor.numel() > _MOST_ELEMENTS:
         tensor = tensor[0]
-    rows = tensor.reshape(-1, tensor.shape[-1])[
-        : max(2, _MOST_ELEMENTS // tensor.shape[-1])
-    ].float()
+    classes = tensor.shape[-1]
+    rows = tensor.reshape(-1, classes)[: max(2, _MOST_ELEMENTS // classes)].float()
     return None if rows.isnan().any() else rows
 
 
@@ -65,7 +69,7 @@ def loss_inputs(flow: Dataflow) -> Findings:
             found = _wants_log_probabilities(flow, loss, given)
         else:
             found = None
-        if found := found or _swapped(flow, loss, given) or bad_target(flow, loss, given):
+        if found := found or _swapped(flow, loss, given) or _bad_target(flow, loss, given):
             yield found
 
 
@@ -80,7 +84,12 @@ def _wants_logits(flow: Dataflow, loss: OpRecord, scores: ValueRecord) -> Findin
             see=[("the loss", loss)],
         )
     if producer and is_op(producer, "relu") and scores.requires_grad:
-        return _clipped_scores(flow, loss, producer)
+        headline = f"The scores for {loss.name} come out of a ReLU, so none can be negative."
+        evidence = "A class whose score is below 0 gets no gradient that could raise it."
+        fix = "End the model in its last linear layer."
+        return report(
+            producer, headline, evidence, fix, kind="loss-input", see=[("the loss", loss)]
+        )
     rows = _rows(scores, 1) if is_op(loss, "cross_entropy") and scores.requires_grad else None
     if rows is not None and rows.numel() >= 6 and _kind_of(rows) is ScoreKind.PROBABILITIES:
         headline = f"{loss.name} expects logits, but gets probabilities, and squashes them again."
@@ -89,19 +98,11 @@ def _wants_logits(flow: Dataflow, loss: OpRecord, scores: ValueRecord) -> Findin
     return None
 
 
-def _clipped_scores(flow: Dataflow, loss: OpRecord, relu: OpRecord) -> FindingRecord:
-    headline = f"The scores for {loss.name} come out of a ReLU, so none can be negative."
-    evidence = "A class whose score is below 0 gets no gradient that could raise it."
-    fix = "End the model in its last linear layer."
-    return report(relu, headline, evidence, fix, see=[("the loss", loss)], kind="loss-input")
-
-
 @check("double-softmax")
 def squashed_twice(flow: Dataflow) -> Findings:
     """Also where the loss is written by hand, or is that of a distribution."""
-    for second in first_and_last(
-        flow.named("softmax", "log_softmax", "logsumexp", "sigmoid", "logsigmoid")
-    ):
+    squashing = flow.named("softmax", "log_softmax", "logsumexp", "sigmoid", "logsigmoid")
+    for second in first_and_last(squashing):
         given, is_binary = second.inputs[0], is_op(second, "sigmoid", "logsigmoid")
         first = flow.producer(given, through=(Tag.KEEPS_NUMBERS, Tag.DROPOUT))
         if first and given.requires_grad and is_op(first, "sigmoid" if is_binary else "softmax"):
@@ -137,16 +138,12 @@ def _wants_log_probabilities(
 ) -> FindingRecord | None:
     run, axis = flow.run, 1 if is_op(loss, "nll_loss") else -1
     producer, rows = flow.producer(given, through=_PASSING), _rows(given, axis)
-    if any(is_op(op, "logsumexp") for op in flow.consumers(given, through=Tag.KEEPS_NUMBERS)):
+    if flow.feeds(given, "logsumexp"):
         return None  # The code normalises the scores itself.
     if rows is None or (kind := _kind_of(rows)) is ScoreKind.LOG_PROBABILITIES:
         return None
-    if (
-        producer
-        and is_op(producer, "log_softmax")
-        and not is_op(loss, "kl_div")
-        and producer.outputs[0].numel == given.numel
-    ):
+    is_log_softmax = is_op(producer, "log_softmax") and not is_op(loss, "kl_div")
+    if producer and is_log_softmax and producer.outputs[0].numel == given.numel:
         headline = (
             f"log_softmax runs over another axis than the one where {loss.name} looks for the "
             "classes."
@@ -155,25 +152,18 @@ def _wants_log_probabilities(
             f"Along axis {axis % len(given.shape)} of {sized(run, given)}, the probabilities do "
             "not sum to 1."
         )
-        return report(
-            producer,
-            headline,
-            evidence,
-            "Give it the dim of the classes.",
-            see=[("the loss", loss)],
-            kind="loss-input",
-        )
+        fix, see = "Give it the dim of the classes.", [("the loss", loss)]
+        return report(producer, headline, evidence, fix, kind="loss-input", see=see)
     # A focal loss scales log-probabilities, which keeps them below 0.
-    if rows.max() <= TOLERANCE and kind is not ScoreKind.PROBABILITIES:
+    if rows.max() <= _TOLERANCE and kind is not ScoreKind.PROBABILITIES:
         return None
     kind = ScoreKind.PROBABILITIES if has_tag(producer, Tag.PROBABILITIES) else kind
-    fix = (
-        "Use log_softmax in place of softmax."
-        if kind is ScoreKind.PROBABILITIES
-        else "Apply log_softmax first."
-    )
-    if is_op(loss, "nll_loss") and kind is ScoreKind.OTHER:
+    if kind is ScoreKind.PROBABILITIES:
+        fix = "Use log_softmax in place of softmax."
+    elif is_op(loss, "nll_loss"):
         fix = "Use cross_entropy, which takes raw scores, or apply log_softmax first."
+    else:
+        fix = "Apply log_softmax first."
     evidence = (
         f"{capital(sized(run, given))} runs from {range_text(given)}, and a log-probability is "
         "never above 0."
@@ -199,7 +189,7 @@ def _swapped(flow: Dataflow, loss: OpRecord, given: ValueRecord) -> FindingRecor
     )
 
 
-def bad_target(flow: Dataflow, loss: OpRecord, given: ValueRecord) -> FindingRecord | None:
+def _bad_target(flow: Dataflow, loss: OpRecord, given: ValueRecord) -> FindingRecord | None:
     run, target = flow.run, operand(loss, "target")
     is_soft = is_op(loss, "cross_entropy", "kl_div") and target and is_float(target)
     if not target or has_tag(loss, Tag.REGRESSION):
@@ -214,14 +204,12 @@ def bad_target(flow: Dataflow, loss: OpRecord, given: ValueRecord) -> FindingRec
             return None
         wanted, fix = "1 or -1", "Map the labels with 2 * y - 1."
     elif is_op(loss, "kl_div") and (loss.kwargs or {}).get("log_target"):
-        if stats.max <= TOLERANCE:
+        if stats.max <= _TOLERANCE:
             return None
-        wanted, fix = (
-            "log-probabilities, since log_target=True",
-            "Use log_softmax, or pass log_target=False.",
-        )
+        wanted = "log-probabilities, since log_target=True"
+        fix = "Use log_softmax, or pass log_target=False."
     elif is_soft or is_op(loss, "binary_cross_entropy_with_logits", "multilabel_soft_margin_loss"):
-        if stats.min >= -TOLERANCE and stats.max <= 1 + TOLERANCE:
+        if stats.min >= -_TOLERANCE and stats.max <= 1 + _TOLERANCE:
             return _one_row(flow, loss, given) if is_op(loss, "cross_entropy") else None
         wanted, fix = "between 0 and 1", "Scale or map the targets to that range."
         if is_op(loss, "kl_div"):
@@ -231,41 +219,26 @@ def bad_target(flow: Dataflow, loss: OpRecord, given: ValueRecord) -> FindingRec
     else:
         return None
     headline = f"{loss.name} expects targets that are {wanted}."
-    return report(
-        loss,
-        headline,
-        evidence,
-        fix,
-        see=[("where they were made", flow.producer(target, through=Tag.KEEPS_NUMBERS))],
-        kind="loss-target",
-    )
+    see = [("where they were made", flow.producer(target, through=Tag.KEEPS_NUMBERS))]
+    return report(loss, headline, evidence, fix, kind="loss-target", see=see)
 
 
 def _one_row(flow: Dataflow, loss: OpRecord, given: ValueRecord) -> FindingRecord | None:
     """One score for each sample, with float labels, reads as one sample with many classes."""
     target = argument(loss, "target")
-    if (
-        len(given.shape) != 1
-        or not (stats := target.stats)
-        or (stats.mean or 0) * target.numel < 1.5
-    ):
+    if len(given.shape) != 1 or (total := (target.stats.mean or 0) * target.numel) < 1.5:
         return None
-    headline = (
-        f"cross_entropy takes {sized(flow.run, given)} as one sample with {given.numel} classes."
-    )
-    evidence = (
-        f"But its targets sum to {(stats.mean or 0) * target.numel:.3g}, as the labels of many "
-        "samples would."
-    )
+    name = sized(flow.run, given)
+    headline = f"cross_entropy takes {name} as one sample with {given.numel} classes."
+    evidence = f"But its targets sum to {total:.3g}, as the labels of many samples would."
     fix = "For two classes with one score each, use binary_cross_entropy_with_logits."
     return report(loss, headline, evidence, fix, kind="loss-input")
 
 
 @check("loss-target", rank=330)
 def targets_out_of_reach(flow: Dataflow) -> Findings:
-    regressions = {each.op: each for each in flow.shared(objectives_of) if each.is_regression}
-    for op in first_and_last(regressions):
-        prediction, target = regressions[op].prediction, regressions[op].target
+    regressions = (each for each in flow.shared(objectives_of) if each.is_regression)
+    for op, prediction, target, *_ in first_and_last(regressions, lambda each: line_of(each.op)):
         if target and (found := _out_of_reach(flow, op, prediction, target)):
             yield found
 

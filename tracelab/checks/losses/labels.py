@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tracelab.checks.failures.domains import is_all_ignored
 from tracelab.checks.registry import check
-from tracelab.checks.report import Findings, first_and_last, report
+from tracelab.checks.report import Findings, first_and_last, line_of, report
 from tracelab.facts.dataflow import Dataflow
 from tracelab.facts.objectives import Objective, objectives_of
 from tracelab.facts.sequences import (
@@ -35,8 +35,8 @@ _WRONG_SHIFTS = {
 
 
 def _shifts(flow: Dataflow) -> dict[Objective, list[Shift]]:
-    objectives = {each.op: each for each in flow.shared(objectives_of)}
-    return {objectives[op]: shifts_of(flow, objectives[op]) for op in first_and_last(objectives)}
+    objectives = first_and_last(flow.shared(objectives_of), lambda each: line_of(each.op))
+    return {objective: shifts_of(flow, objective) for objective in objectives}
 
 
 @check("label-shift", rank=350)
@@ -53,19 +53,13 @@ def label_shift(flow: Dataflow) -> Findings:
                 continue
             if any(_is_causal(flow, op, ops, length) for op in ops):
                 headline, wanted = _WRONG_SHIFTS[shift.by]
+                labels = objective.target and flow.producer(objective.target, Tag.KEEPS_NUMBERS)
                 yield report(
                     objective.op,
                     headline,
                     f"The model is causal, and each position is asked for {wanted}.",
                     "Shift exactly once: score logits[:, :-1] against tokens[:, 1:].",
-                    see=[
-                        ("the tokens", shift.lookup),
-                        (
-                            "the labels",
-                            objective.target
-                            and flow.producer(objective.target, through=Tag.KEEPS_NUMBERS),
-                        ),
-                    ],
+                    see=[("the tokens", shift.lookup), ("the labels", labels)],
                 )
 
 
@@ -84,11 +78,8 @@ def _is_triangular(value: ValueRecord) -> bool:
         return False
     mask = mask[(0,) * (mask.dim() - 2)]
     hidden = mask == mask[0, -1]
-    return bool(
-        hidden.triu(1).sum() == hidden.new_ones(hidden.shape).triu(1).sum()
-        and not hidden[-1, 0]
-        and not hidden[0, 0]
-    )
+    hides_future = not (~hidden).triu(1).any()
+    return hides_future and not hidden[-1, 0] and not hidden[0, 0]
 
 
 @check("labels-ignored", rank=360, explains=["dead"])
@@ -114,13 +105,11 @@ def padding_in_loss(flow: Dataflow) -> Findings:
             continue  # The code may weigh or mask the terms itself.
         for shift in shifts:
             padding, labels = argument(shift.lookup, "padding_idx"), dense(operand(loss, "target"))
-            if (
-                labels is None
-                or padding == argument(loss, "ignore_index")
-                or declared_padding(shift.lookup) is None
-            ):
+            if labels is None or padding == argument(loss, "ignore_index"):
                 continue
-            if count := int((labels == padding).sum()):
+            if declared_padding(shift.lookup) is not None and (
+                count := int((labels == padding).sum())
+            ):
                 yield report(
                     loss,
                     "The loss counts the padding, so the model is rewarded for predicting it.",

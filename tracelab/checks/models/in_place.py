@@ -25,7 +25,7 @@ def input_overwritten(flow: Dataflow) -> Findings:
         for call in run.enclosing(op.call):
             if not any(value.original is old.original for value in call.inputs):
                 break
-            if consumer := _unaware_consumer(flow, call, op, new):
+            if consumer := _other_consumer(flow, call, op, new):
                 is_inside = consumer.index < call.end
                 yield report(
                     op,
@@ -38,19 +38,16 @@ def input_overwritten(flow: Dataflow) -> Findings:
                 break
 
 
-def _unaware_consumer(
+def _other_consumer(
     flow: Dataflow, call: CallRecord, write: OpRecord, new: ValueRecord
 ) -> OpRecord | None:
     if any(value.storage == new.storage for value in call.outputs):
         return None  # The caller gets the changed tensor as the result.
     consumers = flow.consumers(new)
     if not call.outputs or not consumers:
-        return None  # To change it was all that the module is for.
-    if after := next(
-        (op for op in consumers if op.index >= call.end and not flow.event_of(op)), None
-    ):
-        return after
-    return _skip_connection(flow, call, write, consumers)
+        return None  # The module exists only to change its argument.
+    later = (op for op in consumers if op.index >= call.end and not flow.event_of(op))
+    return next(later, None) or _skip_connection(flow, call, write, consumers)
 
 
 def _skip_connection(
@@ -76,21 +73,17 @@ def _skip_connection(
 def two_names(flow: Dataflow) -> Findings:
     """After `noisy = add_noise_(clean)` both names mean one tensor, and the code reads `clean`."""
     run = flow.run
-    for write in first_and_last(
-        op for op in flow.tagged(Tag.ELEMENTWISE, Tag.DROPOUT) if op.writes
-    ):
+    writes = (op for op in flow.tagged(Tag.ELEMENTWISE, Tag.DROPOUT) if op.writes)
+    for write in first_and_last(writes):
         new = write.outputs[0]
         if new.earlier is None or new.role in ("parameter", "buffer") or not write.grad_enabled:
             continue
         old = run.values[new.earlier]
-        name = variable_of(run, old)
-        consumers = [
-            op
-            for op in flow.consumers(new)
-            if not flow.shared(feeding_a_result).isdisjoint(op.outputs)
-        ]
-        for consumer in consumers if name and old in flow.from_data else ():
-            if name and (other := _other_name(flow, write, consumer, name)):
+        if not (name := variable_of(run, old)) or old not in flow.from_data:
+            continue
+        wanted = flow.shared(_feeding_a_result)
+        for consumer in (op for op in flow.consumers(new) if not wanted.isdisjoint(op.outputs)):
+            if other := _other_name(flow, write, consumer, name):
                 yield report(
                     write,
                     f"{write.name} works in place, so {name} and {other} are one and the "
@@ -114,12 +107,10 @@ def _other_name(flow: Dataflow, write: OpRecord, consumer: OpRecord, name: str) 
         return None
     if new_name == name:  # As in `skip = x; x += f(x); x + skip`.
         others = set(reads) - {name}
-        return (
-            others.pop() if len(others) == 1 and consumer.inputs == [write.outputs[0]] * 2 else None
-        )
-    between = (
-        site for op in flow.run.ops[write.index + 1 : consumer.index] for site in sites_of(op.stack)
-    )
+        is_doubled = len(others) == 1 and consumer.inputs == [write.outputs[0]] * 2
+        return others.pop() if is_doubled else None
+    ops = flow.run.ops[write.index + 1 : consumer.index]
+    between = (site for op in ops for site in sites_of(op.stack))
     if any(site.code is writing.code and name in site.assigned for site in between):
         return None
     # In `out.view(x.size(0), -1)` the old name gives only a size.
@@ -133,11 +124,8 @@ def dropped_result(flow: Dataflow) -> Findings:
     if not is_whole(run):
         return
     # The last op of each expression gives its result.
-    lasts = (
-        op
-        for op, after in zip(flow.ops, [*flow.ops[1:], None], strict=False)
-        if not after or after.stack != op.stack
-    )
+    pairs = pairwise([*flow.ops, None])
+    lasts = (op for op, after in pairs if op and (not after or after.stack != op.stack))
     for op in first_and_last(op for op in lasts if _is_unread(flow, op)):
         if not (site := site_of(op.stack)) or not site.is_dropped or _is_made_by_torch(run, op):
             continue
@@ -164,28 +152,22 @@ def _is_made_by_torch(run: Run, op: OpRecord) -> bool:
     """The statement called a module or a function of torch, such as `model.to(device)`."""
     if op.call is not None and run.calls[op.call].stack == op.stack:
         return True
-    is_state = op.inputs[0].role in ("parameter", "buffer") or (
-        op.inputs[0].producer is None and op.inputs[0] not in run.inputs
-    )
+    given = op.inputs[0]
+    is_held = given.producer is None and given not in run.inputs
+    is_state = is_held or given.role in ("parameter", "buffer")
     return is_state and has_tag(op, Tag.KEEPS_NUMBERS, Tag.DETACHES)
 
 
 def _is_used_later(flow: Dataflow, value: ValueRecord, op: OpRecord) -> bool:
-    """By an op that matters. Lines that only try ops out, one after another, are no mistake."""
+    """Whether it later feeds a result of a model. Lines that only try ops out are no mistake."""
     run = flow.run
-    wanted = flow.shared(feeding_a_result)
+    wanted = flow.shared(_feeding_a_result)
     if value in run.outputs or (op.call is not None and value in run.calls[op.call].outputs):
         return True
-    later = (
-        each
-        for each in run.ops[op.index + 1 :]
-        if any(v.storage == value.storage for v in each.inputs)
-    )
-    has_model = bool(flow.parameter_uses or op.call is not None)
-    return has_model and any(
-        not wanted.isdisjoint(each.outputs) or flow.event_of(each) for each in later
-    )
+    later = run.ops[op.index + 1 :] if flow.parameter_uses or op.call is not None else ()
+    uses = (each for each in later if any(v.storage == value.storage for v in each.inputs))
+    return any(not wanted.isdisjoint(each.outputs) or flow.event_of(each) for each in uses)
 
 
-def feeding_a_result(flow: Dataflow) -> set[ValueRecord]:
+def _feeding_a_result(flow: Dataflow) -> set[ValueRecord]:
     return flow.upstream([*flow.run.losses, *flow.run.outputs], lambda op, _: op.inputs)

@@ -20,13 +20,12 @@ def _drop_rate(op: OpRecord) -> float:
     return rate if isinstance(rate, int | float) else 0
 
 
-def switched_layers(flow: Dataflow) -> dict[CallRecord, list[OpRecord]]:
+def _mode_dependent_ops(flow: Dataflow) -> dict[CallRecord, list[OpRecord]]:
     """For each call at the top level, its ops that depend on the mode."""
     norms = [op for op in flow.named("batch_norm") if operand(op, "running_mean")]
     found: dict[CallRecord, list[OpRecord]] = {}
-    for op in sorted(
-        [*norms, *filter(_drop_rate, flow.tagged(Tag.DROPOUT))], key=lambda op: op.index
-    ):
+    dropouts = filter(_drop_rate, flow.tagged(Tag.DROPOUT))
+    for op in sorted([*norms, *dropouts], key=lambda op: op.index):
         if call := flow.outermost_call(op):
             found.setdefault(call, []).append(op)
     return found
@@ -58,20 +57,17 @@ def dropout_in_eval(flow: Dataflow) -> Findings:
 @check("training-in-eval", rank=520)
 def training_in_eval(flow: Dataflow) -> Findings:
     run, usage = flow.run, flow.shared(usage_of)
-    for call, layers in flow.shared(switched_layers).items():
+    for call, layers in flow.shared(_mode_dependent_ops).items():
         backward = run.gradients.pass_of_call(call.index)
         if call.training or not backward or any(argument(op, "training") for op in layers):
             continue
-        if not layers[0].grad_enabled or not weights_in(run, call) & usage.trained.get(
-            backward, set()
-        ):
+        trained = usage.trained.get(backward, set())
+        if not layers[0].grad_enabled or not weights_in(run, call) & trained:
             continue
         was_training = any(c.training for c in run.calls[: call.index] if c.module is call.module)
         # A backbone may be fine-tuned with fixed statistics, under a head that is in train mode.
-        others = (c for c in run.calls if c.training and c.module.trainable)
-        is_sure = was_training or not any(
-            run.gradients.pass_of_call(c.index) is backward for c in others
-        )
+        others = (c.index for c in run.calls if c.training and c.module.trainable)
+        is_sure = was_training or backward not in map(run.gradients.pass_of_call, others)
         effects = _effects(
             layers, "dropout is off", "batch norm neither uses nor updates the batch's statistics"
         )
@@ -89,39 +85,34 @@ def training_in_eval(flow: Dataflow) -> Findings:
 @check("inference-in-train", rank=530)
 def inference_in_train(flow: Dataflow) -> Findings:
     run = flow.run
-    layers_of = flow.shared(switched_layers)
+    layers_of = flow.shared(_mode_dependent_ops)
     candidates = [c for c, ops in layers_of.items() if c.training and not _has_graph(run, c)]
     if not candidates:
         return
     # A target net, a teacher or a generator under no_grad serves the training.
     serving = flow.upstream([*run.losses, *(value for value in run.outputs if value.requires_grad)])
     for call in first_and_last(candidates):
-        active = [
-            op
-            for op in layers_of[call]
-            if argument(op, "training") and op.index not in flow.checkpointed
-        ]
+        switched_on = (op for op in layers_of[call] if argument(op, "training"))
+        active = [op for op in switched_on if op.index not in flow.checkpointed]
         is_used = any(
             flow.consumers(v) or v in run.outputs or v.storage in run.held for v in call.outputs
         )
         if not active or not is_used or not serving.isdisjoint(call.outputs):
             continue  # Unused results mean that the statistics are being measured anew.
-        twins = (c for c in candidates if c is not call and c.module is call.module)
-        has_norm = any(is_op(op, "batch_norm") for op in active)
-        if not has_norm and any(
-            c.inputs == call.inputs
-            and c.outputs != call.outputs
-            and not _has_update_between(run, c, call)
-            for c in twins
-        ):
+        twins = (c for c in candidates if c.module is call.module and c.inputs == call.inputs)
+        draws = (c.outputs != call.outputs and not _has_update_between(run, c, call) for c in twins)
+        if not any(is_op(op, "batch_norm") for op in active) and any(draws):
             continue  # Several draws for one input are Monte Carlo dropout.
+        first = flow.producer(call.inputs[0], through=Tag.KEEPS_NUMBERS) if call.inputs else None
         is_sampling = (
-            has_tag(
-                flow.producer(call.inputs[0], through=Tag.KEEPS_NUMBERS) if call.inputs else None,
-                Tag.RANDOM,
-            )
+            has_tag(first, Tag.RANDOM)
             and any(e.update for e in run.events)
             and len({c.module.root for c in run.calls if c.module.trainable}) > 1
+        )
+        effects = _effects(
+            active,
+            "dropout makes the result random",
+            "batch norm uses this batch's statistics and stores them",
         )
         effects = _effects(
             active,
@@ -150,11 +141,8 @@ def _has_update_between(run: Run, a: CallRecord, b: CallRecord) -> bool:
 @check("frozen-statistics", rank=540)
 def frozen_statistics(flow: Dataflow) -> Findings:
     run = flow.run
-    drifting = [
-        op
-        for op in flow.named("batch_norm")
-        if op.writes and (weight := operand(op, "weight")) and not weight.requires_grad
-    ]
+    norms = ((op, operand(op, "weight")) for op in flow.named("batch_norm") if op.writes)
+    drifting = [op for op, weight in norms if weight and not weight.requires_grad]
     if not drifting or not run.gradients.passes:
         return
     held = flow.shared(usage_of).held
@@ -162,11 +150,8 @@ def frozen_statistics(flow: Dataflow) -> Findings:
     learning = {run.first_version(value) for value in flow.parameter_uses if value.requires_grad}
     # A momentum encoder follows another net, and a critic is frozen only for the generator's turn.
     written = {storage for op in run.ops for storage in op.writes}
-    if (
-        weights & learning
-        or has_learning_twin(flow, weights)
-        or any(w.storage in written and w not in held for w in weights)
-    ):
+    is_following = any(w.storage in written and w not in held for w in weights)
+    if is_following or weights & learning or has_learning_twin(flow, weights):
         return
     first = next((op for op in drifting if not argument(op, "input").requires_grad), None)
     call = run.calls[op.call] if (op := first or drifting[0]).call is not None else None
@@ -187,20 +172,17 @@ def frozen_statistics(flow: Dataflow) -> Findings:
 def input_scale(flow: Dataflow) -> Findings:
     """A model's first batch norm remembers what its input looked like in training."""
     run = flow.run
-    for call in first_and_last(flow.shared(switched_layers)):
-        norms = (op for op in flow.shared(switched_layers)[call] if is_op(op, "batch_norm"))
+    layers_of = flow.shared(_mode_dependent_ops)
+    for call in first_and_last(layers_of):
+        norms = (op for op in layers_of[call] if is_op(op, "batch_norm"))
         if (op := next(norms, None)) is None or not call.inputs:
             continue
+        if argument(op, "training"):
+            continue
         x, mean, variance = (
-            dense(operand(op, name)) for name in ("input", "running_mean", "running_var")
+            dense(operand(op, n)) for n in ("input", "running_mean", "running_var")
         )
-        if (
-            argument(op, "training")
-            or x is None
-            or mean is None
-            or variance is None
-            or not x.numel()
-        ):
+        if x is None or mean is None or variance is None or not x.numel():
             continue
         if not mean.any() or not _is_near_the_input(flow, argument(op, "input"), call):
             continue  # It has never been trained, or other layers could be the cause.
@@ -209,17 +191,12 @@ def input_scale(flow: Dataflow) -> Findings:
         distance = float(deviations.square().mean(1).sqrt().median())
         spread = float(deviations.std(1).median()) if channels.shape[1] > 30 else 1
         if distance > _FAR:
-            evidence = (
-                f"What reaches the first batch norm lies {distance:.0f} standard deviations from "
-                "its running mean."
-            )
+            how = f"lies {distance:.0f} standard deviations from its running mean"
         elif 0 < spread < 1 / (5 * _FAR):
-            evidence = (
-                f"What reaches the first batch norm varies {1 / spread:.0f} times less than in "
-                "training."
-            )
+            how = f"varies {1 / spread:.0f} times less than in training"
         else:
             continue
+        evidence = f"What reaches the first batch norm {how}."
         yield report(
             call,
             f"The input is on another scale than the data that {module_text(call.module)} was "
@@ -232,10 +209,5 @@ def input_scale(flow: Dataflow) -> Findings:
 
 
 def _is_near_the_input(flow: Dataflow, value: ValueRecord, call: CallRecord) -> bool:
-    def inside(op: OpRecord, _: ValueRecord) -> list[ValueRecord]:
-        return op.inputs if op.index >= call.start else []
-
-    weights = [
-        v for v in flow.upstream([value], inside) if v.role == "parameter" and len(v.shape) > 1
-    ]
-    return len(weights) <= 2
+    behind = flow.upstream([value], lambda op, _: op.inputs if op.index >= call.start else ())
+    return sum(each.role == "parameter" and len(each.shape) > 1 for each in behind) <= 2

@@ -11,6 +11,7 @@ from tracelab.checks.report import Findings, capital, is_whole, report
 from tracelab.facts.dataflow import Dataflow
 from tracelab.facts.describe import count_text, listing, module_text
 from tracelab.facts.modules import names_text
+from tracelab.facts.training import usage_of
 from tracelab.ops import Tag
 from tracelab.records import FindingRecord, ModuleRecord, OpRecord, Severity, ValueRecord, source_of
 
@@ -33,9 +34,11 @@ def unused(flow: Dataflow) -> Findings:
     tops: dict[ModuleRecord, int] = {}
     for module in idle:
         # The largest module around it in which nothing ran.
-        quiet = [path for path in _prefixes(module) if path not in active and path in by_path]
-        if quiet:
-            top = by_path[quiet[0]]
+        unused_paths = [
+            path for path in _prefixes(module) if path not in active and path in by_path
+        ]
+        if unused_paths:
+            top = by_path[unused_paths[0]]
             tops[top] = tops.get(top, 0) + module.parameter_count
     groups: dict[Severity, list[ModuleRecord]] = {}
     for module in tops:
@@ -94,15 +97,14 @@ def _severity(flow: Dataflow, module: ModuleRecord, called: set[ModuleRecord]) -
     return "warning"
 
 
-def strays(flow: Dataflow) -> dict[ValueRecord, OpRecord]:
+def unregistered_weights(flow: Dataflow) -> dict[ValueRecord, OpRecord]:
     """The trainable tensors that a module uses and does not own, each with its first use."""
     run = flow.run
     found: dict[ValueRecord, OpRecord] = {}
     known = {v.name for m in run.modules if m.registered for v in m.parameters.values()}
     known |= {join(m.path, name) for m in run.modules if m.registered for name in m.trainable}
     passed = {value for call in run.calls if call.parent is None for value in call.inputs}
-    updates = (event.update for event in run.events if event.update)
-    held = {run.first_version(p.value) for each in updates for p in each.parameters if p.value}
+    held = flow.shared(usage_of).held
     for value, ops in flow.parameter_uses.items():
         weight = run.first_version(value)
         if not value.name or value.name in known or value in passed or not value.requires_grad:
@@ -117,12 +119,11 @@ def strays(flow: Dataflow) -> dict[ValueRecord, OpRecord]:
 @check("unregistered", rank=630)
 def unregistered(flow: Dataflow) -> Findings:
     groups: dict[str, list[ValueRecord]] = {}
-    uses = flow.shared(strays)
+    uses = flow.shared(unregistered_weights)
     for weight in uses:
         # One finding for a list of layers, and one for a layer's weight and bias.
-        groups.setdefault(re.sub(r"\[.*|\.(weight|bias)\w*$", "", weight.name or ""), []).append(
-            weight
-        )
+        owner = re.sub(r"\[.*|\.(weight|bias)\w*$", "", weight.name or "")
+        groups.setdefault(owner, []).append(weight)
     for weights in groups.values():
         verb, it = ("is", "it") if len(weights) == 1 else ("are", "them")
         yield report(

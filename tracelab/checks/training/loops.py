@@ -34,7 +34,7 @@ class Point(NamedTuple):
 class UpdateSeries(NamedTuple):
     """How one set of weights was trained, step by step. Each list has only what is known."""
 
-    update: EventRecord | None  # The place to blame.
+    update: EventRecord | None  # The update that a finding blames.
     changes: list[Point]  # The median, over the matrices, of the change relative to their size.
     losses: list[Point]
     rates: list[Point]
@@ -109,7 +109,7 @@ def loop_check(kind: str, **declaration: Any) -> Callable[[LoopCheck], LoopCheck
 
 
 def level(points: Sequence[Point]) -> float:
-    """The median, which one hard batch does not move."""
+    """The median of some points, so that one hard batch does not move it."""
     return statistics.median(point.value for point in points)
 
 

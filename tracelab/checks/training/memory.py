@@ -22,9 +22,9 @@ _LEAST_GROWTH = 64 * 2**20
 def graph_kept(loop: LoopFacts) -> StepFindings:
     if carried := _carried(loop):
         old, op = carried
-        users = loop.flow.consumers(op.outputs[0]) if op else []
-        if op and len(op.inputs) == 1 == len(users) and users[0].call == op.call:
-            op = users[0]  # In `0.9 * mean + new`, the sum is what joins the two graphs.
+        consumers = loop.flow.consumers(op.outputs[0]) if op else []
+        if op and len(op.inputs) == 1 == len(consumers) and consumers[0].call == op.call:
+            op = consumers[0]  # In `0.9 * mean + new`, the sum is what joins the two graphs.
         yield loop.finding(
             1,
             op,
@@ -54,10 +54,9 @@ def _carried(loop: LoopFacts) -> tuple[ValueRecord, OpRecord | None] | None:
     steps = [s for s in steps_of(run) if any(run.events[index].update for index in s.events)]
     for op in flow.ops if len(steps) > 1 else ():
         if op.index >= steps[1].ops.start and _extends_graph(op):
-            if old := next(
-                (v for v in data_inputs(op) if _is_from_earlier_step(flow, v, op)), None
-            ):
-                return old, op
+            for value in data_inputs(op):
+                if _is_from_earlier_step(flow, value, op):
+                    return value, op
     return None
 
 
@@ -65,15 +64,17 @@ def _extends_graph(op: OpRecord) -> bool:
     return op.grad_enabled and any(v.requires_grad and not v.same_as for v in op.outputs)
 
 
-def _is_from_earlier_step(flow: Dataflow, value: ValueRecord, user: OpRecord) -> bool:
+def _is_from_earlier_step(flow: Dataflow, value: ValueRecord, consumer: OpRecord) -> bool:
     if not value.requires_grad or value.role != "result" or value.producer is None:
         return False
-    made_in, used_in = flow.step_of(value.producer), flow.step_of(user.index)
+    made_in, used_in = flow.step_of(value.producer), flow.step_of(consumer.index)
     if made_in is None or made_in >= (len(steps_of(flow.run)) - 1 if used_in is None else used_in):
         return False
     # A leaf that the code makes anew, as with `.detach().requires_grad_()`, has no old graph.
-    maker = flow.producer(value.original, through=Tag.KEEPS_NUMBERS)
-    return bool(maker and maker.grad_enabled and any(each.requires_grad for each in maker.inputs))
+    producer = flow.producer(value.original, through=Tag.KEEPS_NUMBERS)
+    return bool(
+        producer and producer.grad_enabled and any(each.requires_grad for each in producer.inputs)
+    )
 
 
 @check("memory-grows", rank=820, stage="watch")

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from tracelab.checks.models.unused import strays
+from tracelab.checks.models.unused import unregistered_weights
 from tracelab.checks.registry import check
 from tracelab.checks.report import Findings, report
 from tracelab.facts.dataflow import Dataflow
 from tracelab.facts.describe import count_text
 from tracelab.facts.modules import calls_using, names_text, uses_by_weight
-from tracelab.facts.steps import steps_of
-from tracelab.facts.training import usage_of, weights_of
+from tracelab.facts.steps import steps_of, weights_of
+from tracelab.facts.training import usage_of
 from tracelab.records import EventKind, EventRecord, FindingRecord, Run, ValueRecord
 
 
@@ -18,22 +18,21 @@ def not_optimized(flow: Dataflow) -> Findings:
     """Weights get a gradient, and the updates pass them by."""
     run, usage = flow.run, flow.shared(usage_of)
     updates = [event for event in run.events if event.update]
-    passes = [
-        each for event, each in usage.passes.items() if updates and event.index < updates[-1].index
-    ]
+    last = updates[-1].index if updates else 0
+    passes = [each for event, each in usage.passes.items() if event.index < last]
     reached = {w for each in passes for w in weights_of(run, each) if w.role == "parameter"}
-    left_out = reached - usage.held - flow.shared(strays).keys()
+    left_out = reached - usage.held - flow.shared(unregistered_weights).keys()
     # A network in eval mode is a fixed one, such as the features of a perceptual loss.
     left_out = {w for w in left_out if _is_in_training(flow, w)}
     if not left_out:
         return
     forgotten, waiting = left_out - run.in_idle_optimizer, left_out & run.in_idle_optimizer
-    stranger = next((e for e in updates if _holds_nothing_used(flow, e)), None)
-    if stranger and stranger.update and (forgotten or not usage.trained):
-        count = count_text(len(stranger.update.parameters), "tensor")
+    misdirected = next((e for e in updates if _holds_nothing_used(flow, e)), None)
+    if misdirected and misdirected.update and (forgotten or not usage.trained):
+        count = count_text(len(misdirected.update.parameters), "tensor")
         yield report(
-            stranger,
-            f"{stranger.name} holds other tensors than the model's, so the model never changes.",
+            misdirected,
+            f"{misdirected.name} holds other tensors than the model's, so the model never changes.",
             f"The run uses none of its {count}, while {names_text(left_out)} get gradients.",
             "Make the optimizer after the model is final: "
             "not before it is built again, copied or given new layers.",
@@ -49,46 +48,32 @@ def not_optimized(flow: Dataflow) -> Findings:
         )
         yield report(remade, headline, fix=fix)
     elif forgotten:
-        s = "s" * (len(forgotten) == 1)
+        s, it = ("s", "it") if len(forgotten) == 1 else ("", "them")
+        uses = flow.shared(uses_by_weight).get(min(forgotten, key=lambda w: w.index), [])
         yield report(
             updates[0],
-            f"{names_text(forgotten)} get{s} a gradient, but no optimizer holds "
-            f"{'it' if s else 'them'}.",
-            f"So {updates[0].name} leaves {'it' if s else 'them'} unchanged.",
+            f"{names_text(forgotten)} get{s} a gradient, but no optimizer holds {it}.",
+            f"So {updates[0].name} leaves {it} unchanged.",
             "Give the optimizer these parameters too, or freeze them with requires_grad_(False).",
-            see=[
-                (
-                    "the first use",
-                    flow.shared(uses_by_weight).get(min(forgotten, key=lambda w: w.index), [None])[
-                        0
-                    ],
-                )
-            ],
+            see=[("the first use", op) for op in uses[:1]],
         )
     elif len(steps_of(run)) > 1:
-        yield _idle_optimizer(
-            run, updates, waiting, is_only_loss=len({e.stack for e in usage.passes}) == 1
-        )
+        is_only_loss = len({event.stack for event in usage.passes}) == 1
+        yield _idle_optimizer(run, updates, waiting, is_only_loss)
 
 
 def _made_in_a_step(flow: Dataflow, weights: set[ValueRecord]) -> EventRecord | None:
     ordered = sorted(weights, key=lambda weight: weight.index)
-    events = (
-        flow.event_of(op) for w in ordered for op in (flow.producer(w), *flow.consumers(w)[:1])
-    )
-    made = [event for event in events if event and event.kind == EventKind.CONSTRUCT]
+    ops = (op for w in ordered for op in (flow.producer(w), *flow.consumers(w)[:1]))
+    made = [e for e in map(flow.event_of, ops) if e and e.kind == EventKind.CONSTRUCT]
     return next((e for e in made if any(e.stack == o.stack and e is not o for o in made)), None)
 
 
 def _is_in_training(flow: Dataflow, weight: ValueRecord) -> bool:
     calls = calls_using(flow, [weight])
-    has_trained_root = any(c.module.root in flow.shared(_trained_roots) for c in calls)
-    return (
-        not calls
-        or has_trained_root
-        or any(call.training for call in calls)
-        or not flow.shared(usage_of).trained
-    )
+    if not calls or any(call.training for call in calls) or not flow.shared(usage_of).trained:
+        return True
+    return any(call.module.root in flow.shared(_trained_roots) for call in calls)
 
 
 def _trained_roots(flow: Dataflow) -> set[int]:
@@ -99,10 +84,7 @@ def _trained_roots(flow: Dataflow) -> set[int]:
 
 def _holds_nothing_used(flow: Dataflow, event: EventRecord) -> bool:
     values = [each.value for each in event.update.parameters] if event.update else []
-    used = (
-        value for value in values if value for op in flow.consumers(value) if not flow.event_of(op)
-    )
-    return next(used, None) is None
+    return all(flow.event_of(op) for value in values if value for op in flow.consumers(value))
 
 
 def _idle_optimizer(

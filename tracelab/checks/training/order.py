@@ -11,12 +11,12 @@ from tracelab.checks.training.loops import LoopFacts, StepFindings, loop_check
 from tracelab.facts.dataflow import Dataflow
 from tracelab.facts.describe import count_text
 from tracelab.facts.modules import names_text
-from tracelab.facts.steps import steps_of
-from tracelab.facts.training import Use, usage_of, weights_of
+from tracelab.facts.steps import steps_of, weights_of
+from tracelab.facts.training import Clip, GradientUse, usage_of
 from tracelab.records import EventKind, EventRecord, PassRecord, Run, ValueRecord
 
 _CLEAR = "Call optimizer.zero_grad() once in each step, before backward()."
-_MOST_ACCUMULATED = 64  # Passes. A watch that has seen more, and no update, waits no longer.
+_MOST_ACCUMULATED = 64  # After more passes than this, a watch expects no update any more.
 
 
 @loop_check("gradients-not-cleared", rank=140, explains=["update-too-large"])
@@ -40,7 +40,7 @@ def not_cleared(loop: LoopFacts) -> StepFindings:
 
 @check("gradients-not-cleared")
 def left_over(flow: Dataflow) -> Findings:
-    """Gradients that were made for another model, or before the trace."""
+    """An update reads gradients that were made for another model, or before the trace."""
     run, usage = flow.run, flow.shared(usage_of)
     events = {backward: event for event, backward in usage.passes.items()}
     if usage.training.stale:
@@ -65,8 +65,8 @@ def left_over(flow: Dataflow) -> Findings:
             )
 
 
-def _has_foreign_pass(flow: Dataflow, use: Use) -> bool:
-    """As when a critic keeps the gradient from its generator's turn, and then steps."""
+def _has_foreign_pass(flow: Dataflow, use: GradientUse) -> bool:
+    """Whether an update reads a pass made for another model, as a GAN's critic may."""
     if len(use.passes) < 2:
         return False
     run, usage, (first, *_, last) = flow.run, flow.shared(usage_of), use.passes
@@ -88,18 +88,19 @@ def _has_foreign_pass(flow: Dataflow, use: Use) -> bool:
 def discarded(loop: LoopFacts) -> StepFindings:
     """Gradients are cleared before the update that should have read them."""
     training, counter, update = loop.training, loop.training.counter, loop.update
-    if loop.is_watch and 2 < training.updates <= counter.wasted:
+    if 2 < training.updates <= counter.wasted:  # Only a watch counts steps that have no update.
         clearing = next((e for e in loop.run.events if e.kind == EventKind.ZERO_GRAD), None)
-        backward, evidence = loop.backward, f"That is so in {counter.wasted:,} steps."
-    elif not loop.is_watch and (found := _first_discarded(loop.flow)):
-        backward, clearing, update = found
+        step, backward = counter.first_wasted, loop.backward
+        evidence = f"That is so in {counter.wasted:,} steps."
+    elif found := _first_discarded(loop.flow):
+        step, (backward, clearing, update) = loop.traced_step or 0, found
         evidence = "So only the last batch of each update counts."
         if _finds_no_gradient(update):
             evidence = "So no weight learns anything."
     else:
         return
     yield loop.finding(
-        counter.first_wasted,
+        step,
         clearing or backward,
         f"{clearing.name if clearing else 'The loop'} throws the gradients away before "
         f"{update.name if update else 'an update'} has used them.",
@@ -151,7 +152,7 @@ def update_dropped(flow: Dataflow) -> Findings:
     for op in flow.named("add", "sub"):
         weight, result = op.inputs[0], op.outputs[0]
         is_lost = not op.writes and not flow.consumers(result) and result not in run.outputs
-        is_read_again = any(user.index > op.index for user in flow.consumers(weight))
+        is_read_again = any(each.index > op.index for each in flow.consumers(weight))
         if result in from_gradients and weight.role == "parameter" and is_lost and is_read_again:
             yield report(
                 op,
@@ -164,7 +165,7 @@ def update_dropped(flow: Dataflow) -> Findings:
 
 
 def _is_read(flow: Dataflow, event: EventRecord, backward: PassRecord) -> bool:
-    """By the code's own ops, as for a saliency map or a Fisher matrix."""
+    """Whether the code itself reads a pass's gradients, as for a saliency map."""
     leaves = weights_of(flow.run, backward).values()
     if not any(leaf.role == "parameter" for leaf in leaves):
         return True
@@ -183,9 +184,8 @@ def no_update(loop: LoopFacts) -> StepFindings:
     later = run.events[first.index :] if first else []
     clearing = next((e for e in later if e.kind == EventKind.ZERO_GRAD), None)
     if loop.is_watch:
-        is_due = is_sure = passes > 2 and (
-            training.counter.number > 2 or passes > _MOST_ACCUMULATED
-        )
+        is_long = training.counter.number > 2 or passes > _MOST_ACCUMULATED
+        is_due = is_sure = passes > 2 and is_long
     else:
         is_sure = bool(clearing) or any(e.kind == EventKind.SCHEDULE for e in later)
         is_due = (is_sure or passes > 2) and _is_meant_to_train(loop.flow, later)
@@ -213,7 +213,7 @@ def _is_meant_to_train(flow: Dataflow, events: Sequence[EventRecord]) -> bool:
 
 @check("gradients-unused")
 def no_backward(flow: Dataflow) -> Findings:
-    """Among the samples of a watch only the first counts. A later one may be a skipped batch."""
+    """An update finds no gradients. After an earlier update, that may be a skipped batch."""
     run = flow.run
     has_pass = flow.shared(usage_of).passes or any(map(run.grad, run.losses))
     if run.calls and _shows_all_updates(run) and not has_pass and not run.follows_update:
@@ -229,41 +229,32 @@ def clip_order(flow: Dataflow) -> Findings:
     for clip in usage.clips if usage.held else ():
         ops = run.ops[clip.event.start : clip.event.end]
         if not any(map(has_infinite_argument, ops)):  # With no limit it only measures.
-            has_fresh = not usage.held.isdisjoint(clip.unread)
-            yield from _misplaced_clip(run, clip.event, clip.after, has_fresh, clip.is_scaled)
+            yield from _misplaced_clip(run, clip, has_fresh=not usage.held.isdisjoint(clip.unread))
 
 
-def _misplaced_clip(
-    run: Run, clip: EventRecord, newest: EventRecord | None, has_fresh: bool, scaled: bool
-) -> Findings:
-    saw_gradients = any(op.inputs for op in run.ops[clip.start : clip.end])
-    later = (e for e in run.events[clip.index :] if e.kind == EventKind.BACKWARD or e.update)
+def _misplaced_clip(run: Run, clip: Clip, has_fresh: bool) -> Findings:
+    """`has_fresh` says that a weight of an optimizer had a gradient that no update had read."""
+    event, newest = clip.event, clip.after
+    saw_gradients = any(op.inputs for op in run.ops[event.start : event.end])
+    follows_clearing = run.events[event.index - 1].kind == EventKind.ZERO_GRAD
+    later = (e for e in run.events[event.index :] if e.kind == EventKind.BACKWARD or e.update)
     following, fix = next(later, None), "Clip between backward() and the optimizer's step."
     if has_fresh and not saw_gradients:
-        headline = f"{clip.name} finds no gradient to clip, although there are some."
+        fault = "finds no gradient to clip, although there are some"
         fix = (
             "Pass it model.parameters() anew in each step: "
             "a generator is empty after its first use."
         )
-    elif has_fresh and scaled:
-        headline = (
-            f"{clip.name} runs on scaled gradients, so its limit is thousands of times too low."
-        )
+    elif has_fresh and clip.is_scaled:
+        fault = "runs on scaled gradients, so its limit is thousands of times too low"
         fix = "Call scaler.unscale_(optimizer) before it."
     elif has_fresh:
         return
-    elif (
-        newest
-        and newest.update
-        and saw_gradients
-        and run.events[clip.index - 1].kind != EventKind.ZERO_GRAD
-    ):
-        headline = f"{clip.name} comes after {newest.name}, which has used the gradients unclipped."
+    elif newest and newest.update and saw_gradients and not follows_clearing:
+        fault = f"comes after {newest.name}, which has used the gradients unclipped"
     elif following and following.kind == EventKind.BACKWARD:
-        headline = (
-            f"{clip.name} comes before backward(), so it clips nothing that the update will use."
-        )
+        fault = "comes before backward(), so it clips nothing that the update will use"
     else:
         return
     see = [(each.name, each) for each in (newest, following) if each]
-    yield report(clip, headline, fix=fix, see=see)
+    yield report(event, f"{event.name} {fault}.", fix=fix, see=see)

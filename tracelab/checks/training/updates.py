@@ -27,7 +27,7 @@ from tracelab.records import EventKind
 _TINY, _LARGE, _TOO_LARGE, _VERY_LARGE, _ABSURD = 1e-5, 0.05, 0.1, 1.0, 3.0
 _FEW_ELEMENTS = 0.1
 _GROWTH = 3  # A loss that grows by this factor has not just met a harder batch.
-FEWEST_UPDATES = 20  # To judge a loop by what its updates have not achieved.
+FEWEST_UPDATES = 20  # Fewer are too few to blame a loop for a lack of progress.
 
 
 def _rate_text(rates: Iterable[float]) -> str:
@@ -136,10 +136,8 @@ def without_effect(flow: Dataflow) -> Findings:
         )
         fix = "Raise the learning rate, or keep the weights in float32 and use autocast."
         if rate == 0:
-            evidence, fix = (
-                "Its learning rate is 0, and stays 0.",
-                "Check the schedule, and that its step() is called.",
-            )
+            evidence = "Its learning rate is 0, and stays 0."
+            fix = "Check the schedule, and that its step() is called."
         yield report(events[0], f"{events[0].name} changes no weight.", evidence, fix)
 
 
@@ -150,11 +148,8 @@ def lost_in_rounding(flow: Dataflow) -> Findings:
     scheduled = {event.optimizer for event in run.events if event.kind == EventKind.SCHEDULE}
     for *_, event in updates_by_line(run):
         assert event.update is not None
-        matrices = [
-            p
-            for p in event.update.parameters
-            if p.gradient == "nonzero" and p.value and len(p.value.shape) > 1
-        ]
+        wanted = (p for p in event.update.parameters if p.gradient == "nonzero")
+        matrices = [p for p in wanted if p.value and len(p.value.shape) > 1]
         shares = [p.changed_share for p in matrices if p.changed_share is not None]
         if shares and matrices[0].value and 0 < max(shares) < _FEW_ELEMENTS:
             is_sure = event.optimizer not in scheduled  # A warm-up may be on its way up.
@@ -171,7 +166,7 @@ def lost_in_rounding(flow: Dataflow) -> Findings:
 
 @loop_check("optimizer-reset", rank=180)
 def optimizer_reset(loop: LoopFacts) -> StepFindings:
-    """Two optimizers may be about to take turns. A watch will see, so it waits for a third."""
+    """Two optimizers may be about to take turns. A watch sees later steps, so it waits for more."""
     for step, first, count in loop.training.remade.values():
         if count >= (3 if loop.is_watch else 2):
             event = first or loop.update
@@ -191,19 +186,10 @@ def weights_not_loaded(flow: Dataflow) -> Findings:
     for event in flow.run.events:
         if not (keys := event.keys) or not keys.missing:
             continue
-        offered = {key.partition(".")[2]: key for key in keys.unexpected} | {
-            key: key for key in keys.unexpected
-        }
-        alike = [
-            (key, near)
-            for key in keys.missing
-            if (near := offered.get(key) or offered.get(key.partition(".")[2]))
-        ]
-        alike = [
-            (key, near)
-            for key, near in alike
-            if key.endswith(f".{near}") or near.endswith(f".{key}")
-        ]
+        offered = {key.partition(".")[2]: key for key in keys.unexpected}
+        offered |= {key: key for key in keys.unexpected}
+        pairs = ((k, offered.get(k) or offered.get(k.partition(".")[2])) for k in keys.missing)
+        alike = [(a, b) for a, b in pairs if b and (a.endswith(f".{b}") or b.endswith(f".{a}"))]
         if keys.loaded and len(alike) <= 2:
             continue
         total = keys.loaded + len(keys.missing)

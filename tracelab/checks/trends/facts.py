@@ -7,7 +7,7 @@ import statistics
 from functools import cached_property
 from typing import NamedTuple
 
-from tracelab.checks.training.loops import LoopFacts, Point, UpdateSeries, has_learned, last_level
+from tracelab.checks.training.loops import LoopFacts, Point, UpdateSeries, last_level
 from tracelab.facts.dataflow import Dataflow
 from tracelab.facts.history import History
 from tracelab.facts.training import Training
@@ -22,8 +22,8 @@ from tracelab.records import (
 from tracelab.records.losses import number_in
 
 
-class Reading(NamedTuple):
-    """What stays of a sample when its graph has gone."""
+class SampleSummary(NamedTuple):
+    """The numbers of a sample that the trends need. They outlive the sample's trace."""
 
     step: int
     matrix_change: float | None
@@ -33,14 +33,16 @@ class Reading(NamedTuple):
     silent: dict[object, frozenset[int]]  # The silent units of each ReLU, by `place_of`.
 
     @staticmethod
-    def of(sample: Sample) -> Reading:
+    def of(sample: Sample) -> SampleSummary:
         run = sample.run
         silent = {place_of(run, run.ops[each.op]): each.silent for each in sample.silent_units}
         # A late sample cannot tell targets from the data from those that the model has made.
         against_chance = None if sample.is_late else _against_chance(run)
         loss = sample.numbers.loss
         chance = loss / against_chance if loss and against_chance else None
-        return Reading(sample.numbers.step, sample.matrix_change, against_chance, chance, silent)
+        return SampleSummary(
+            sample.numbers.step, sample.matrix_change, against_chance, chance, silent
+        )
 
 
 class WatchFacts(LoopFacts):
@@ -53,18 +55,18 @@ class WatchFacts(LoopFacts):
         history: History,
         training: Training,
         state: ModelState,
-        readings: list[Reading],
+        summaries: list[SampleSummary],
         newest: Sample,
     ) -> None:
         super().__init__(Dataflow(newest.run), training)
-        self.history, self.state, self.readings, self.newest = history, state, readings, newest
+        self.history, self.state, self.summaries, self.newest = history, state, summaries, newest
         self.traced_step, self.carried = newest.numbers.step, newest.carried
         self.kept_graphs, self.has_several_groups = state.kept_graphs, len(training.groups) > 1
 
     @cached_property
     def series(self) -> list[UpdateSeries]:
         points = self.history.curve.points
-        changes = [Point(r.step, r.matrix_change) for r in self.readings if r.matrix_change]
+        changes = [Point(r.step, r.matrix_change) for r in self.summaries if r.matrix_change]
         rates = [Point(p.step, p.learning_rate) for p in points if p.learning_rate is not None]
         return [UpdateSeries(self.update, changes, self.losses, rates)]
 
@@ -72,9 +74,8 @@ class WatchFacts(LoopFacts):
     def losses(self) -> list[Point]:
         """The finite ones. Where two models compete, as in a GAN, no loss is meant to fall."""
         points = [] if self.has_several_groups else self.history.curve.points
-        return [
-            Point(p.step, p.loss) for p in points if p.loss is not None and math.isfinite(p.loss)
-        ]
+        known = (Point(p.step, p.loss) for p in points if p.loss is not None)
+        return [point for point in known if math.isfinite(point.value)]
 
     @cached_property
     def first_loss(self) -> float:
@@ -84,26 +85,22 @@ class WatchFacts(LoopFacts):
     def last_loss(self) -> float:
         return last_level(self.losses)
 
-    @property
-    def has_learned(self) -> bool:
-        return has_learned(self.losses)
-
     @cached_property
     def against_chance(self) -> float | None:
-        late = self.readings[len(self.readings) // 2 :]
+        late = self.summaries[len(self.summaries) // 2 :]
         known = [each.against_chance for each in late if each.against_chance]
         return statistics.median(known) if known else None
 
 
 def place_of(run: Run, op: OpRecord) -> object:
-    """The same for one op of a model in each of its steps."""
+    """A key that is the same for one op of a model in each of its steps."""
     source = source_of(op.stack)
     where = source and (source.file, source.line, source.col)
     return run.path_of(op), where, op.outputs[0].shape[-1:], len(op.outputs[0].shape)
 
 
 def _against_chance(run: Run) -> float | None:
-    """It is known for a standard loss against targets that no model has made."""
+    """The loss over that of a blind guess. It needs a standard loss, and targets from the data."""
     flow = Dataflow(run)
     op = flow.producer(run.losses[-1]) if run.losses else None
     while op and not has_tag(op, Tag.LOSS):  # Go back through a constant factor.

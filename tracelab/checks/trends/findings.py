@@ -6,11 +6,12 @@ import re
 from collections.abc import Hashable
 from dataclasses import replace
 
-from tracelab.checks.failures.exceptions import said
+from tracelab.checks.failures.exceptions import error_text
 from tracelab.checks.registry import built_in_checks, rank_of
 from tracelab.checks.report import completed
 from tracelab.checks.runner import findings_of
-from tracelab.checks.trends.facts import Reading, WatchFacts
+from tracelab.checks.training.loops import has_learned
+from tracelab.checks.trends.facts import SampleSummary, WatchFacts
 from tracelab.config import settings
 from tracelab.facts.history import History
 from tracelab.facts.training import Training
@@ -20,9 +21,11 @@ from tracelab.records import Failure, FindingRecord, ModelState, Run, Sample, Wa
 _WHILE_LASTING = ("dead", "vanishing", "exploding", "labels-ignored")
 # And these count only if every sample has them. Another step may take another branch.
 _IF_ALWAYS = ("unused", "update-too-small", "input-scale")
+# A loss that has fallen shows that these did no harm.
+_UNLESS_IT_LEARNS = ("update-too-large", "vanishing", "exploding", "input-scale")
 _ABOUT_THE_SAMPLE = ("empty", "truncated", "fast-path")
 # For a kind of trend, the kinds that say the same with a better cause.
-_TOLD_BETTER = {
+_EXPLAINED_BY = {
     "never-changes": ("not-optimized", "update-too-small", "dead", "gradient-cut", "dying-units"),
     "gradients-unused": ("not-optimized",),
     "update-too-small": ("learning-rate",),
@@ -30,7 +33,7 @@ _TOLD_BETTER = {
     "dead": ("dying-units",),
 }
 _MOST_FINDINGS = 50
-_MOST_READINGS = 128
+_MOST_SUMMARIES = 128
 _COMPILED = FindingRecord(
     "unseen",
     "note",
@@ -48,10 +51,10 @@ class WatchFindings:
     def __init__(self, history: History) -> None:
         self._history = history
         self._ignore = settings.ignore
-        self._fixed: list[WatchFinding] = []  # Of the failure, and the watch's own notes.
+        self._fixed: list[WatchFinding] = []  # Those of the failure, and the watch's own notes.
         self._unexplained: WatchFinding | None = None  # Of a failure that has no trace yet.
-        self._seen: dict[Hashable, WatchFinding] = {}  # In samples, each as it first showed.
-        self._readings: list[Reading] = []
+        self._seen: dict[Hashable, WatchFinding] = {}  # Those of samples, each as it first showed.
+        self._summaries: list[SampleSummary] = []
         self._newest: Sample | None = None
 
     def add_sample(self, sample: Sample) -> None:
@@ -67,14 +70,14 @@ class WatchFindings:
             if key not in now and old.record.kind in (*_WHILE_LASTING, *_IF_ALWAYS):
                 del self._seen[key]
         for key, record in now.items():
-            is_too_late = record.kind in _IF_ALWAYS and self._readings
+            is_too_late = record.kind in _IF_ALWAYS and self._summaries
             if not is_too_late and len(self._seen) < _MOST_FINDINGS:
                 self._seen.setdefault(key, WatchFinding(step, record, step))
-        if is_whole or not self._readings:
+        if is_whole or not self._summaries:
             self._newest = sample
-            self._readings.append(Reading.of(sample))
-            if len(self._readings) > _MOST_READINGS:
-                del self._readings[1:-3:2]
+            self._summaries.append(SampleSummary.of(sample))
+            if len(self._summaries) > _MOST_SUMMARIES:
+                del self._summaries[1:-3:2]
 
     def add_failure(self, step: int, run: Run | None, raised: Failure | None, why: str) -> None:
         """`why` is for a step without a trace. It is added again once it has one."""
@@ -83,7 +86,7 @@ class WatchFindings:
         errors = [f for f in findings_of(run) if f.severity == "error"] if run else []
         self._fixed += [WatchFinding(step, each, step) for each in errors]
         if raised and not errors:
-            record = FindingRecord("exception", "error", said(raised), source=raised.source)
+            record = FindingRecord("exception", "error", error_text(raised), source=raised.source)
             self._fixed.append(WatchFinding(step, record))
         elif not errors:
             headline = "The loss or a gradient is not finite."
@@ -105,12 +108,12 @@ class WatchFindings:
 
     def forget_from(self, step: int) -> None:
         self._seen = {key: each for key, each in self._seen.items() if each.step < step}
-        self._readings = [each for each in self._readings if each.step < step]
+        self._summaries = [each for each in self._summaries if each.step < step]
 
     def renew(self, training: Training, state: ModelState) -> None:
         seen, trends = list(self._seen.values()), []
-        if (newest := self._newest) and self._readings:
-            watch = WatchFacts(self._history, training, state, self._readings, newest)
+        if (newest := self._newest) and self._summaries:
+            watch = WatchFacts(self._history, training, state, self._summaries, newest)
             seen = [each for each in seen if _still_holds(each, watch)]
             # A sample's own finding of a kind has the better place.
             kinds = {each.record.kind for each in seen if each.record.severity != "note"}
@@ -125,19 +128,13 @@ class WatchFindings:
         known = {_key(each.record) for each in self._fixed}
         found = [*self._fixed, *(each for each in seen if _key(each.record) not in known), *trends]
         alarms = {each.record.kind for each in found if each.record.severity != "note"}
-        self._history.findings = sorted(
-            (
-                each
-                for each in found
-                if each.record.kind not in self._ignore
-                and alarms.isdisjoint(_TOLD_BETTER.get(each.record.kind, ()))
-            ),
-            key=lambda each: rank_of(each.record),
-        )
+        found = [f for f in found if alarms.isdisjoint(_EXPLAINED_BY.get(f.record.kind, ()))]
+        found = [f for f in found if f.record.kind not in self._ignore]
+        self._history.findings = sorted(found, key=lambda each: rank_of(each.record))
 
 
 def without_graph(record: FindingRecord) -> FindingRecord:
-    """For a finding whose step has lost its trace."""
+    """The finding without its indices, for a step whose trace is no longer kept."""
     return replace(record, op=None, call=None, event=None, related_ops=())
 
 
@@ -154,7 +151,7 @@ def _is_about_the_code(record: FindingRecord, sample: Sample) -> bool:
 
 
 def _still_holds(finding: WatchFinding, watch: WatchFacts) -> bool:
-    kind, first, last = finding.record.kind, watch.readings[0].step, watch.readings[-1].step
-    if kind in ("update-too-large", "vanishing", "exploding", "input-scale") and watch.has_learned:
+    kind, first, last = finding.record.kind, watch.summaries[0].step, watch.summaries[-1].step
+    if kind in _UNLESS_IT_LEARNS and has_learned(watch.losses):
         return False
     return kind not in _WHILE_LASTING or finding.step == first or finding.step < last

@@ -24,24 +24,23 @@ def diverges(watch: WatchFacts) -> StepFindings:
         yield from _falls_without_end(watch)
         return
     start = max(watch.first_loss, min(point.value for point in losses[:3]))
-    changes = [each.matrix_change or 0 for each in watch.readings]
+    changes = [each.matrix_change or 0 for each in watch.summaries]
     has_evidence = max(changes) > 0.1 or (watch.against_chance or 0) > 2
     if watch.last_loss < start * (3 if has_evidence else 1e4):
         yield from _loses_what_it_learned(watch)
         return
-    above = _final_stretch(losses, 1.5 * start)
+    last_low = max((at for at, p in enumerate(losses) if p.value <= 1.5 * start), default=-1)
     yield watch.finding(
-        above[0].step if above else losses[-1].step,
+        losses[min(last_low + 1, len(losses) - 1)].step,
         watch.backward,
         "The loss diverges.",
-        f"It began at {watch.first_loss:.3g}, and is near {watch.last_loss:.3g} "
-        f"at step {losses[-1].step}.",
+        _from_start_to_end(watch),
         "Lower the learning rate, or clip the gradients. If it rises steadily, check its sign.",
     )
 
 
 def _loses_what_it_learned(watch: WatchFacts) -> StepFindings:
-    losses, chances = watch.losses, [each.chance for each in watch.readings if each.chance]
+    losses, chances = watch.losses, [each.chance for each in watch.summaries if each.chance]
     if len(losses) < _FEWEST_STEPS or not chances:
         return
     chance = statistics.median(chances)
@@ -68,8 +67,7 @@ def _falls_without_end(watch: WatchFacts) -> StepFindings:
             next(point.step for point in losses if point.value < limit / 100),
             watch.backward,
             "The loss falls without end.",
-            f"It began at {watch.first_loss:.3g}, and is near {watch.last_loss:.3g} "
-            f"at step {losses[-1].step}.",
+            _from_start_to_end(watch),
             "Check its sign: the optimizer makes it smaller, and nothing bounds it below.",
         )
 
@@ -93,7 +91,7 @@ def stuck(watch: WatchFacts) -> StepFindings:
     if steps < _FEWEST_NOISY_STEPS or abs(early - late) > _noise(losses[-quarter:]):
         return
     # One batch is noisy, so a model that beats a guess only slightly does not in every sample.
-    best = min((each.against_chance or math.inf for each in watch.readings[1:]), default=math.inf)
+    best = min((each.against_chance or math.inf for each in watch.summaries[1:]), default=math.inf)
     if best > 0.95 and watch.against_chance is not None and watch.against_chance < 2:
         headline = "The loss stays where a guess that ignores the input would put it."
         evidence = f"It is near {late:.3g} after {steps:,} steps, and has stopped falling."
@@ -113,6 +111,6 @@ def _noise(points: list[Point]) -> float:
     return 0.01 * abs(middle) + 7 * spread / len(points) ** 0.5  # type: ignore[no-any-return]
 
 
-def _final_stretch(points: list[Point], above: float) -> list[Point]:
-    last_low = max((at for at, point in enumerate(points) if point.value <= above), default=-1)
-    return points[last_low + 1 :]
+def _from_start_to_end(watch: WatchFacts) -> str:
+    first, last, step = watch.first_loss, watch.last_loss, watch.losses[-1].step
+    return f"It began at {first:.3g}, and is near {last:.3g} at step {step}."

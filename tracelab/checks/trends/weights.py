@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from tracelab.checks.registry import check
-from tracelab.checks.training.loops import StepFindings
+from tracelab.checks.training.loops import StepFindings, has_learned
 from tracelab.checks.training.updates import FEWEST_UPDATES
 from tracelab.checks.trends.facts import WatchFacts, place_of
 from tracelab.facts.describe import count_text, listing, path_text
 
-_NOTHING = 5e-5  # Of the highest learning rate. Four steps down by a tenth are still a schedule.
+# Below this share of its peak, a learning rate counts as 0. Four drops by a tenth stay above it.
+_NOTHING = 5e-5
 # A healthy network has silent units too, and often more as it learns.
 _NEARLY_ALL, _MOST, _RISE = 0.9, 0.6, 0.3
 _FEWEST_UNITS = 8
@@ -35,7 +36,7 @@ def never_changes(watch: WatchFacts) -> StepFindings:
 @check("learning-rate", rank=710, stage="watch")
 def learning_rate_gone(watch: WatchFacts) -> StepFindings:
     """A schedule that ends at 0 spends only its last few steps there."""
-    points = [(p.step, r) for p in watch.history.curve.points if (r := p.learning_rate) is not None]
+    points = watch.series[0].rates
     peak = max((rate for _, rate in points), default=0)
     if not peak or watch.has_several_groups:
         return
@@ -62,13 +63,13 @@ def dying_units(watch: WatchFacts) -> StepFindings:
     for units in watch.newest.silent_units:
         op = run.ops[units.op]
         place = place_of(run, op)
-        seen = [(r.step, r.silent[place]) for r in watch.readings if place in r.silent]
+        seen = [(r.step, r.silent[place]) for r in watch.summaries if place in r.silent]
         if len(seen) < 2 or units.count < _FEWEST_UNITS:
             continue
         (first_step, at_first), *later = seen
         dead = frozenset.intersection(*(silent for _, silent in later[-3:]))
         share, first_share = len(dead) / units.count, len(at_first) / units.count
-        is_harmful = share >= _NEARLY_ALL or (share >= _MOST and not watch.has_learned)
+        is_harmful = share >= _NEARLY_ALL or (share >= _MOST and not has_learned(watch.losses))
         if is_harmful and share - first_share >= _RISE:
             halfway = (len(dead) + len(at_first)) / 2
             where = f" in {path_text(path)}" if (path := run.path_of(op)) else ""

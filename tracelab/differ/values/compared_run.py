@@ -33,9 +33,9 @@ class ComparedRun:
     `matches` is keyed by origins. `select` picks the part of each activation that is compared.
     """
 
-    def __init__(self, run: Run, select: Select | None) -> None:
-        self.run = run
-        self.flow = Dataflow(run)
+    def __init__(self, run: Run, which: str, select: Select | None) -> None:
+        self.run, self.flow = run, Dataflow(run)
+        self.which = which  # "first" or "second", for messages.
         self.select = select
         self.select_error: Exception | None = None  # The last exception that `select` raised.
         self.matches: dict[ValueRecord, Match] = {}
@@ -43,8 +43,7 @@ class ComparedRun:
         self._numbers: dict[tuple[ValueRecord, bool], Numbers | None] = {}
         for op in run.ops:
             for value in op.outputs:
-                given = value.same_as or (op.inputs[0] if _only_moves(op, value) else None)
-                if given:
+                if given := value.same_as or (op.inputs[0] if _only_moves(op, value) else None):
                     self._origins[value] = self.origin(given)
 
     def origin(self, value: ValueRecord) -> ValueRecord:
@@ -69,9 +68,7 @@ class ComparedRun:
         return self._read(value, False)
 
     def gets_a_bias(self, value: ValueRecord) -> bool:
-        sums = (
-            op for op in self.flow.consumers(value, through=Tag.KEEPS_NUMBERS) if is_op(op, "add")
-        )
+        sums = (op for op in self.flow.consumers(value, Tag.KEEPS_NUMBERS) if is_op(op, "add"))
         return any(each not in self.activations for op in sums for each in op.inputs)
 
     @cached_property
@@ -84,15 +81,15 @@ class ComparedRun:
     @cached_property
     def activations(self) -> set[ValueRecord]:
         """What the model makes of its inputs. Masks and tables of positions do not count."""
-        from_data = set(self._data)
         weighted = {value for value in self.run.values if value.role == "parameter"}
-        weighted |= {v for v in from_data if is_float(v) and (n := self.whole(v)) and n.is_telling}
+        weighted |= {
+            v for v in self._data if is_float(v) and (n := self.whole(v)) and n.is_distinctive
+        }
+        from_data = set(self._data)
         for op in self.flow.ops:
-            given = data_inputs(op)
-            if not from_data.isdisjoint(given):
-                from_data.update(op.outputs)
-            if not weighted.isdisjoint(given):
-                weighted.update(op.outputs)
+            for reached in (from_data, weighted):
+                if not reached.isdisjoint(data_inputs(op)):
+                    reached.update(op.outputs)
         found = from_data & weighted
         return found if not found.isdisjoint(self.run.outputs) else set(self.run.values)
 
@@ -121,8 +118,8 @@ class ComparedRun:
         except Exception as error:  # It was written for the output, and need not fit this shape.
             self.select_error = error
             return None
-        is_scrap = part.numel() < 3 <= tensor.numel() and value not in self.run.outputs
-        return None if is_scrap else part
+        is_too_small = part.numel() < 3 <= tensor.numel() and value not in self.run.outputs
+        return None if is_too_small else part
 
 
 def _only_moves(op: OpRecord, value: ValueRecord) -> bool:

@@ -33,7 +33,7 @@ from tracelab.differ.values.numbers import (
 )
 from tracelab.differ.values.order import Reordered
 from tracelab.differ.values.pairing import Pairing, Tolerance
-from tracelab.differ.values.parting import UnsoundValues, drowned_terms, find_parting
+from tracelab.differ.values.parting import UnsoundValues, find_parting, hidden_terms
 from tracelab.facts.describe import count_text, is_float, listing, shape_text
 from tracelab.ops import Tag, has_tag
 from tracelab.records import Run, ValueRecord
@@ -53,11 +53,10 @@ def compare_values(
     atol: float | None,
 ) -> Outcome:
     """Raises ValueError if a run has no output whose numbers are there."""
+    first, second = ComparedRun(a, "first", selects[0]), ComparedRun(b, "second", selects[1])
     try:
         with numpy.errstate(all="ignore"):
-            return _ValueComparer(
-                ComparedRun(a, selects[0]), ComparedRun(b, selects[1]), rtol, atol
-            ).compare()
+            return _ValueComparer(first, second, rtol, atol).compare()
     finally:
         forget_sorted()
 
@@ -69,8 +68,8 @@ class _ValueComparer:
         self, a: ComparedRun, b: ComparedRun, rtol: float | None, atol: float | None
     ) -> None:
         self.a, self.b = a, b
-        _require_output(a, "first")
-        _require_output(b, "second")
+        _require_output(a)
+        _require_output(b)
         self.rtol, self.atol = rtol, atol
         self.tolerance = Tolerance.of(a, b, rtol, atol)
         self._is_same_code = False  # It is worked out only between two precisions.
@@ -147,9 +146,8 @@ class _ValueComparer:
         """The ops whose results are alike. None has a reason yet."""
         a, b, found = self.a, self.b, []
         for op in a.flow.ops:
-            match = next(
-                (a.matches[v] for v in op.outputs if v in a.matches and v in a.activations), None
-            )
+            matched = (v for v in op.outputs if v in a.matches and v in a.activations)
+            match = next((a.matches[value] for value in matched), None)
             other = match and b.flow.producer(match.other)
             if match and other and (match.agrees or is_same_kind(op, other)):
                 gap = Gap(not match.agrees, match.distance.error, "tensors")
@@ -160,7 +158,7 @@ class _ValueComparer:
         a, b = self.a, self.b
         hidden = [] if self.tolerance.is_coarse or unequal else self._with_other_epsilon()
         if not self.tolerance.is_coarse:
-            hidden += [term for value in a.matches for term in drowned_terms(a, b, value)]
+            hidden += [term for value in a.matches for term in hidden_terms(a, b, value)]
         if not unequal and not hidden:
             outcome.forward = [c for c in outcome.forward if not c.gap.differs or outcome.ranking]
             return
@@ -175,9 +173,8 @@ class _ValueComparer:
         behind = a.flow.upstream(found.a.inputs) if found.a else set()
         if found.b and not found.a:
             behind = {b.matches[v].other for v in b.flow.upstream(found.b.inputs) if v in b.matches}
-        outcome.last_agreement = next(
-            (c for c in agreeing if c.a and behind & {*c.a.outputs}), None
-        )
+        feeding = (c for c in agreeing if c.a and behind & {*c.a.outputs})
+        outcome.last_agreement = next(feeding, None)
         # Where one run loops over the heads, no whole value agrees, so a matched part counts.
         made = (a.flow.producer(value) for value in first.parts if value in behind)
         last = max(filter(None, made), key=lambda op: op.index, default=None)
@@ -194,16 +191,12 @@ class _ValueComparer:
     def _with_other_epsilon(self) -> list[ValueRecord]:
         """A later norm undoes a change of scale, so the outputs can agree in spite of this."""
         a, b, tolerance = self.a, self.b, self.tolerance
-        near = [
-            (x, m.other) for x, m in a.matches.items() if not m.agrees and m.distance.typical < 0.1
-        ]
-        for x, y in sorted(near, key=lambda pair: pair[0].index):
-            if has_tag(a.flow.producer(x), Tag.NORMALISES) or has_tag(
-                b.flow.producer(y), Tag.NORMALISES
-            ):
-                parting = find_parting(
-                    UnsoundValues(a, [x], tolerance), UnsoundValues(b, [y], tolerance), tolerance
-                )
+        near = (x for x, m in a.matches.items() if not m.agrees and m.distance.typical < 0.1)
+        for x in sorted(near, key=lambda value: value.index):
+            y = a.matches[x].other
+            if any(has_tag(op, Tag.NORMALISES) for op in (a.run.producer(x), b.run.producer(y))):
+                unsound = UnsoundValues(a, [x], tolerance), UnsoundValues(b, [y], tolerance)
+                parting = find_parting(*unsound, tolerance)
                 is_epsilon = parting and Explainer(a, b, tolerance.least).epsilon(*parting)
                 return [x] if is_epsilon else []
         return []
@@ -269,12 +262,10 @@ class _ValueComparer:
         return found._replace(gap=Gap(True, error, "tensors"))
 
     def _notes_on_outputs(self, gaps: dict[OutputPair, Gap]) -> list[str]:
-        extras = zip(
-            ("first", "second"), left_over(self.a.run, self.b.run, list(gaps)), strict=True
-        )
+        extras = left_over(self.a.run, self.b.run, list(gaps))
         notes = [
-            f"Not compared: {listing(names)}, which only the {which} run returns."
-            for which, names in extras
+            f"Not compared: {listing(names)}, which only the {side.which} run returns."
+            for side, names in zip((self.a, self.b), extras, strict=True)
             if names
         ]
         for (x, y, (name, _)), gap in gaps.items():
@@ -288,17 +279,17 @@ class _ValueComparer:
         return notes
 
     def _notes_on_tensors(self) -> Iterator[str]:
-        for which, side in (("first", self.a), ("second", self.b)):
+        for side in (self.a, self.b):
             wanted = (v for v in side.candidates if v in side.activations and v.numel)
             if lost := sum(not side.whole(value) for value in wanted):
                 yield (
-                    f"The {which} run lacks {count_text(lost, 'tensor')}, so the runs may part "
-                    "elsewhere. For a true answer, trace it with keep='all'."
+                    f"The {side.which} run lacks {count_text(lost, 'tensor')}, so the runs may "
+                    "part elsewhere. For a true answer, trace it with keep='all'."
                 )
 
 
-def _require_output(side: ComparedRun, which: str) -> None:
-    results = results_of(side.run)
+def _require_output(side: ComparedRun) -> None:
+    results, which = results_of(side.run), side.which
     if any(map(side.numbers, results)):
         return
     if not results:

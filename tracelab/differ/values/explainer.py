@@ -46,7 +46,7 @@ class Explainer:
         self._depth += 1
         return (
             self._inputs(p, q)
-            or self._chance(p, q)
+            or self._random_draws(p, q)
             or self.epsilon(p, q)
             or self._arguments(p, q, with_defaults=False)
             or self._weights(p, q)
@@ -79,7 +79,7 @@ class Explainer:
                 return Comparison(p, q, "input", f"the inputs {x.name} and {y.name} differ")
         return None
 
-    def _chance(self, p: OpRecord, q: OpRecord) -> Comparison | None:
+    def _random_draws(self, p: OpRecord, q: OpRecord) -> Comparison | None:
         for which, op in (("first", p), ("second", q)):
             if draws_numbers(op):
                 advice = "Call eval(), or set the same seed before each run"
@@ -91,9 +91,8 @@ class Explainer:
         (p, first), (q, second) = _epsilon_at(self.a, p), _epsilon_at(self.b, q)
         if first is None or second is None or first == second:
             return None
-        return Comparison(
-            p, q, "argument", f"another argument: eps is {first:g} against {second:g}"
-        )
+        message = f"another argument: eps is {first:g} against {second:g}"
+        return Comparison(p, q, "argument", message)
 
     def _arguments(self, p: OpRecord, q: OpRecord, with_defaults: bool) -> Comparison | None:
         """An argument that only one gives may be just the default, so that is weaker evidence."""
@@ -145,13 +144,10 @@ class Explainer:
             if first and second and (how := compare_weights(first, second, self.limit)):
                 return self._blame(p, q, x, y, how)
         if ("bias" in firsts) != ("bias" in seconds):
-            which, bias = (
-                ("first", firsts["bias"]) if "bias" in firsts else ("second", seconds["bias"])
-            )
-            having, lacking, op = (a, b, q) if which == "first" else (b, a, p)
-            numbers = having.whole(bias)
+            having, lacking, op = (a, b, q) if "bias" in firsts else (b, a, p)
+            numbers = having.whole(bias := (firsts | seconds)["bias"])
             if numbers and numbers.size and not any(map(lacking.gets_a_bias, op.outputs)):
-                message = f"only the {which} has a bias, {bias.name or 'here'}"
+                message = f"only the {having.which} has a bias, {bias.name or 'here'}"
                 return Comparison(p, q, "parameter", message)
         return None
 
@@ -166,9 +162,8 @@ class Explainer:
         for side, op in ((self.a, p), (self.b, q)) if is_same_kind(p, q) else ():
             for value in side.operands(op):
                 if value.role in ("parameter", "buffer") and is_overwritten(value):
-                    return Comparison(
-                        p, q, "parameter", f"the {role_and_name(value)} {OVERWRITTEN}"
-                    )
+                    message = f"the {role_and_name(value)} {OVERWRITTEN}"
+                    return Comparison(p, q, "parameter", message)
         return None
 
     def _blame(
@@ -192,22 +187,15 @@ class Explainer:
     def _order(self, p: OpRecord, q: OpRecord) -> Comparison | None:
         pairs = self.orders.reordered_operands(p, q)
         # Two orders can cancel, as those of queries and keys do whose weights were permuted alike.
-        may_be_meant = (
-            len(pairs) > 1
-            or _multiplies_activations(self.a, p)
-            or _multiplies_activations(self.b, q)
-        )
-        found = (self.explain_order(pair, may_be_meant) for pair in pairs)
+        is_product = _multiplies_activations(self.a, p) or _multiplies_activations(self.b, q)
+        found = (self.explain_order(pair, is_product or len(pairs) > 1) for pair in pairs)
         return next(filter(None, found), None)
 
     def _groups(self, p: OpRecord, q: OpRecord) -> Comparison | None:
         """One attention op shares its key heads by itself, and the other gets them repeated."""
         keys = [operand(op, "key") if has_tag(op, Tag.ATTENTION) else None for op in (p, q)]
-        arrays = [
-            n.array()
-            for s, k in zip((self.a, self.b), keys, strict=True)
-            if k and (n := s.whole(k))
-        ]
+        sides = zip((self.a, self.b), keys, strict=True)
+        arrays = [numbers.array() for side, key in sides if key and (numbers := side.whole(key))]
         if len(arrays) < 2 or min(each.ndim for each in arrays) < 3:
             return None
         few, many = sorted(arrays, key=lambda each: each.shape[-3])
@@ -216,12 +204,8 @@ class Explainer:
             return None
         if distance(tiled.reshape(-1), many.reshape(-1)).typical > self.limit:
             return None
-        return Comparison(
-            p,
-            q,
-            "layout",
-            "another layout: the key heads are repeated as by repeat, not by repeat_interleave",
-        )
+        how = "the key heads are repeated as by repeat, not by repeat_interleave"
+        return Comparison(p, q, "layout", f"another layout: {how}")
 
     def _operands(self, p: OpRecord, q: OpRecord) -> Comparison | None:
         """Each activation that they take agrees with some value, but maybe with the wrong one."""
@@ -298,39 +282,26 @@ def _functions(p: OpRecord, q: OpRecord) -> Comparison:
             message = f"{fused.name} is one op, and cannot be opened. "
             message += f"The other run differs from it somewhere from this {step.name} on"
         elif hides_steps(fused) and not is_same_kind(p, q) and not only_copies(step):
-            message = (
-                f"{step.name} is the first step whose numbers do not occur inside {fused.name}"
-            )
+            message = f"{step.name} is the first step whose numbers do not occur "
+            message += f"inside {fused.name}"
     return Comparison(p, q, "op", message)
 
 
 def _epsilon_at(side: ComparedRun, op: OpRecord) -> tuple[OpRecord, float | None]:
     """That of a norm, or the small number that a norm by hand adds before its root."""
-    adding = (
-        side.flow.producer(op.inputs[0], through=Tag.KEEPS_NUMBERS)
-        if is_op(op, "sqrt", "rsqrt")
-        else op
-    )
+    flow, is_root = side.flow, is_op(op, "sqrt", "rsqrt")
+    adding = flow.producer(op.inputs[0], through=Tag.KEEPS_NUMBERS) if is_root else op
     found = argument(op, "eps") if has_tag(op, Tag.NORMALISES) else None
     if adding and is_op(adding, "add") and adding.outputs:
-        if any(
-            is_op(each, "sqrt", "rsqrt", "pow")
-            for each in side.flow.consumers(adding.outputs[0], through=Tag.KEEPS_NUMBERS)
-        ):
+        if flow.feeds(adding.outputs[0], "sqrt", "rsqrt", "pow"):
             op, found = adding, argument(adding, "other")
     return op, float(found) if isinstance(found, int | float) else None
 
 
 def _folded(a: ComparedRun, p: OpRecord, b: ComparedRun, q: OpRecord) -> str | None:
     """Which run has no batch norm after a layer, where the other has one."""
-    first, second = (
-        any(
-            is_op(each, "batch_norm")
-            for value in op.outputs
-            for each in side.flow.consumers(value, through=Tag.KEEPS_NUMBERS)
-        )
-        for side, op in ((a, p), (b, q))
-    )
+    first = any(a.flow.feeds(value, "batch_norm") for value in p.outputs)
+    second = any(b.flow.feeds(value, "batch_norm") for value in q.outputs)
     if first == second or not operand(q if first else p, "bias"):
         return None
     return "second" if first else "first"

@@ -48,7 +48,7 @@ class GradientComparer:
         for x in reversed(a.candidates):
             match, numbers = a.matches.get(x), a.numbers(x)
             if not (
-                match and match.agrees and numbers and numbers.is_telling and x in a.activations
+                x in a.activations and match and match.agrees and numbers and numbers.is_distinctive
             ):
                 continue
             y = match.other
@@ -77,9 +77,8 @@ class GradientComparer:
             return None
         if apart and apart.typical <= limit:
             p, q = self.a.flow.producer(x), self.b.flow.producer(y)
-            return (
-                Comparison(p, q, None, "", Gap(False, apart.error, "tensors")) if p and q else None
-            )
+            gap = Gap(False, apart.error, "tensors")
+            return Comparison(p, q, None, "", gap) if p and q else None
         p, q = _sender(self.a, x), _sender(self.b, y)
         gap = Gap(True, apart and apart.error, "tensors")
         name = value_text(self.a.run, x)
@@ -89,7 +88,7 @@ class GradientComparer:
         return Comparison(p, q, "gradient", message, gap) if p and q else None
 
     def _of_weights(self) -> list[tuple[ValueRecord, Comparison]]:
-        """By their norms, which even large gradients keep. Those of the last layers come first."""
+        """Compare the weights' gradients by their norms, from the last layer to the first."""
         a, b = self.a, self.b
         own, other = _weights_by_numbers(a), _weights_by_numbers(b)
         pairs = [(weight, other[key]) for key, weight in reversed(own.items()) if key in other]
@@ -104,9 +103,8 @@ class GradientComparer:
                     continue
                 gap = Gap(error > self._least, error, "statistics")
                 message = f"the gradients of {x.name} differ, {size_text(gap)}"
-                found.append(
-                    (x, Comparison(_sender(a, x), _sender(b, y), "gradient", message, gap))
-                )
+                senders = _sender(a, x), _sender(b, y)
+                found.append((x, Comparison(*senders, "gradient", message, gap)))
         return found
 
     def _have_same_numbers(self, x: ValueRecord, y: ValueRecord) -> bool:
@@ -114,10 +112,8 @@ class GradientComparer:
         return bool(first and second and in_any_order(first, second).typical < 1e-6)
 
     def _distance(self, x: ValueRecord, y: ValueRecord, is_in_order: bool) -> Distance | None:
-        grads = self.a.run.grad(x), self.b.run.grad(y)
-        first, second = (
-            g and side.whole(g) for side, g in zip((self.a, self.b), grads, strict=True)
-        )
+        grad_a, grad_b = self.a.run.grad(x), self.b.run.grad(y)
+        first, second = grad_a and self.a.whole(grad_a), grad_b and self.b.whole(grad_b)
         if not (first and second):
             return None
         apart = in_order(first, second)
@@ -125,7 +121,7 @@ class GradientComparer:
 
 
 def _weights_by_numbers(side: ComparedRun) -> dict[tuple[int, str], ValueRecord]:
-    """Those that their size and norm tell from all others. Untied copies are no such weights."""
+    """The weights that can be told from all others by their size and norm, keyed by those."""
     weights = [v for v in side.flow.parameter_uses if v.requires_grad and v.producer is None]
     groups = defaultdict(list)
     for weight, norm in zip(weights, quick_norms(weights), strict=True):

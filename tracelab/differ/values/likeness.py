@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+import numpy
+
 from tracelab.differ.values.compared_run import ComparedRun
 from tracelab.differ.values.numbers import Array, Numbers, distance, in_order
 from tracelab.ops import Tag, data_inputs, has_tag, is_op, operand, spec_of
@@ -11,15 +13,8 @@ from tracelab.ops.catalogue import arguments_of, draws_numbers
 from tracelab.records import OpRecord, ValueRecord, leaves
 
 ABOUT_AXES = ("dim", "keepdim", "normalized_shape", "size", "shape")
-_WITHOUT_EFFECT = (
-    "inplace",
-    "_stacklevel",
-    "dtype",
-    "device",
-    "cudnn_enabled",
-    "momentum",
-    "enable_gqa",
-)
+# These arguments change no number of the result.
+_WITHOUT_EFFECT = "inplace _stacklevel dtype device cudnn_enabled momentum enable_gqa".split()
 _KINDS = (Tag.MATRIX_PRODUCT, Tag.CONVOLUTION, Tag.NORMALISES, Tag.ACTIVATION, Tag.POOLING)
 REORDERED = "the same weights in another order"
 
@@ -34,7 +29,7 @@ def is_same_kind(p: OpRecord, q: OpRecord) -> bool:
 
 
 def likeness(side: ComparedRun, p: OpRecord, q: OpRecord) -> float:
-    """More is likelier. `p` belongs to `side`."""
+    """A score for how likely two ops are the same step. `p` belongs to `side`."""
     match = side.matches.get(p.outputs[0]) if p.outputs else None
     is_near = bool(match and match.other in q.outputs)
     has_same_size = [v.numel for v in p.outputs] == [v.numel for v in q.outputs]
@@ -94,11 +89,9 @@ def matrix_of(side: ComparedRun, op: OpRecord) -> Matrix | None:
     if not is_linear and not is_op(op, "matmul", "mm", "addmm"):
         return None
     value = operand(op, "weight" if is_linear else "other")
-    if (
-        value is None
-        or len(value.shape) != 2
-        or (side.origin(value).role == "result" and value in side.activations)
-    ):
+    if value is None or len(value.shape) != 2:
+        return None
+    if side.origin(value).role == "result" and value in side.activations:
         return None
     return Matrix(value, numbers, is_linear) if (numbers := side.whole(value)) else None
 
@@ -120,15 +113,11 @@ def compare_weights(first: Matrix | Numbers, second: Matrix | Numbers, limit: fl
         return None
     if any(block.shape == narrow.shape and are_same(block, narrow) for block in blocks):
         return None
-    if any(
-        block.shape == narrow.T.shape == narrow.shape and are_same(block.T, narrow)
-        for block in blocks
-    ):
+    squares = (block for block in blocks if block.shape == narrow.T.shape == narrow.shape)
+    if any(are_same(block.T, narrow) for block in squares):
         return "the same weights, transposed"
-    ordered = narrow.flatten()
-    ordered.sort()
+    ordered = numpy.sort(narrow, axis=None)
     for block in blocks:
-        (other := block.flatten()).sort()
-        if are_same(other, ordered):
+        if are_same(numpy.sort(block, axis=None), ordered):
             return REORDERED if block.shape == narrow.shape else None
     return "other weights"

@@ -60,7 +60,7 @@ class Numbers:
         self.is_float = tensor.is_floating_point() or tensor.is_complex()
 
     @cached_property
-    def is_telling(self) -> bool:
+    def is_distinctive(self) -> bool:
         """Whether a match is evidence. Masks, indices and constants are equal by chance."""
         if self.count == 1:
             return self.is_float and self.size not in (0, 1)
@@ -87,12 +87,9 @@ Measure = Callable[[Numbers, Numbers], Distance]
 
 def numbers_of(read: Callable[[], Tensor | None]) -> Numbers | None:
     """None for a tensor that was not kept, that is empty, or whose elements cannot be read."""
-    tensor = read()
-    if (
-        tensor is None
-        or not tensor.numel()
-        or not (is_plain(tensor) or flat_elements(tensor) is not None)
-    ):
+    if (tensor := read()) is None or not tensor.numel():
+        return None
+    if not is_plain(tensor) and flat_elements(tensor) is None:
         return None
     return Numbers(read, tensor)  # type: ignore[arg-type]
 
@@ -132,10 +129,8 @@ def as_returned(x: Numbers, y: Numbers, limit: float) -> tuple[bool, float]:
     apart, most = distance(first, second), _OUTLIER * limit
     size = max(x.size, y.size)
     chunks = zip(_chunks(first), _chunks(second), strict=True)
-    agree = apart.typical <= limit and all(
-        numpy.allclose(p, q, most, most * size) for p, q in chunks
-    )
-    return agree, apart.error
+    are_close = (numpy.allclose(p, q, most, most * size) for p, q in chunks)
+    return apart.typical <= limit and all(are_close), apart.error
 
 
 def _best_axes(x: Numbers, y: Numbers) -> tuple[Numbers, tuple[int, ...] | None, Numbers]:
@@ -232,7 +227,8 @@ def _array(tensor: Tensor) -> Array:
         tensor = flat.view(tensor.shape) if is_whole else flat
     if tensor.dtype not in (torch.float32, torch.float64):
         tensor = tensor.cpu().to(torch.float32 if tensor.is_floating_point() else torch.float64)
-    return tensor.numpy(force=True)
+    # The tensor may share its memory with the user's, which `Tensor.numpy` would make unresizable.
+    return numpy.from_dlpack(tensor.detach().cpu().resolve_neg())
 
 
 def _cleaned(flat: Array) -> Array:

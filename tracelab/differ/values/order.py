@@ -54,13 +54,10 @@ class OrderComparer:
             p, q = a.flow.producer(x), b.flow.producer(y)
             moves = _last_move(a, pair.a), _last_move(b, pair.b)
             is_same = self._is_same_order(x, y, is_strict=False)
-            if (
-                any(moves)
-                and is_same
-                and not (may_be_meant and not self.have_same_numbers(x, y, in_order))
-            ):
-                p, q = moves[0] or p, moves[1] or q
-                return (p, q) if p and q else None
+            if any(moves) and is_same:
+                if not may_be_meant or self.have_same_numbers(x, y, in_order):
+                    p, q = moves[0] or p, moves[1] or q
+                    return (p, q) if p and q else None
             if not p or not q:
                 return None
             if not is_same_function(p, q) and has_tag(p, Tag.REPEATS) and has_tag(q, Tag.REPEATS):

@@ -81,13 +81,14 @@ class _SizeGroup:
 
     def nearest_in_size(self, numbers: Numbers, limit: float) -> list[int]:
         def apart(at: int) -> float:
-            return abs(self.entries[at].numbers.size - numbers.size)
+            return abs(self._size_at(at) - numbers.size)
 
-        middle = bisect_left(
-            self._by_size, numbers.size, key=lambda at: self.entries[at].numbers.size
-        )
+        middle = bisect_left(self._by_size, numbers.size, key=self._size_at)
         around = self._by_size[max(middle - _NEAREST, 0) : middle + _NEAREST]
         return sorted((at for at in around if apart(at) <= limit * numbers.size), key=apart)
+
+    def _size_at(self, place: int) -> float:
+        return self.entries[place].numbers.size
 
     @cached_property
     def _samples(self) -> numpy.ndarray:
@@ -95,7 +96,7 @@ class _SizeGroup:
 
     @cached_property
     def _by_size(self) -> list[int]:
-        return sorted(range(len(self.entries)), key=lambda at: self.entries[at].numbers.size)
+        return sorted(range(len(self.entries)), key=self._size_at)
 
 
 class Pairing:
@@ -127,7 +128,7 @@ class Pairing:
         best: Match | None = None
         for at in group.most_alike(numbers, self.other.matches):
             entry = group.entries[at]
-            match = self._judge(value, numbers, entry, in_order(numbers, entry.numbers), True)
+            match = self._match(value, numbers, entry, in_order(numbers, entry.numbers), True)
             if match.agrees:
                 group.cursor = at + 1
                 return match
@@ -141,11 +142,11 @@ class Pairing:
             if numpy.abs(entry.numbers.sample - numbers.sample).mean() < 0.05 * numbers.size:
                 continue
             apart = (with_axes_moved if is_coarse else in_any_order)(numbers, entry.numbers)
-            if (match := self._judge(value, numbers, entry, apart, False)).agrees:
+            if (match := self._match(value, numbers, entry, apart, False)).agrees:
                 return match
         return best
 
-    def _judge(
+    def _match(
         self,
         value: ValueRecord,
         numbers: Numbers,

@@ -64,9 +64,7 @@ class UnsoundValues:
 
     def values(self) -> list[ValueRecord]:
         origins = dict.fromkeys(map(self.side.origin, self._values))
-        return [
-            value for value in origins if value not in self.sound and value.producer is not None
-        ]
+        return [v for v in origins if v not in self.sound and v.producer is not None]
 
     def frontier(self) -> list[_FrontierOp]:
         side, unsound = self.side, self.values()
@@ -115,7 +113,7 @@ class UnsoundValues:
         return op
 
 
-def drowned_terms(side: ComparedRun, other: ComparedRun, total: ValueRecord) -> list[ValueRecord]:
+def hidden_terms(side: ComparedRun, other: ComparedRun, total: ValueRecord) -> list[ValueRecord]:
     """The terms of a sum that differ, although the sum seems to agree because it is much larger."""
     op, match, result = side.flow.producer(total), side.matches.get(total), side.numbers(total)
     other_op = match and match.agrees and other.flow.producer(match.other)
@@ -126,10 +124,9 @@ def drowned_terms(side: ComparedRun, other: ComparedRun, total: ValueRecord) -> 
         near, numbers = side.matches.get(term), side.numbers(term)
         if near and numbers and not near.agrees and near.other in other.operands(other_op):
             # If the sum is much closer than its terms, they were only grouped in another way.
-            is_carried = (
-                4 * match.distance.typical * result.size > near.distance.typical * numbers.size
-            )
-            found += [term] if is_carried and term in side.activations else []
+            in_sum = match.distance.typical * result.size
+            if 4 * in_sum > near.distance.typical * numbers.size and term in side.activations:
+                found.append(term)
     return found
 
 
@@ -179,7 +176,7 @@ def _has_idle_op(a: UnsoundValues, b: UnsoundValues, p: OpRecord, q: OpRecord) -
 
 def _is_evidence(side: ComparedRun, value: ValueRecord, tolerance: Tolerance) -> bool:
     numbers, op = side.numbers(value) or side.whole(value), side.flow.producer(value)
-    if not (side.agrees(value) and numbers and numbers.is_telling):
+    if not (side.agrees(value) and numbers and numbers.is_distinctive):
         return False
     # Nearly equal numbers, as a softmax gives of small scores, hide how far off their inputs are.
     spread = float(abs(numbers.sample - numbers.sample.mean()).mean()) / numbers.size
@@ -217,11 +214,10 @@ def _match_parts(own: UnsoundValues, other: UnsoundValues, tolerance: float) -> 
     wholes = sorted({other.side.origin(v) for v in wholes}, key=lambda value: value.index)
     for value in own.values():
         op = side.run.ops[value.producer or 0]
-        depth = max(
-            (depths.get(each, 0) for each in side.operands(op) if each not in own.sound), default=0
-        )
+        unsound = (each for each in side.operands(op) if each not in own.sound)
+        depth = max((depths.get(each, 0) for each in unsound), default=0)
         depths[value] = depth + 1
-        if depth >= _REACH or not (part := side.whole(value)) or not part.is_telling:
+        if depth >= _REACH or not (part := side.whole(value)) or not part.is_distinctive:
             continue
         # Attention that wrongly sees only the first key copies a part of its values. That part
         # occurs in the other run too, so it must not count as a match.
@@ -270,10 +266,8 @@ def _match_before_scaling(own: UnsoundValues, other: UnsoundValues, tolerance: f
     """One run may scale a factor of a product, and the other its result."""
     side = own.side
     for value in (value for start in own.frontier() for value in start.op.outputs):
-        consumers, numbers = (
-            side.flow.consumers(value, through=Tag.KEEPS_NUMBERS),
-            side.whole(value),
-        )
+        consumers = side.flow.consumers(value, through=Tag.KEEPS_NUMBERS)
+        numbers = side.whole(value)
         is_scaled = any(is_op(op, "mul", "div") and len(op.inputs) == 1 for op in consumers)
         if not (numbers and is_scaled and has_tag(side.flow.producer(value), Tag.MATRIX_PRODUCT)):
             continue

@@ -13,14 +13,14 @@ from tracelab.storage.schema.view import (
     DepthPoint,
     DiffEntry,
     DiffSide,
-    DiffVerdict,
+    DiffSummary,
     OpDiff,
     TraceDocument,
 )
 from tracelab.storage.view.documents import MOST_POINTS
 from tracelab.storage.view.tables import TableBuilder
 
-_MOST_STRUCTURE = 20
+MOST_STRUCTURE = 20
 
 
 class DiffAnswers(Answers):
@@ -41,9 +41,9 @@ class DiffAnswers(Answers):
         }
 
     def extend_document(self, builder: TableBuilder, document: TraceDocument) -> None:
-        document.diff = verdict = self._verdict(builder)
-        if verdict.first is not None:
-            builder.reveal("op", verdict.first)
+        document.diff = summary = self._diff_summary(builder)
+        if summary.first is not None:
+            builder.reveal("op", summary.first)
         self.extend_tables(builder)
         ops, pairs = self.run.ops, sorted(self.pairs.items())
         errors = [(op, c.gap.error) for op, c in pairs if c.gap.error is not None]
@@ -79,28 +79,28 @@ class DiffAnswers(Answers):
                     extra=extra and _side(builder, self.other, extra),
                 )
 
-    def _verdict(self, builder: TableBuilder) -> DiffVerdict:
+    def _diff_summary(self, builder: TableBuilder) -> DiffSummary:
         outcome, parting, last = self.outcome, self.outcome.parting, self.outcome.last_agreement
         structure = [c for c in outcome.forward if diff_text.is_structural(c)]
         outputs = diff_text.outputs_sentence(outcome)
-        verdict = DiffVerdict(outputs, None, outputs, outcome.outputs.differs, notes=outcome.notes)
-        verdict.ranking = list(map(self._entry, outcome.ranking[: diff_text.MOST_RANKED]))
-        verdict.structure = list(map(self._entry, structure[:_MOST_STRUCTURE]))
-        verdict.more_structure = len(structure) - len(verdict.structure)
+        summary = DiffSummary(outputs, None, outputs, outcome.outputs.differs, notes=outcome.notes)
+        summary.ranking = list(map(self._entry, outcome.ranking[: diff_text.MOST_RANKED]))
+        summary.structure = list(map(self._entry, structure[:MOST_STRUCTURE]))
+        summary.more_structure = len(structure) - len(summary.structure)
         if parting:
             agreement = diff_text.agreement_sentence(self.run, outcome)
             if agreement:
-                verdict.agreement = DiffEntry(agreement, last and self._place(last))
-            verdict.first = self._place(parting)
-            verdict.parting = diff_text.parting_sentence(outcome, parting)
-            verdict.verdict = f"{outputs} {verdict.parting}"
+                summary.agreement = DiffEntry(agreement, last and self._place(last))
+            summary.first = self._place(parting)
+            summary.parting = diff_text.parting_sentence(outcome, parting)
+            summary.verdict = f"{outputs} {summary.parting}"
             sides = (self.run, parting.a), (self.other, parting.b)
-            verdict.sides = [_side(builder, run, op) for run, op in sides]
-            if parting.a is None and verdict.first is not None:
-                verdict.sides[0].title += ", so the graph marks its neighbour"
+            summary.sides = [_side(builder, run, op) for run, op in sides]
+            if parting.a is None and summary.first is not None:
+                summary.sides[0].title += ", so the graph marks its neighbour"
         else:
-            verdict.verdict = f"{outputs} There is {diff_text.agreement_text(outcome)}."
-        return verdict
+            summary.verdict = f"{outputs} There is {diff_text.agreement_text(outcome)}."
+        return summary
 
     def _place(self, comparison: Comparison) -> int | None:
         op, _ = self._places.of(comparison)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from tracelab.compat.torch_internals import is_wrapper
+from tracelab.facts.describe import absence_of
 from tracelab.records import ValueRecord
 from tracelab.tensors.raw import RAW_DTYPES, as_integers
 
@@ -18,7 +19,7 @@ _CHUNK = 2**22
 def readable(value: ValueRecord) -> Tensor:
     tensor = value.tensor
     if tensor is None:
-        raise ValueError(value.contents.absence() if value.contents else "Only its shape was kept.")
+        raise ValueError(absence_of(value))
     if tensor.is_nested or is_wrapper(tensor):
         raise ValueError(
             "The viewer cannot show a nested or a wrapped tensor. Copy its expression."
@@ -40,7 +41,8 @@ def window(
     tensor = tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
     tensor = tensor.abs() if tensor.is_complex() else tensor
     tensor = tensor.permute([*axes, *(dim for dim in range(tensor.dim()) if dim not in axes)])
-    return list(tensor.shape), tensor.cpu().double().contiguous().numpy().tobytes()
+    # `numpy` makes a tensor unresizable, so it must get a copy and never the user's own memory.
+    return list(tensor.shape), tensor.cpu().to(torch.float64, copy=True).numpy().tobytes()
 
 
 def first_non_finite(tensor: Tensor) -> list[int] | None:

@@ -14,7 +14,7 @@ from tracelab.records import Run
 from tracelab.storage.schema import protocol
 from tracelab.storage.schema.common import Row
 from tracelab.storage.schema.view import Tables, TraceDocument
-from tracelab.storage.view.documents import SUMMARY_NODES, packed_summary
+from tracelab.storage.view.documents import SUMMARY_NODES, Extend, packed_summary
 from tracelab.storage.view.index import RunIndex
 from tracelab.storage.view.tables import TableBuilder
 
@@ -37,10 +37,10 @@ class Answers:
         self._get_trace = get_trace
         self.index = RunIndex(run)
 
-    def summary(self, most_nodes: int = SUMMARY_NODES) -> str:
+    def summary(self, most_nodes: int = SUMMARY_NODES, extend: Extend | None = None) -> str:
         """The packed document that the explorer starts with. It always has the first picture."""
         self.index.forget_gradients()
-        return packed_summary(self.index, self.extend_document, most_nodes)
+        return packed_summary(self.index, extend or self.extend_document, most_nodes)
 
     def extend_document(self, builder: TableBuilder, document: TraceDocument) -> None:
         """A subclass adds to the summary here."""
@@ -74,9 +74,8 @@ class Answers:
         match request:
             case protocol.OpenRequest(node=key):
                 repeat, _, number = key.rpartition("/")
-                node = (
-                    tree.iteration(tree.nodes[repeat], int(number)) if repeat else tree.nodes[key]
-                )
+                outer = tree.nodes[repeat or key]
+                node = tree.iteration(outer, int(number)) if repeat else outer
                 for child in builder.open(node):
                     if child.kind == "iteration":
                         builder.open(child)

@@ -15,7 +15,7 @@ from tracelab.differ.alignment import partners
 from tracelab.differ.outcome import Outcome, results_of
 from tracelab.differ.structure import compare_structure
 from tracelab.display.answers import offered_edits
-from tracelab.display.answers.diff import DiffAnswers
+from tracelab.display.answers.diff import MOST_STRUCTURE, DiffAnswers
 from tracelab.display.answers.expressions import expression_for, variable_for, variable_holding
 from tracelab.display.answers.trace import Answers, Reply
 from tracelab.display.text import diff as diff_text
@@ -25,7 +25,7 @@ from tracelab.rerun.edits import Addresses
 from tracelab.rerun.what_if import Rerun, attribute, rerun
 from tracelab.storage.schema import protocol
 from tracelab.storage.schema.common import to_real
-from tracelab.storage.schema.view import DiffVerdict, OutputChange, TraceDocument
+from tracelab.storage.schema.view import DiffSummary, OutputChange, TraceDocument
 from tracelab.storage.view.tables import TableBuilder
 from tracelab.tensors.layouts import is_plain
 
@@ -33,7 +33,7 @@ _MOST_SOURCES = 12
 _MOST_OUTPUTS, _MOST_NUMBERS = 3, 4
 
 
-class Traces(NamedTuple):
+class TraceLookup(NamedTuple):
     """How a view reaches the traces of this process, without holding any."""
 
     trace_of: Callable[[Run], object]
@@ -42,9 +42,9 @@ class Traces(NamedTuple):
 
 
 class WhatIf:
-    """Serves one run. Of its reruns, only the newest stays."""
+    """Answers the requests that rerun one run. It keeps only the newest rerun."""
 
-    def __init__(self, run: Run, traces: Traces) -> None:
+    def __init__(self, run: Run, traces: TraceLookup) -> None:
         self.run, self.traces = run, traces
         self._count = 0
         self._newest: Answers | None = None
@@ -130,23 +130,22 @@ class _EditAnswers(DiffAnswers):
         super().__init__(run, control, get_trace, outcome)
         self._edit_op = done.first_edit
 
-    def _verdict(self, builder: TableBuilder) -> DiffVerdict:
+    def _diff_summary(self, builder: TableBuilder) -> DiffSummary:
         changed = count_text(sum(each.gap.differs for each in self.outcome.forward), "op")
         outputs = _outputs_sentence(self.outcome)
-        verdict = DiffVerdict(f"{outputs} The edit changes {changed}.", self._edit_op, outputs)
-        verdict.outputs_differ, verdict.notes = True, self.outcome.notes
+        summary = DiffSummary(f"{outputs} The edit changes {changed}.", self._edit_op, outputs)
+        summary.outputs_differ, summary.notes = True, self.outcome.notes
         structure = (c for c in self.outcome.forward if diff_text.is_structural(c))
-        verdict.structure = [
-            self._entry(c) for c in structure if not c.a or c.a.index != self._edit_op
-        ][:20]
+        others = [each for each in structure if not each.a or each.a.index != self._edit_op]
+        summary.structure = list(map(self._entry, others[:MOST_STRUCTURE]))
         pairs = zip(results_of(self.other), results_of(self.run), strict=False)
         names = [*self.other.output_names, *["loss"] * _MOST_OUTPUTS]
-        verdict.output_changes = [
+        summary.output_changes = [
             change
             for (old, new), name in list(zip(pairs, names, strict=False))[:_MOST_OUTPUTS]
             for change in _changes(name, old, new)
         ]
-        return verdict
+        return summary
 
     def extend_document(self, builder: TableBuilder, document: TraceDocument) -> None:
         super().extend_document(builder, document)

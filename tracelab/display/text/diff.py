@@ -5,7 +5,7 @@ from __future__ import annotations
 import textwrap
 
 from tracelab.differ.outcome import Comparison, Outcome
-from tracelab.display.text.findings import excerpt
+from tracelab.display.text.findings import marked_line
 from tracelab.facts.describe import count_text, op_text, path_text
 from tracelab.records import OpRecord, Run, source_of
 
@@ -105,5 +105,5 @@ def _side(which: str, run: Run, op: OpRecord | None) -> str:
     if op is None:
         return f"  {which}: no op"
     source = source_of(op.stack)
-    place = f", {textwrap.indent(excerpt(source), '  ').lstrip()}" if source else ""
+    place = f", {textwrap.indent(marked_line(source), '  ').lstrip()}" if source else ""
     return f"  {which}: {op_title(run, op)}{place}"

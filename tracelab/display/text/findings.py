@@ -20,7 +20,7 @@ def finding_paragraphs(findings: Sequence[FindingRecord], variable: str) -> list
 
 def finding_text(finding: FindingRecord) -> str:
     """The headline, the marked expression, the evidence, related places, and the fix."""
-    details = [excerpt(finding.source)] if finding.source else []
+    details = [marked_line(finding.source)] if finding.source else []
     details += [finding.evidence] if finding.evidence else []
     for source, label in finding.places:
         details.append(f"See {label or 'also'} at {source}: {one_line(source.text)}")
@@ -29,7 +29,7 @@ def finding_text(finding: FindingRecord) -> str:
     return "\n".join([headline, *(textwrap.indent(detail, "  ") for detail in details)])
 
 
-def excerpt(source: SourceRange) -> str:
+def marked_line(source: SourceRange) -> str:
     """The first line of an expression, with carets under it."""
     line = source._document.lines.get(source.line, "")
     indent = len(line) - len(line.lstrip())

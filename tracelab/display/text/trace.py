@@ -33,7 +33,7 @@ def headline(run: Run) -> str:
 
 def report(run: Run, tree: Hierarchy | None = None, with_tree: bool = True) -> str:
     """The headline, the module tree, and then the findings."""
-    top = [headline(run), *(tree_lines(tree or Hierarchy(run)) if with_tree else ())]
+    top = [headline(run), *(_tree_lines(tree or Hierarchy(run)) if with_tree else ())]
     findings = findings_of(run)
     paragraphs = ["\n".join(top), *finding_paragraphs(findings, "t")]
     if run.ops and all(finding.severity == "note" for finding in findings):
@@ -41,7 +41,7 @@ def report(run: Run, tree: Hierarchy | None = None, with_tree: bool = True) -> s
     return "\n\n".join(paragraphs)
 
 
-def tree_lines(tree: Hierarchy) -> list[str]:
+def _tree_lines(tree: Hierarchy) -> list[str]:
     """A table of the nodes, as deep as it can go and stay short."""
     nodes = list(_outline(tree, tree.root, 1))
     for depth in range(2, 12):

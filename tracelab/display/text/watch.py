@@ -1,4 +1,4 @@
-"""A watch as plain text. The verdict comes first."""
+"""A watch as plain text. The count of its findings comes first."""
 
 from __future__ import annotations
 

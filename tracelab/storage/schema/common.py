@@ -14,7 +14,7 @@ WATCH_FORMAT: Literal["tracelab-watch"] = "tracelab-watch"
 Count: TypeAlias = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 ValueId: TypeAlias = int  # Forward values count up from 0, and gradients down from -1.
 Real: TypeAlias = float | Literal["nan", "inf", "-inf"]  # JSON has no number for these three.
-Metadata: TypeAlias = dict[str, object]
+MetadataRow: TypeAlias = dict[str, object]
 
 
 def to_real(number: float | None) -> Any:

@@ -12,7 +12,7 @@ from tracelab.storage.schema.common import (
     Count,
     FileRow,
     FindingRow,
-    Metadata,
+    MetadataRow,
     Real,
     Row,
     SeriesRow,
@@ -111,7 +111,7 @@ class CallRow(Row):
     parent: Count | None = None
     stack: Count | None = None
     parameters: dict[str, Count] = {}
-    metadata: Metadata = {}
+    metadata: MetadataRow = {}
 
 
 class AutogradNodeRow(Compact):
@@ -236,7 +236,7 @@ class TraceFile(Row):
     experiments: ExperimentsRow | None = None  # None if they have not run.
     ignore: list[str] = []
     labels: list[str] = []
-    metadata: Metadata = {}
+    metadata: MetadataRow = {}
 
 
 class WatchFile(Row):

@@ -17,7 +17,7 @@ from tracelab.storage.schema.common import (
     Count,
     FileRow,
     FindingRow,
-    Metadata,
+    MetadataRow,
     Real,
     Row,
     SeriesRow,
@@ -124,7 +124,7 @@ class CallView(Row):
     parent: Count | None = None
     stack: Count | None = None
     parameters: list[ParameterView] = []
-    metadata: Metadata = {}
+    metadata: MetadataRow = {}
 
 
 class ModuleView(Row):
@@ -246,7 +246,7 @@ class OutputChange(Row):
     after: Real
 
 
-class DiffVerdict(Row):
+class DiffSummary(Row):
     verdict: str
     first: Count | None  # The first op that differs.
     outputs: str = ""  # A sentence on whether they agree.
@@ -278,8 +278,8 @@ class TraceDocument(Tables, kw_only=True):
     line_shapes: list[LineShape] = []
     labels: list[str] = []  # Names for the positions of a sequence.
     can_rerun: bool = False
-    metadata: Metadata = {}
-    diff: DiffVerdict | None = None
+    metadata: MetadataRow = {}
+    diff: DiffSummary | None = None
 
 
 class WatchDocument(Row):

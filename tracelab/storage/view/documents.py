@@ -85,14 +85,14 @@ def _fill(builder: TableBuilder, most_nodes: float) -> TraceDocument:
         version=VERSION,
         title=run.title,
         complete=complete,
-        totals=totals_of(run),
+        totals=_totals_of(run),
         passes=builder.index.backward.passes,
         findings=[builder.sources.finding(finding) for finding in listed],
         more_findings=len(findings) - len(listed),
         checked=checked_text(run),
-        losses=loss_curve(run),
+        losses=_loss_curve(run),
         open=sorted(opened),
-        depth=gradient_flow(run),
+        depth=_gradient_flow(run),
         labels=list(run.labels),
         metadata=check_metadata(run.metadata),
     )
@@ -138,19 +138,17 @@ def _add_nodes(builder: TableBuilder, opened: set[str], most_nodes: float) -> bo
     return True
 
 
-def totals_of(run: Run) -> Totals:
+def _totals_of(run: Run) -> Totals:
     frozen = 0
     for module in run.modules:
         fixed = (v.numel for name, v in module.parameters.items() if name not in module.trainable)
         frozen += sum(fixed) if module.trainable else module.parameter_count
     frozen += sum(v.numel for v in run.inputs if v.role == "parameter" and not v.requires_grad)
-    parameters = parameter_count(run)
-    return Totals(
-        len(run.ops), len(run.calls), parameters, min(frozen, parameters), len(steps_of(run))
-    )
+    count = parameter_count(run)
+    return Totals(len(run.ops), len(run.calls), count, min(frozen, count), len(steps_of(run)))
 
 
-def loss_curve(run: Run) -> list[Real]:
+def _loss_curve(run: Run) -> list[Real]:
     """The scalars that the user's backward passes started from. The last is always among them."""
     losses = [value for value in run.losses if value.numel == 1]
     losses = losses[:: -(len(losses) // MOST_POINTS + 1)][::-1]
@@ -162,7 +160,7 @@ def loss_curve(run: Run) -> list[Real]:
     ]
 
 
-def gradient_flow(run: Run) -> list[DepthPoint]:
+def _gradient_flow(run: Run) -> list[DepthPoint]:
     """The gradient's norm at each innermost module, or if there are no modules, at each op.
 
     It covers one step, so that a loop does not read as a deeper model.

@@ -42,9 +42,8 @@ def line_shapes(run: Run) -> list[tuple[SourceRange, str]]:
         source = source_of(record.stack)
         tensors = [value for value in record.outputs if value.role not in ("number", "inlined")]
         if source and tensors and source not in failed and _is_whole_line(source):
-            shapes.append(
-                (source, ", ".join(map(_shape, tensors[:2])) + ", …" * (len(tensors) > 2))
-            )
+            text = ", ".join(map(_shape, tensors[:2])) + ", …" * (len(tensors) > 2)
+            shapes.append((source, text))
     return shapes
 
 

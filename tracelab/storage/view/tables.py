@@ -11,14 +11,13 @@ from tracelab.compat.threads import on_one_thread
 from tracelab.config import check_metadata
 from tracelab.facts.describe import argument_text, listing, variable_of
 from tracelab.facts.fused import weights_shape
-from tracelab.facts.modules import parameters_of
+from tracelab.facts.modules import boundary_grads, parameters_of
 from tracelab.hierarchy.nodes import Node, RecordKind
 from tracelab.ops import Tag, has_tag, is_op
 from tracelab.records import CallRecord, EventRecord, ModuleRecord, OpRecord, Run, ValueRecord
 from tracelab.storage.encode import ValueRows, value_row
 from tracelab.storage.schema import view as rows
 from tracelab.storage.schema.common import Real, Span
-from tracelab.storage.schema.view import EventView, UpdatedView
 from tracelab.storage.sources import SourceTables
 from tracelab.storage.view.index import RunIndex
 from tracelab.storage.view.numbers import TINY_GRAPH, own_gradient, rounded, rule_view, value_view
@@ -138,11 +137,8 @@ class TableBuilder:
         return [v for v in reads if v.producer is not None and v.producer in iteration.ops]
 
     def _parameters(self, node: Node) -> int:
-        used = {}
-        for op in self.tree.ops[node.ops.start : node.ops.stop]:
-            for value in op.inputs:
-                if value.role == "parameter":
-                    used[value.name] = value.numel
+        ops = self.tree.ops[node.ops.start : node.ops.stop]
+        used = {v.name: v.numel for op in ops for v in op.inputs if v.role == "parameter"}
         return sum(used.values())
 
     def _op(self, op: OpRecord) -> rows.OpView:
@@ -214,12 +210,8 @@ class TableBuilder:
             inputs=self.values(call.inputs),
             input_names=call.input_names[:_MOST_LISTED],
             outputs=self.values(call.outputs),
-            grad_inputs=self.values(
-                [run.boundary_grad(call, "in", place) for place in range(len(call.inputs))]
-            ),
-            grad_outputs=self.values(
-                [run.boundary_grad(call, "out", place) for place in range(len(call.outputs))]
-            ),
+            grad_inputs=self.values(boundary_grads(run, call, "in")),
+            grad_outputs=self.values(boundary_grads(run, call, "out")),
             parent=call.parent,
             stack=self.sources.stack(call.stack),
             parameters=parameters,
@@ -235,11 +227,13 @@ class TableBuilder:
 
     def _event(self, event: EventRecord) -> None:
         stack, values = self.sources.stack(event.stack), self.values(event.values)
-        self.tables.events[event.index] = event_view(self.run, event, stack, values)
+        self.tables.events[event.index] = _event_view(self.run, event, stack, values)
 
 
-def event_view(run: Run, event: EventRecord, stack: int | None, values: list[int]) -> EventView:
-    view = EventView(event.kind, event.name, event.summary, event.call, stack, values)
+def _event_view(
+    run: Run, event: EventRecord, stack: int | None, values: list[int]
+) -> rows.EventView:
+    view = rows.EventView(event.kind, event.name, event.summary, event.call, stack, values)
     if keys := event.keys:
         view.facts["loaded"] = str(keys.loaded)
         view.facts["missing"] = listing(keys.missing, 8) or "none"
@@ -256,6 +250,8 @@ def event_view(run: Run, event: EventRecord, stack: int | None, values: list[int
         for each in sorted(update.parameters, key=lambda each: each.moved)[:_MOST_UPDATED]:
             name = variable_of(run, each.value) if each.value else "a tensor that no op used"
             change = rounded(each.relative_change)
-            view.updated.append(UpdatedView(name or "tensor", each.gradient, each.moved, change))
+            view.updated.append(
+                rows.UpdatedView(name or "tensor", each.gradient, each.moved, change)
+            )
         view.more_updated = len(update.parameters) - len(view.updated)
     return view

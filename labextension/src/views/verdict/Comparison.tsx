@@ -1,7 +1,7 @@
 /** A diff's answer, and how one op compares with its partner in the second run. */
 import { inSpan } from "../../document/document";
 import { framesOf, rangeOf, shortName, type Range } from "../../document/ranges";
-import type { DiffEntry, DiffVerdict, OutputChange } from "../../document/schema";
+import type { DiffEntry, DiffSummary, OutputChange } from "../../document/schema";
 import { formatNumber } from "../../format";
 import { useStore } from "../../state/context";
 import { Excerpt } from "../source/Excerpt";
@@ -9,7 +9,7 @@ import { Excerpt } from "../source/Excerpt";
 const RUNS = ["First run", "Second run"];
 
 /** Whether the outputs agree, the last point of agreement, and the two expressions after it. */
-export function Answer({ diff }: { diff: DiffVerdict }) {
+export function Answer({ diff }: { diff: DiffSummary }) {
   const { doc } = useStore().state;
   // An older output has only the comparisons of its ops.
   if (!diff.outputs) return <Comparison />;
@@ -29,7 +29,7 @@ export function Answer({ diff }: { diff: DiffVerdict }) {
 }
 
 /** What comes after the plot. */
-export function OtherDifferences({ diff }: { diff: DiffVerdict }) {
+export function OtherDifferences({ diff }: { diff: DiffSummary }) {
   const count = diff.structure.length + diff.more_structure;
   return (
     <>

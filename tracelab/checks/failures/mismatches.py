@@ -22,7 +22,7 @@ _ABOUT_DTYPES = re.compile(r"dtype|scalar type|\btype\b", re.IGNORECASE)
 _ABOUT_RANGE = re.compile(r"out of (range|bounds)|must be smaller|non-negative", re.IGNORECASE)
 
 
-class Clash(NamedTuple):
+class Mismatch(NamedTuple):
     """What does not fit among the operands of an op that raised."""
 
     text: str
@@ -30,52 +30,47 @@ class Clash(NamedTuple):
     operands: list[ValueRecord]
 
 
-def clash_of(run: Run, op: OpRecord) -> Clash | None:
-    said = (op.error or "").partition(": ")[2]
-    if "overflow" in said:
-        return _overflow(run, op)
-    if "device" in said and (found := _unlike(run, op, "device", op.inputs)):
+def mismatch_of(run: Run, op: OpRecord) -> Mismatch | None:
+    message = (op.error or "").partition(": ")[2]
+    if "overflow" in message:
+        return _overflow(op)
+    if "device" in message and (found := _unlike(run, "device", op.inputs)):
         return found
-    if _ABOUT_RANGE.search(said):
+    if _ABOUT_RANGE.search(message):
         return _index_range(run, op)
-    if _ABOUT_DTYPES.search(said):
+    if _ABOUT_DTYPES.search(message):
         # A loss or a lookup takes integers beside floats by design.
-        is_mixed = has_tag(op, Tag.LOSS, Tag.EMBEDDING, Tag.SELECTS, Tag.MASKS) or is_op(
-            op, "setitem"
-        )
-        return _unlike(run, op, "dtype", [v for v in op.inputs if is_float(v) or not is_mixed])
+        is_mixed = has_tag(op, Tag.LOSS, Tag.EMBEDDING, Tag.SELECTS, Tag.MASKS)
+        is_mixed |= is_op(op, "setitem")
+        return _unlike(run, "dtype", [v for v in op.inputs if is_float(v) or not is_mixed])
     if is_op(op, "view", "reshape"):
         return _element_count(run, op)
     if pair := disagreement(op):
         text = f"{_dimension(run, pair.a)}, but {_dimension(run, pair.b)}"
         fix = pair.fix.format(a=pair.a.size, b=pair.b.size)
-        return Clash(text, fix, [pair.a.value, pair.b.value])
+        return Mismatch(text, fix, [pair.a.value, pair.b.value])
     return None
 
 
 def _dimension(run: Run, axis: Axis) -> str:
-    return (
-        f"dimension {axis.dim % len(axis.value.shape)} of {value_text(run, axis.value)} is "
-        f"{axis.size}"
-    )
+    dim = axis.dim % len(axis.value.shape)
+    return f"dimension {dim} of {value_text(run, axis.value)} is {axis.size}"
 
 
-def _unlike(run: Run, op: OpRecord, attribute: str, values: list[ValueRecord]) -> Clash | None:
+def _unlike(run: Run, attribute: str, values: list[ValueRecord]) -> Mismatch | None:
     for a, b in combinations(values[:4], 2):
         first, second = (dtype_text(getattr(value, attribute)) for value in (a, b))
         if first != second:
-            text = (
-                f"{value_text(run, a)} has {attribute} {first}, but {value_text(run, b)} has "
-                f"{second}"
-            )
+            names = value_text(run, a), value_text(run, b)
+            text = f"{names[0]} has {attribute} {first}, but {names[1]} has {second}"
             fix = f"Bring both to one {attribute} with .to(...)."
             if attribute == "dtype" and a.dtype is torch.float64 and b.role == "parameter":
                 fix = "Convert the data with .float(). NumPy and pandas make float64 by default."
-            return Clash(text, fix, [a, b])
+            return Mismatch(text, fix, [a, b])
     return None
 
 
-def _overflow(run: Run, op: OpRecord) -> Clash | None:
+def _overflow(op: OpRecord) -> Mismatch | None:
     for value in (value for value in op.inputs if value.dtype is not torch.bool):
         info = torch.finfo if is_float(value) else torch.iinfo
         limit, dtype = info(value.dtype).max, dtype_text(value.dtype)
@@ -83,11 +78,11 @@ def _overflow(run: Run, op: OpRecord) -> Clash | None:
             if limit < abs(number) < math.inf:
                 text = f"{number:g} overflows {dtype}, whose largest number is {limit:g}"
                 bound = f"torch.{info.__name__}(x.dtype).{'min' if number < 0 else 'max'}"
-                return Clash(text, f"Take the constant from the dtype: {bound}.", [value])
+                return Mismatch(text, f"Take the constant from the dtype: {bound}.", [value])
     return None
 
 
-def _element_count(run: Run, op: OpRecord) -> Clash | None:
+def _element_count(run: Run, op: OpRecord) -> Mismatch | None:
     value = op.inputs[0]
     sizes = list(leaves(op.args[1:], int))
     wanted = math.prod(size for size in sizes if size != -1)
@@ -95,7 +90,7 @@ def _element_count(run: Run, op: OpRecord) -> Clash | None:
     if not sizes or fits:
         return None
     text = f"the {value.numel} elements of {value_text(run, value)} do not fill {shape_text(sizes)}"
-    return Clash(text, "Take the sizes from the tensor, as in x.flatten(1).", [value])
+    return Mismatch(text, "Take the sizes from the tensor, as in x.flatten(1).", [value])
 
 
 def _indexed_axes(op: OpRecord) -> list[tuple[ValueRecord | None, Axis]]:
@@ -116,15 +111,14 @@ def _indexed_axes(op: OpRecord) -> list[tuple[ValueRecord | None, Axis]]:
     return [(operand(op, "index"), Axis(table, dim))] if isinstance(dim, int) else []
 
 
-def _index_range(run: Run, op: OpRecord) -> Clash | None:
+def _index_range(run: Run, op: OpRecord) -> Mismatch | None:
     for indices, axis in _indexed_axes(op):
         stats = indices.stats if indices and axis.exists else None
         if not indices or not stats or stats.min is None or stats.max is None or axis.size is None:
             continue
         lowest = -axis.size if is_op(op, "getitem", "setitem") else 0
-        if stats.max >= axis.size or (
-            stats.min < lowest and stats.min != argument(op, "ignore_index")
-        ):
+        is_below = stats.min < lowest and stats.min != argument(op, "ignore_index")
+        if stats.max >= axis.size or is_below:
             noun = "classes" if has_tag(op, Tag.LOSS) else "entries"
             text = (
                 f"{value_text(run, indices)} runs from {stats.min:g} to {stats.max:g}, "
@@ -136,5 +130,5 @@ def _index_range(run: Run, op: OpRecord) -> Clash | None:
                     f"Map the labels to the classes 0 to {axis.size - 1}, or give the model more "
                     "outputs."
                 )
-            return Clash(text, fix, [indices, axis.value])
+            return Mismatch(text, fix, [indices, axis.value])
     return None
