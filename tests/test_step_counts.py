@@ -68,10 +68,12 @@ def random_loop(rng):
         (2, f"[1] * {critic} + [0]"),
         (2, f"[0] + [1] * {critic}"),
         (2, f"[1] * ({critic} if step else 1) + [0]"),
-        (2, f"[1] * (1 + (step + 1) % {critic}) + [0]"),
+        (2, f"[1] * (1 + (step + 1) % {critic + 1}) + [0]"),
         (3, f"[2] * {critic} + [0, 1]"),
     ]
-    models, order = orders[0] if style == "by_hand" else rng.choice(orders)
+    # A watch sees an update by hand only at the next call, too late for a critic's changing count.
+    # And where no model is called, `check` cannot know that a generator's turn is still to come.
+    models, order = rng.choice(orders[: {"by_hand": 5, "bare": 3}.get(style)])
     is_scaled = style == "plain" and rng.random() < 0.3
     kind = rng.choice(["SGD", "Adam"])
     return HEAD.format(
@@ -115,6 +117,46 @@ def test_all_three_count_the_loops_own_steps(seed, check, tmp_path):  # noqa: F8
     assert f"{steps} training steps" in output or f"in {steps} steps" in output, output
 
 
+@pytest.mark.parametrize("joins_at", [1, 2, 7, 32, 33, 40])
+@pytest.mark.parametrize("bad_turn", [0, 1, 3])
+def test_a_model_that_joins_late_is_no_generator(joins_at, bad_turn):
+    def train(nets, bad_turn=None):
+        optimizers = [torch.optim.SGD(net.parameters(), 0.01) for net in nets]
+        for turn in range(joins_at + 4):
+            trained = optimizers[: 1 + (turn >= joins_at)]
+            nets.zero_grad()
+            (nets(torch.ones(1, 2)) / (turn != bad_turn)).sum().backward()
+            for optimizer in trained:
+                optimizer.step()
+
+    nets = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 1))
+    t = tracelab.trace(train, (nets,))
+    assert [len(step.updates) for step in t.steps] == [1] * joins_at + [2] * 4
+    with tracelab.watch(nets, every=1) as w:
+        train(nets, joins_at + bad_turn)
+    assert (w.failure_step, w._history.step_count) == (joins_at + bad_turn, joins_at + 4)
+    assert w.steps[:joins_at] == list(range(joins_at))
+
+
+@pytest.mark.parametrize("critic_updates", [1, 3])
+def test_a_gan_that_is_updated_by_hand_raises_no_alarm_in_a_watch(critic_updates):
+    generator, critic, x = torch.nn.Linear(4, 4), torch.nn.Linear(4, 1), torch.randn(16, 4)
+
+    def update(model, loss):
+        model.zero_grad()
+        loss.backward()
+        for weight in model.parameters():
+            weight.data -= 0.01 * weight.grad
+
+    with tracelab.watch([generator, critic], every=5) as w:
+        for _ in range(12):
+            for _ in range(critic_updates):
+                update(critic, critic(generator(x).detach()).tanh().mean() - critic(x).mean())
+            update(generator, -critic(generator(x)).mean())
+    assert w.steps == [0, 5, 10]
+    w.check()
+
+
 def steps_of(order):
     """The steps of a trace in which the models with these letters are updated in turn."""
     weights = {letter: torch.ones(1, requires_grad=True) for letter in order}
@@ -141,6 +183,10 @@ def steps_of(order):
         "A A DDG DDG",
         "TA TB TA TB",
         "AB ABC AB AB",
+        "A A A AB AB AB",
+        "A A ABC ABC",
+        "D DG DG DDG DG",
+        "DG DDDG DDDG",
         "A " * 39 + "AB A A",
     ],
 )

@@ -2,8 +2,9 @@
 
 The updates decide. A step is one round through the groups of weights that the loop trains, so a
 new one has begun when a group is updated again. Several updates in a row of one group, such as a
-critic's, belong to one step if another group is updated just once in that round. That may show
-only when the round is over, and `number` then goes back.
+critic's, belong to one step if another group is updated just once in that round. That shows
+only later, and `number` then goes back. A model that trains alone until another joins it looks the
+same at first, so the first such streak counts as one step only if the next round has one too.
 
 A watch must know earlier where a step ends, so it also tells of model calls and backward passes.
 These show a step that has no update: the call that opens a step comes round once too often.
@@ -70,6 +71,7 @@ class StepCounter:
         self._before = StepTally()  # The last step that had an update.
         self._round: dict[Hashable, _Streak] = {}  # In the order of the updates.
         self._expected: dict[Hashable, int] = {}  # Updates by group, as in the last whole round.
+        self._doubtful = 0  # Steps of the last round that are merged if this one has a streak too.
         self._most_calls: dict[Hashable, float] = {}  # In one step, by site.
         self._skip: _Skip | None = None
         self._skipped_at: Hashable = None
@@ -81,7 +83,13 @@ class StepCounter:
             return 0
         group, newest = self._newest()
         is_handover = self._expected and group not in self._expected and newest.count > 1
-        return 1 + (newest.last if is_handover else self._merged(next(iter(self._round))))
+        last = newest.last if is_handover else self._merged(next(iter(self._round)))
+        return 1 + last - self._doubtful
+
+    @property
+    def has_begun_round(self) -> bool:
+        """Whether the newest update was the first of its round."""
+        return [streak.count for streak in self._round.values()] == [1]
 
     @property
     def is_complete(self) -> bool:
@@ -112,6 +120,8 @@ class StepCounter:
     def add_update(self, group: Hashable) -> None:
         if not self._round and self._skipped_at not in (None, self.step.opening):
             self._take_back(0)  # An inner loop made and cleared those gradients, as an attack does.
+        if self._doubtful:
+            self._settle_doubt(group)
         if self.joins(group):
             self.number = self._newest()[1].last
             self.step = self.step if self.step.updates else self._before
@@ -125,7 +135,7 @@ class StepCounter:
 
     def forget_updates(self) -> None:
         """What counted as updates so far were none."""
-        self.step.updates, self._round = 0, {}
+        self.step.updates, self._round, self._doubtful = 0, {}, 0
 
     def end_step(self) -> None:
         step, self.step = self.step, StepTally()
@@ -181,6 +191,15 @@ class StepCounter:
                 step.calls[sites[0]] //= turns
         step.passes += 1
 
+    def _settle_doubt(self, group: Hashable) -> None:
+        """The second update of a round shows whether its first group has a streak again."""
+        opening, streak = self._newest()
+        if group == opening:
+            streak.first = streak.last = streak.first - self._doubtful
+        else:
+            self._expected[opening] = 1
+        self._doubtful = 0
+
     def _take_back(self, number: int) -> None:
         self.number, self.wasted = number, 0
 
@@ -205,9 +224,12 @@ class StepCounter:
         """This group is updated again, after others."""
         streaks, merged = self._since(group), self._merged(group)
         last_group, last = self._newest()
-        self.number -= last.last - merged
+        own = streaks[group]
+        if merged == own.first and streaks.keys() != self._expected.keys():
+            self._doubtful = own.last - own.first
+        self.number -= last.last - merged - self._doubtful
         # Any group may have its longest streak again. But to wait for that of the last group
         # would end the next step late.
         most = {key: max(each.count, self._expected.get(key, 1)) for key, each in streaks.items()}
-        self._expected = most | {last_group: last.count} if merged == streaks[group].first else {}
+        self._expected = most | {last_group: last.count} if merged == own.first else {}
         self._round = {}

@@ -101,16 +101,18 @@ def _group(run: Run, marks: list[EventRecord]) -> list[list[EventRecord]]:
     """
     counter, groups = StepCounter(), WeightGroups(run)
     has_updates = any(event.update for event in marks)
-    highest = {}  # For each update: the highest number that the updates before it can have.
+    # For each update: the highest number that those before it can have, and if it began a round.
+    highest = {}
     for event in (event for event in marks if event.update or not has_updates):
         group: Any = groups.of(event) if has_updates else event.stack
         joins = counter.joins(group)
         counter.add_update(group)
-        highest[event] = counter.number - (not joins)
+        highest[event] = counter.number - (not joins), counter.has_begun_round
     numbers, number, limit = {}, counter.count, counter.count - 1
     for event in reversed(marks):
         if event in highest:
-            number, limit = limit, min(limit, highest[event])
+            most, begins_round = highest[event]
+            number, limit = limit, min(limit - begins_round, most)
         numbers[event] = number
     return [list(events) for _, events in groupby(marks, numbers.__getitem__)]
 

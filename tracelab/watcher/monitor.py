@@ -114,9 +114,11 @@ class Monitor:
         return self._add_update(group, has_new_state)
 
     def look_for_update_by_hand(self) -> None:
-        if self.weights.have_sentinels_moved():
+        if moved := self.weights.moved_by_hand():
             self._loss.is_spent = True
-            self._add_update(next(iter(self.training.groups), self.weights.trainable), False)
+            self._add_update(
+                next((known for known in self.training.groups if known & moved), moved), False
+            )
             # An optimizer may yet follow. So the first step ends when its call comes round again.
             self.has_ended &= bool(self.counter.number or not self.counter.step.calls)
 

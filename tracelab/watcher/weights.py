@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import statistics
 from collections.abc import Mapping
+from itertools import groupby
 from typing import NamedTuple
 
 import torch
@@ -29,6 +30,7 @@ class WatchedWeight(NamedTuple):
     path: str  # The path of its module.
     module: nn.Module
     tensor: Tensor
+    model: int  # Its model's place among the watched ones.
 
 
 class WatchedWeights:
@@ -40,7 +42,7 @@ class WatchedWeights:
         self.trainable: WeightIds = frozenset()
         self._before_step: list[tuple[WatchedWeight, Baseline]] = []
         self._shards: dict[tuple[str, str], Tensor] = {}  # By path and name.
-        self._sentinels: list[Baseline] = []
+        self._sentinels: list[tuple[int, Baseline]] = []  # Each with its model.
         self._moved: set[str] = set()
         # The weights that have not been seen to move, each as it was at its first gradient.
         self._still: dict[int, tuple[WatchedWeight, Baseline]] = {}
@@ -58,7 +60,8 @@ class WatchedWeights:
                         self._shards[path, key] = held
                     # During a pass FSDP puts a gathered copy in its place, and frees it later.
                     parameter = self._shards.get((path, key), held)
-                    self.weights.setdefault(id(parameter), WatchedWeight(path, module, parameter))
+                    weight = WatchedWeight(path, module, parameter, place)
+                    self.weights.setdefault(id(parameter), weight)
         now = {key for key, weight in self.weights.items() if weight.tensor.requires_grad}
         self.trainable = frozenset((self.trainable | now) & self.weights.keys())
         self.tensors = [weight.tensor for weight in self.weights.values()]
@@ -81,16 +84,24 @@ class WatchedWeights:
     @unobserved
     def set_sentinels(self) -> None:
         """Without an optimizer, an update shows only as a change in the weights."""
-        trained = [tensor for tensor in self.tensors if tensor.grad is not None]
-        trained = trained or [tensor for tensor in self.tensors if tensor.requires_grad]
-        self._sentinels = [Baseline(tensor) for tensor in trained[:-2][:1] + trained[-2:]]
+        trained = [each for each in self.weights.values() if each.tensor.grad is not None]
+        trained = trained or [each for each in self.weights.values() if each.tensor.requires_grad]
+        self._sentinels = []
+        for model, weights in groupby(trained, lambda each: each.model):
+            own = [each.tensor for each in weights]
+            self._sentinels += [(model, Baseline(tensor)) for tensor in own[:-2][:1] + own[-2:]]
 
-    def have_sentinels_moved(self) -> bool:
-        """Whether a weight has changed since `set_sentinels`. It answers True only once."""
-        has_moved = bool(self._sentinels) and any(c.moved for c in changes_since(self._sentinels))
-        if has_moved:
+    def moved_by_hand(self) -> WeightIds:
+        """The weights of the models that have changed since `set_sentinels`. It answers once."""
+        if not self._sentinels:
+            return frozenset()
+        models, baselines = zip(*self._sentinels, strict=True)
+        moved = {
+            m for m, change in zip(models, changes_since(baselines), strict=True) if change.moved
+        }
+        if moved:
             self.drop_sentinels()
-        return has_moved
+        return frozenset(key for key in self.trainable if self.weights[key].model in moved)
 
     def drop_sentinels(self) -> None:
         self._sentinels = []
