@@ -76,14 +76,15 @@ class FastPath(OwnMode):
         log, suspension = writer.log, self.suspension
         try:
             info = self.pure.get(func)
-        except TypeError:  # Any callable can be handed to a mode, also one that has no hash.
+            if info and (kwargs or info.written) and written_by(info, args, kwargs or {}):
+                info = None
+        except Exception:  # A callable may have no hash, and bad arguments get torch's own error.
             info = None
         if (
             info is None
             or (suspension.depth or writer.deferred or self.editor or self.op_observers)
             or (self.events.open or tracker.early_nodes or tracker.transfers.running)
             or (mode_count() or any_autocast() or len(log.ops.items) >= writer.max_ops)
-            or ((kwargs or info.written) and written_by(info, args, kwargs or {}))
         ):
             return self.dispatch(func, types, args, kwargs or {}, frame)
 
