@@ -1,13 +1,11 @@
 """Trace files: whole round trips, atomic saves, and hostile input."""
 
 import dataclasses
-import io
 import json
 import os
 import random
 import shutil
 import zipfile
-import zlib
 from pathlib import Path
 
 import pytest
@@ -20,7 +18,7 @@ import tracelab
 from tracelab.checks.runner import experiments_of, findings_of
 from tracelab.facts.steps import steps_of
 from tracelab.records import FindingRecord, Place, Run, ValueRecord, sources_of
-from tracelab.storage import file, zip_writer
+from tracelab.storage import file
 from tracelab.storage.schema import typescript
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -377,19 +375,3 @@ def test_fuzzed_files_load_and_work_or_raise_value_error(tmp_path, name, seed):
             assert "fuzzed.tracelab" in str(error)
             refused += 1
     assert 30 < refused < 150
-
-
-@pytest.mark.parametrize(("count", "zip64_from"), [(3, 2**31), (3, 50), (70_000, 2**31)])
-def test_zipfile_reads_what_the_zip_writer_wrote(monkeypatch, count, zip64_from):
-    monkeypatch.setattr(zip_writer, "_ZIP64_FROM", zip64_from)
-    members = {f"tensors/{number}": b"abc" * (number % 40) for number in range(count)}
-    writer = zip_writer.ZipWriter(buffer := io.BytesIO())
-    for name, data in members.items():
-        writer.add(name, data)
-    writer.add("text", b"a" * 999, zlib.compress(b"a" * 999, 1, -zlib.MAX_WBITS))
-    writer.finish()
-    with zipfile.ZipFile(buffer) as archive:
-        assert {e.filename: (e.CRC, e.file_size) for e in archive.infolist()} == writer.fingerprints
-        assert all(archive.read(name) == members[name] for name in list(members)[-50:])
-        assert archive.read("text") == b"a" * 999 and archive.getinfo("text").compress_size < 99
-        assert archive.getinfo("text").date_time[0] >= 2025

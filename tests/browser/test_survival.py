@@ -1,5 +1,6 @@
 """The explorer without a kernel, without trust, without the extension, and in files."""
 
+import dataclasses
 import os
 import shutil
 import subprocess
@@ -116,8 +117,7 @@ def assert_text_stays_text(root):
 
 
 def test_one_html_file_works_offline(page, export):
-    t = hostile_trace()
-    t._run.title = HOSTILE[2]
+    t = tracelab.Trace(dataclasses.replace(hostile_trace()._run, title=HOSTILE[2]))
     page.context.set_offline(True)
     assert_text_stays_text(export(t))
 

@@ -11,13 +11,13 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from types import SimpleNamespace
 from typing import IO, Any, TypeAlias
 
 from tracelab.compat.collector import without_collector
 from tracelab.storage import codec
-from tracelab.storage.members import FileChangedError, Members, rescue
+from tracelab.storage.members import FileChangedError, Members, fingerprints_of, rescue
 from tracelab.storage.schema.common import VERSION
-from tracelab.storage.zip_writer import ZipWriter
 
 MANIFEST, VIEW = "trace.json", "view.json"
 MOST_JSON_BYTES = 2**31
@@ -82,24 +82,29 @@ def _replace(partial: Path, path: Path) -> None:
 
 
 @contextmanager
-def writing(path: Path) -> Iterator[ZipWriter]:
+def writing(path: Path) -> Iterator[zipfile.ZipFile]:
     """An archive that takes the place of `path` once the caller has added its members."""
     with replacing(path) as file:
-        yield (zipped := ZipWriter(file))
-        zipped.finish()
-        rescue(path, zipped.fingerprints)
+        # Given a file that can seek, zipfile goes back to each header, which takes twice as long.
+        stream: Any = SimpleNamespace(write=file.write, flush=file.flush)
+        with zipfile.ZipFile(stream, "w") as zipped:
+            yield zipped
+        rescue(path, fingerprints_of(zipped))
 
 
-def add_manifest(zipped: ZipWriter, manifest: object) -> None:
+def add_manifest(zipped: zipfile.ZipFile, manifest: object) -> None:
     data = codec.dumps(manifest)
     if len(data) > MOST_JSON_BYTES:
         raise ValueError("Cannot save this trace: its JSON is past the limit of 2 GiB. Trace less.")
-    deflated = zlib.compress(data, 1, -zlib.MAX_WBITS)
-    zipped.add(MANIFEST, data, deflated if _may_unpack(len(data), len(deflated)) else None)
+    # A reader refuses JSON that packs suspiciously well, so such JSON is stored as it is.
+    may_pack = _may_unpack(len(data), 0) or _may_unpack(
+        len(data), len(zlib.compress(data, 1, -zlib.MAX_WBITS))
+    )
+    zipped.writestr(MANIFEST, data, zipfile.ZIP_DEFLATED if may_pack else zipfile.ZIP_STORED, 1)
 
 
-def add_view(zipped: ZipWriter, view: object) -> None:
-    zipped.add(VIEW, data := codec.dumps(view), zlib.compress(data, 1, -zlib.MAX_WBITS))
+def add_view(zipped: zipfile.ZipFile, view: object) -> None:
+    zipped.writestr(VIEW, codec.dumps(view), zipfile.ZIP_DEFLATED, 1)
 
 
 def _may_unpack(size: int, packed_size: int) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zipfile
 from pathlib import Path
 
 from tqdm.auto import tqdm
@@ -17,7 +18,6 @@ from tracelab.storage.schema.file import TraceFile
 from tracelab.storage.tensors import member_name, member_of
 from tracelab.storage.view.documents import whole_document
 from tracelab.storage.view.index import RunIndex
-from tracelab.storage.zip_writer import ZipWriter
 from tracelab.tensors.snapshots import prepare_stats
 
 
@@ -33,7 +33,7 @@ def save(path: Path, run: Run, tensors: bool) -> None:
         archive.add_view(zipped, view)
 
 
-def store_values(run: Run, zipped: ZipWriter | None) -> ValueRows:
+def store_values(run: Run, zipped: zipfile.ZipFile | None) -> ValueRows:
     """Write each tensor that can be written. The rows say why the others are absent."""
     values = [*run.values, *run.gradients.values]
     prepare_stats(values)
@@ -47,7 +47,7 @@ def store_values(run: Run, zipped: ZipWriter | None) -> ValueRows:
         elif zipped is None:
             row.absence = "The file was saved without tensors."
         elif member := member_of(value):
-            zipped.add(member_name(value), member)
+            zipped.writestr(zipfile.ZipInfo(member_name(value)), member)
         else:
             row.absence = "A trace file cannot hold this kind of tensor."
     return rows

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -30,7 +31,6 @@ from tracelab.storage.schema.view import TraceDocument, WatchDocument
 from tracelab.storage.sources import SourceNumbers, SourceTables
 from tracelab.storage.view.documents import whole_document
 from tracelab.storage.view.index import RunIndex
-from tracelab.storage.zip_writer import ZipWriter
 
 
 def document_of(history: History, stride: int = 1) -> WatchDocument:
@@ -82,7 +82,7 @@ def save(path: Path, history: History) -> None:
         archive.add_view(zipped, view)
 
 
-def _store(run: Run, zipped: ZipWriter | None) -> tuple[TraceFile, TraceDocument]:
+def _store(run: Run, zipped: zipfile.ZipFile | None) -> tuple[TraceFile, TraceDocument]:
     values = file.store_values(run, zipped)
     return Encoder(run, values).manifest(), whole_document(RunIndex(run), values, bool(zipped))
 

@@ -18,7 +18,7 @@ class FileChangedError(ValueError):
     """The file no longer has a member that it had when it was loaded."""
 
 
-def _fingerprints(archive: zipfile.ZipFile) -> Fingerprints:
+def fingerprints_of(archive: zipfile.ZipFile) -> Fingerprints:
     return {each.filename: (each.CRC, each.file_size) for each in archive.infolist()}
 
 
@@ -48,7 +48,7 @@ class Members:
         self._needed: set[str] = set()
         with self._opened() as archive:
             self.entries = {entry.filename: entry for entry in archive.infolist()}
-            self._original = _fingerprints(archive)
+            self._original = fingerprints_of(archive)
         _loaded.add(self)
 
     def reserve(self, name: str) -> None:
@@ -84,7 +84,7 @@ class Members:
             if stamp != self._stamp:
                 self._stamp, self._present = None, {}
                 self._archive = zipfile.ZipFile(cast(IO[bytes], self._proxy))
-                self._stamp, self._present = stamp, _fingerprints(self._archive)
+                self._stamp, self._present = stamp, fingerprints_of(self._archive)
             yield self._archive
 
     def _keep_what_is_not_in(self, successor: Fingerprints) -> None:
