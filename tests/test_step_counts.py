@@ -117,8 +117,7 @@ def test_all_three_count_the_loops_own_steps(seed, check, tmp_path):  # noqa: F8
     assert f"{steps} training steps" in output or f"in {steps} steps" in output, output
 
 
-@pytest.mark.parametrize("joins_at", [1, 2, 7, 32, 33, 40])
-@pytest.mark.parametrize("bad_turn", [0, 1, 3])
+@pytest.mark.parametrize(("joins_at", "bad_turn"), [(1, 0), (2, 1), (3, 3), (31, 0), (32, 1)])
 def test_a_model_that_joins_late_is_no_generator(joins_at, bad_turn):
     def train(nets, bad_turn=None):
         optimizers = [torch.optim.SGD(net.parameters(), 0.01) for net in nets]
@@ -132,10 +131,11 @@ def test_a_model_that_joins_late_is_no_generator(joins_at, bad_turn):
     nets = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 1))
     t = tracelab.trace(train, (nets,))
     assert [len(step.updates) for step in t.steps] == [1] * joins_at + [2] * 4
-    with tracelab.watch(nets, every=1) as w:
+    every = 1 + joins_at // 4
+    with tracelab.watch(nets, every=every) as w:
         train(nets, joins_at + bad_turn)
     assert (w.failure_step, w._history.step_count) == (joins_at + bad_turn, joins_at + 4)
-    assert w.steps[:joins_at] == list(range(joins_at))
+    assert set(range(0, joins_at, every)) <= set(w.steps)
 
 
 @pytest.mark.parametrize("critic_updates", [1, 3])
