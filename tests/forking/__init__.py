@@ -26,8 +26,9 @@ def forked_python():
     """The words that stand for `python` before a script, `-m module` or `-c code`."""
     if sys.platform != "linux":  # Elsewhere a fork is missing, or unsafe after importing torch.
         return (sys.executable,)
-    folder = tempfile.TemporaryDirectory(prefix="forks-")  # Only this user can enter it.
-    address = os.path.join(folder.name, "socket")
+    # The server removes it. A loader's worker may run this process's exit handlers as it ends.
+    folder = tempfile.mkdtemp(prefix="forks-")  # Only this user can enter it.
+    address = os.path.join(folder, "socket")
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(address)
         listener.listen()
@@ -38,6 +39,5 @@ def forked_python():
             env=ENVIRONMENT,
             start_new_session=True,
         )
-    atexit.register(folder.cleanup)
     atexit.register(server.communicate)
     return (sys.executable, "-I", "-S", str(HERE / "client.py"), address)

@@ -31,6 +31,8 @@ def next_client(listener):
         monitors.append(monitor)
     for monitor in monitors:
         os.waitpid(monitor, 0)
+    os.remove(address := listener.getsockname())
+    os.rmdir(os.path.dirname(address))
     os._exit(0)
 
 
