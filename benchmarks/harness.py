@@ -76,8 +76,9 @@ def tiny_gpt2():
     """Small ops as real code has them: among views, module calls and weights that are used once."""
     import transformers
 
-    config = transformers.GPT2Config(vocab_size=64, n_embd=32, n_head=4, use_cache=False)
-    config.bos_token_id = config.eos_token_id = 0
+    config = transformers.GPT2Config(
+        vocab_size=64, n_embd=32, n_head=4, use_cache=False, bos_token_id=0, eos_token_id=0
+    )
     return transformers.GPT2LMHeadModel(config).eval(), torch.randint(64, (2, 8))
 
 

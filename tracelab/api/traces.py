@@ -17,6 +17,7 @@ from tracelab.api.tables import to_pandas
 from tracelab.api.what_if import Sweep
 from tracelab.capture.forward.modules import matches
 from tracelab.checks.runner import findings_of
+from tracelab.compat.collector import without_collector
 from tracelab.config import JsonDict, suggest
 from tracelab.display.text import trace as trace_text
 from tracelab.display.text.encoding import for_stdout
@@ -181,7 +182,7 @@ class Trace(Displayed):
             raise TypeError(
                 f"diff needs a Trace, not a {type(other).__name__}. For a file, load it first."
             )
-        with reading_once():
+        with reading_once(), without_collector():
             return Diff(self._owner, other._owner, rtol, atol, match, select)
 
     def rerun(self, edits: Mapping[Any, Any]) -> Trace:

@@ -9,7 +9,7 @@ import torch
 
 from tracelab.facts.describe import absence_of, dtype_text
 from tracelab.records import Stats, ValueRecord
-from tracelab.tensors.snapshots import prepare_stats
+from tracelab.tensors.snapshots import SmallCopy, prepare_stats
 from tracelab.tensors.stats import flat_elements
 
 # rtol and atol, as in torch.testing.assert_close. Other dtypes must be equal.
@@ -53,6 +53,10 @@ def measure(x: ValueRecord, y: ValueRecord, rtol: float | None, atol: float | No
     """By the most that was kept of both. The default limits are those of the coarser dtype."""
     if tuple(x.shape) != tuple(y.shape):
         return Gap(True, None, "shapes")
+    a, b = x.contents, y.contents
+    if isinstance(a, SmallCopy) and isinstance(b, SmallCopy) and x.dtype == y.dtype:
+        if (packed := a.packed()) and packed == b.packed():  # No tensor need be made of them.
+            return Gap(False, 0.0, "tensors")
     defaults = [TOLERANCES.get(dtype_text(value.dtype), (0, 0)) for value in (x, y)]
     rtol = max(d[0] for d in defaults) if rtol is None else rtol
     atol = max(d[1] for d in defaults) if atol is None else atol
