@@ -5,6 +5,7 @@ from __future__ import annotations
 from bisect import bisect_right
 from functools import cached_property
 
+from tracelab.hierarchy.detours import Detours
 from tracelab.hierarchy.nodes import Node
 from tracelab.records import EventKind, EventRecord, Run, ValueRecord
 
@@ -20,6 +21,7 @@ class NodeFlow:
     def __init__(self, run: Run) -> None:
         self.run = run
         self.ops = list(run.ops)  # Each is read many times, and a list is quicker than the log.
+        self.detours = Detours(run, self.ops)
         self._busy_events = [event for event in run.events if event.end > event.start]
         self._event_starts = [event.start for event in self._busy_events]
         self._fetched = {v for e in run.events if e.kind == EventKind.FETCH for v in e.values}
@@ -67,21 +69,25 @@ class NodeFlow:
 
     def _used_by(self, node: Node) -> list[ValueRecord]:
         run = self.run
-        if node.kind == "op":
-            op = self.ops[node.ops.start]
-            inlined = op.opaque == "script" and [v for v in op.inputs if v.role == "inlined"]
-            return inlined or op.inputs
+        if node.kind == "op" and (op := self.ops[node.ops.start]).opaque == "script":
+            return [value for value in op.inputs if value.role == "inlined"] or op.inputs
         if node.kind == "root":
             return []
         if node.kind == "output":
             return [run.values[node.ref or 0]]
         if node.kind == "call" and not node.ops:
-            return run.calls[node.calls.start].inputs
+            call = run.calls[node.calls.start]
+            return [self.detours.as_read(value, call) for value in call.inputs]
         if node.kind == "event":
             event = run.events[node.events.start]
             if event.kind not in _MAKE_DATA:
                 return event.values if event.kind == EventKind.BACKWARD else []
-        return [value for op in self.ops[node.ops.start : node.ops.stop] for value in op.inputs]
+        start, as_read = node.ops.start, self.detours.as_read
+        return [
+            as_read(value, op) if value.same_as and (value.producer or 0) < start else value
+            for op in self.ops[start : node.ops.stop]
+            for value in op.inputs
+        ]
 
     def _is_data(self, value: ValueRecord, reader: Node) -> bool:
         if value.producer is None or value.producer >= reader.ops.start:
