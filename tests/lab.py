@@ -252,3 +252,23 @@ class Notebook:
 
 def settle(root):
     expect(root.locator('.tl-pane[aria-busy="false"]').first).to_be_attached()
+
+
+# JupyterLab leaves an output this much of a screen of 1366×768, with its file browser open.
+OUTPUT = {"width": 934, "height": 618}
+UNREADABLE = """root => {
+    const pane = root.querySelector('.tl-pane').getBoundingClientRect();
+    const picture = root.querySelector('.tl-picture');
+    const isCut = ({left, right, top, bottom}) => left < pane.left - 1 || right > pane.right + 1
+        || top < pane.top - 1 || bottom > pane.bottom + 1;
+    const size = (e) => parseFloat(getComputedStyle(e).fontSize) * picture.getScreenCTM().a;
+    return [...picture.querySelectorAll('.tl-node, text, tspan')]
+        .filter((each) => isCut(each.getBoundingClientRect()) || size(each) < 10)
+        .map((each) => each.textContent);
+}"""
+
+
+def assert_reads_whole(root):
+    """All of the picture lies in its pane, and no text is smaller than 10 pixels."""
+    settle(root)
+    assert root.locator(".tl-node").count() >= 3 and root.evaluate(UNREADABLE) == []

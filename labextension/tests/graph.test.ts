@@ -30,6 +30,7 @@ const view = (iteration = 0, hideMinor = false) =>
     iterations: new Map([[repeat, iteration]]),
     hideMinor,
     showIdle: false,
+    folded: new Set(),
   });
 const arrows = (picture) =>
   picture.edges.map(({ from, to }) => `${from.node.label} > ${to.node.label}`);
@@ -105,7 +106,12 @@ describe("a training loop in format version 2", async () => {
 
   test("joins its events into the flow", () => {
     const view = { open: new Set(loop.open), iterations: new Map([[steps, 1]]) };
-    const { edges } = visible(loop, { ...view, hideMinor: false, showIdle: false });
+    const { edges } = visible(loop, {
+      ...view,
+      hideMinor: false,
+      showIdle: false,
+      folded: new Set(),
+    });
     const shown = edges.map(
       (e) => `${e.from.node.label} ${e.value === null ? "…" : ">"} ${e.to.node.label}`,
     );
@@ -167,6 +173,7 @@ test("a mask that feeds every block is drawn once, and then as stubs", () => {
     iterations: new Map(),
     hideMinor: false,
     showIdle: false,
+    folded: new Set(),
   });
   expect(items.flatMap(({ stubs }) => stubs)).toEqual(Array(28).fill("mask"));
 });

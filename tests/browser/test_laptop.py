@@ -7,15 +7,13 @@ import pytest
 import torch
 import transformers
 from example import training_trace
-from lab import settle
+from lab import OUTPUT, assert_reads_whole, settle
 from playwright.sync_api import expect
 from torch import nn
 
 import tracelab
 from tracelab.records import FindingRecord, Place, source_of
 
-# JupyterLab leaves an output this much of the screen, with its file browser open.
-OUTPUT = {"width": 934, "height": 618}
 COLLISIONS = """root => {
     const texts = [...root.querySelectorAll('.tl-picture text, .tl-picker button')];
     const boxes = texts.map((text) => text.getBoundingClientRect());
@@ -59,15 +57,9 @@ def find(root, text):
     settle(root)
 
 
-def assert_whole_picture_shows(root):
-    for node in (root.locator(".tl-node").first, root.locator(".tl-node").last):
-        expect(node).to_be_in_viewport(ratio=1)
-    expect(root.locator(".tl-minimap")).to_have_count(0)
-
-
 def test_a_transformer_fits_and_nothing_lies_over_anything(show, gpt):
     root = show(tracelab.trace(gpt, torch.randint(99, (1, 10))))
-    assert_whole_picture_shows(root)
+    assert_reads_whole(root)
     assert root.evaluate(COLLISIONS) == []
     verdict = root.locator('[data-panel="verdict"]')
     expect(verdict).to_contain_text("Nothing found")
@@ -95,7 +87,7 @@ def test_a_transformer_fits_and_nothing_lies_over_anything(show, gpt):
 
 def test_a_training_loop_fits(show):
     root = show(training_trace(2, accumulate=3))
-    assert_whole_picture_shows(root)
+    assert_reads_whole(root)
     assert root.evaluate(COLLISIONS) == []
     expect(root.locator('[data-panel="figures"]')).to_contain_text("at first")
 

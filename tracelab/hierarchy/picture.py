@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import heapq
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator
 from itertools import pairwise
 from typing import NamedTuple
@@ -13,7 +13,8 @@ from tracelab.hierarchy.tree import Hierarchy
 from tracelab.records import ValueRecord
 
 _MOST_NODES = 30
-_MOST_ROWS = 16  # What fits the explorer's height on a laptop, at a size that can be read.
+_MOST_ROWS = 16  # What fits the height of a laptop's screen, at a size that can be read.
+_MOST_OFFERED, _MOST_INSIDE = 16, 90  # Nodes to open, and the nodes that they hold.
 
 
 class Link(NamedTuple):
@@ -87,34 +88,45 @@ def _order_links(shown: list[Node]) -> Iterator[Link]:
             yield Link(before, after, None)
 
 
+def worth_opening(tree: Hierarchy) -> list[Node]:
+    """The nodes that a first picture may open, the best first, and each after its parent.
+
+    The best holds the most modules that have not run before, so a model precedes its repeats.
+    """
+    firsts = sorted({call.module: call.index for call in reversed(tree.run.calls)}.values())
+    queue: list[tuple[int, int, str]] = []
+    found: list[Node] = []
+    node, inside = tree.root, 0
+    while True:
+        inside += len(children := contents_of(tree, node))
+        for child in children:
+            is_leaf_module = len(child.ops) <= 1 and len(child.calls) <= 1 and not child.events
+            if tree.is_container(child) and not is_leaf_module and not child.stays_closed:
+                new = bisect_left(firsts, child.calls.stop) - bisect_left(firsts, child.calls.start)
+                heapq.heappush(queue, (-new, -len(child.ops), child.id))
+        if not queue or inside >= _MOST_INSIDE or len(found) == _MOST_OFFERED:
+            return found
+        found.append(node := tree.nodes[heapq.heappop(queue)[2]])
+
+
 def first_open(tree: Hierarchy) -> set[str]:
-    """Open the biggest nodes first, for as long as the picture stays readable."""
+    """What a static picture opens. The explorer chooses by itself, since it knows its pane."""
     opened: set[str] = set()
-    queue: list[tuple[int, str]] = []
+    shown = set(contents_of(tree, tree.root))
     all_ops = _ops_outside_events(tree, tree.root)
-
-    def offer(parent: Node) -> None:
-        for node in contents_of(tree, parent):
-            is_leaf_module = len(node.ops) <= 1 and len(node.calls) <= 1 and not node.events
-            if tree.is_container(node) and not is_leaf_module and not node.stays_closed:
-                heapq.heappush(queue, (-len(node.ops), node.id))
-
-    offer(tree.root)
-    for _ in range(2 * _MOST_NODES):
-        if not queue:
-            break
-        node = tree.nodes[heapq.heappop(queue)[1]]
+    for node in worth_opening(tree):
+        if node not in shown:
+            continue
         trial = opened | {node.id}
-        shown, links = visible(tree, lambda each: each.id in trial)  # noqa: B023
+        boxes, links = visible(tree, lambda each: each.id in trial)  # noqa: B023
         rows: dict[Node, int] = {}
         for link in links:
             rows[link.target] = max(rows.get(link.target, 1), rows.get(link.source, 1) + 1)
         height = max(rows.values(), default=1) + len(trial) // 2  # Titles take room too.
-        fits = len(shown) <= _MOST_NODES and height <= _MOST_ROWS
+        fits = len(boxes) <= _MOST_NODES and height <= _MOST_ROWS
         is_main = _ops_outside_events(tree, node) == all_ops or _is_loop_or_its_model(tree, node)
         if fits or is_main:
-            opened = trial
-            offer(node)
+            opened, shown = trial, set(boxes)
     return opened
 
 

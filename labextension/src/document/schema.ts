@@ -221,6 +221,7 @@ export const NodeView = v.object({
   children: v.optional(v.nullable(v.array(v.string())), null),
   reads: v.optional(v.array(whole), []),
   outputs: v.optional(v.array(whole), []),
+  feeds: v.optional(v.nullable(v.array(count)), null),
   carries: v.optional(v.array(whole), []),
   times: v.optional(count, 0),
   starts: v.optional(v.nullable(IterationStarts), null),

@@ -61,7 +61,7 @@ export function spotsBeside(
 ): Box[] {
   const [start] = polyline;
   if (!start) return [];
-  const y = start[1] + 2;
+  const y = start[1] + 1;
   const xs = polyline.filter((point) => point[1] <= y + size.height).map(([x]) => x);
   const sides = [Math.max(...xs) + CLEAR + 1, Math.min(...xs) - CLEAR - 1 - size.width];
   // A label with another edge between it and its own would be read as the other's.

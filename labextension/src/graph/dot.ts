@@ -1,5 +1,5 @@
 /** The question to Graphviz and its answer. Only sizes go in, so no user's text reaches it. */
-import type { Item, Picture } from "./visible";
+import type { Item, Picture } from "./picture";
 
 export interface Size {
   width: number;
@@ -22,13 +22,14 @@ export interface GraphvizJson {
   edges?: { id: string; pos?: string }[];
 }
 
+export const GAP = 14; // Between two rows.
 const POINTS = 72;
 
 export function toDot({ items, edges }: Picture, sizeOf: (item: Item) => Size): string {
   const names = new Map(items.map((item, at) => [item, `n${at}`]));
   const effort = items.length > 150 ? "nslimit=1 nslimit1=1 mclimit=0.2" : "nslimit=8";
   const lines = [
-    `digraph { graph [ranksep=0.22 nodesep=0.25 ${effort}]`,
+    `digraph { graph [ranksep=${GAP / POINTS} nodesep=0.2 ${effort}]`,
     'node [shape=box fixedsize=true label=""] edge [arrowsize=0.5]',
   ];
   const frames: Item[] = [];
@@ -39,7 +40,7 @@ export function toDot({ items, edges }: Picture, sizeOf: (item: Item) => Size): 
       frames.push(item);
       const size = `width="${Math.ceil(width)}" height="${height - 12}"`;
       const title = `<<table border="0" cellspacing="0" fixedsize="true" ${size}><tr><td></td></tr></table>>`;
-      lines.push(`subgraph cluster_${names.get(item)} { margin=8 label=${title}`);
+      lines.push(`subgraph cluster_${names.get(item)} { margin=6 label=${title}`);
     } else {
       lines.push(`${names.get(item)} [width=${width / POINTS} height=${height / POINTS}]`);
     }
@@ -66,7 +67,9 @@ export function fromGraphviz({ items, edges }: Picture, json: GraphvizJson): Lay
   };
   const boxes = new Map<string, Box>();
   for (const object of json.objects ?? []) {
-    const id = items[Number(/\d+$/.exec(object.name))]?.id ?? "";
+    // Graphviz also lists the row of outputs, under a name of its own.
+    const id = items[Number(/n(\d+)$/.exec(object.name)?.[1])]?.id;
+    if (id === undefined) continue;
     if (object.pos) {
       const [[x, y], w, h] = [
         point(object.pos),

@@ -73,6 +73,8 @@ export const eventOf = (doc: Doc, node: Node) =>
   node.kind === "event" ? lookup(doc.events, node.ref) : undefined;
 export const moduleOf = (doc: Doc, node: Node) => lookup(doc.modules, callOf(doc, node)?.module);
 
+export const isTerminal = ({ kind }: Node) => kind === "input" || kind === "output";
+
 /** A module such as Linear, which is one op and calls no other module. */
 export const isOneOpModule = (node: Node) =>
   node.kind === "call" && lengthOf(node.ops) === 1 && lengthOf(node.calls) === 1;

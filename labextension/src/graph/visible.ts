@@ -1,44 +1,8 @@
 /** What is visible: boxes, the frames of open nodes around them, and the edges between boxes. */
 import { inSpan, lengthOf, lookup, type Doc, type Node } from "../document/document";
-import { iterationId } from "./tree";
-
-export interface View {
-  open: ReadonlySet<string>;
-  /** For each repeat, the iteration that it shows. */
-  iterations: ReadonlyMap<string, number>;
-  hideMinor: boolean;
-  showIdle: boolean;
-}
-
-export interface Item {
-  id: string;
-  node: Node;
-  parent: Item | undefined;
-  isFrame: boolean;
-  /** For the stand-in of a repeat's hidden iterations: the one that a click goes to. */
-  ghost?: { repeat: string; iteration: number };
-  /** Edges too long to draw, as the names of what they carry. */
-  stubs: string[];
-}
-
-export interface Edge {
-  from: Item;
-  to: Item;
-  /** Null for an edge that only says what ran next. */
-  value: number | null;
-  /** What else goes between the same two boxes. */
-  others?: number[];
-  isStub: boolean;
-  /** Whether it passes a row of boxes on its way. */
-  isLong?: boolean;
-}
-
-export interface Picture {
-  items: Item[];
-  edges: Edge[];
-  /** Whether an open node has bookkeeping in it that feeds nothing. */
-  hasIdle: boolean;
-}
+import { withFolds } from "./folds";
+import type { Edge, Item, Picture, View } from "./picture";
+import { isTerminal, iterationId } from "./tree";
 
 const LONG_EDGE = 10;
 const MOST_LONG_EDGES = 12;
@@ -47,6 +11,7 @@ export function visible(doc: Doc, view: View): Picture {
   let items = listItems(doc, view);
   const hasIdle = items.some((item) => item.node.idle);
   if (!view.showIdle) items = withoutIdle(items);
+  items = withFolds(doc, items, view.folded);
   const boxes = items.filter((item) => !item.isFrame);
   const data = dataEdges(doc, boxes);
   let edges = distinct([...data, ...orderEdges(boxes), ...toLoneOutputs(boxes, data)]);
@@ -66,7 +31,16 @@ export function visible(doc: Doc, view: View): Picture {
     const parents = new Set(items.map((item) => item.parent));
     for (const item of items) item.isFrame &&= parents.has(item);
   }
-  return { items, edges: stubLongEdges(doc, items, distinct(edges)), hasIdle };
+  edges = distinct(edges);
+  const rows = rowsOf(items, edges);
+  stubLongEdges(doc, edges, rows);
+  return {
+    items,
+    edges,
+    hasIdle,
+    isColumn: view.isColumn,
+    rows: Math.max(0, ...rows.values()) + 1,
+  };
 }
 
 /** Frames come before what is in them, and everything is in run order. */
@@ -78,8 +52,13 @@ function listItems(doc: Doc, view: View): Item[] {
     );
   const waiting = itemsOf(doc.nodes.root?.children ?? []).reverse();
   for (let item = waiting.pop(); item; item = waiting.pop()) {
+    const isOpen = !item.ghost && view.open.has(item.id);
+    if (isOpen && view.folded.has(item.id) && item.node.children?.length) {
+      waiting.push(...itemsOf(item.node.children, item.parent).reverse());
+      continue;
+    }
     items.push(item);
-    if (item.ghost || !view.open.has(item.id)) continue;
+    if (!isOpen) continue;
     const number = view.iterations.get(item.id) ?? 0;
     const inside = item.node.times ? doc.nodes[iterationId(item.id, number)] : item.node;
     if (!inside?.children?.length) continue;
@@ -131,22 +110,29 @@ function dataEdges(doc: Doc, boxes: Item[]): Edge[] {
   const working = boxes.filter(({ node }) => lengthOf(node.ops));
   // A tensor that no op made comes from an input node, or from the fetch of its batch.
   const givers = new Map<number, Item>();
-  // A module with no ops, such as Identity, hands its input to whatever reads it next.
-  const handedOn = new Map<number, Item>();
+  // A module with no ops, such as Identity, hands its input on to the ops that it feeds.
+  const handedOn = new Map<number, { box: Item; feeds: number[] | null }[]>();
   const edges: Edge[] = [];
   for (const to of boxes) {
-    const { kind, reads, outputs, ops } = to.node;
-    for (const value of reads) {
+    for (const value of to.node.reads) {
       const producer = lookup(doc.values, value)?.producer ?? null;
       const maker = producer === null ? givers.get(value) : boxAround(working, producer);
-      const from = handedOn.get(value) ?? maker;
-      handedOn.delete(value);
+      const { ops } = to.node;
+      const handing = handedOn.get(value) ?? [];
+      const fed = handing.findLast(
+        ({ feeds }) => !feeds || !lengthOf(ops) || feeds.some((op) => inSpan(ops, op)),
+      );
+      // Where the document does not say whom a module feeds, that is the next reader alone.
+      if (fed && !fed.feeds) handedOn.delete(value);
+      const from = fed?.box ?? maker;
       if (from && from !== to) edges.push({ from, to, value, isStub: false });
     }
-    for (const value of outputs) {
-      if (kind === "input" || kind === "event") givers.set(value, to);
-      else if (kind === "call" && !lengthOf(ops)) handedOn.set(value, to);
-    }
+    for (const { node } of to.members ?? [to])
+      for (const value of node.outputs) {
+        if (node.kind === "input" || node.kind === "event") givers.set(value, to);
+        else if (node.kind === "call" && !lengthOf(node.ops))
+          handedOn.set(value, [...(handedOn.get(value) ?? []), { box: to, feeds: node.feeds }]);
+      }
   }
   return edges;
 }
@@ -166,7 +152,7 @@ function boxAround(boxes: Item[], op: number): Item | undefined {
 function orderEdges(boxes: Item[]): Edge[] {
   const eventOf = (item?: Item): Item | undefined =>
     !item || item.node.kind === "event" ? item : eventOf(item.parent);
-  const inOrder = boxes.filter(({ node }) => node.kind !== "input" && node.kind !== "output");
+  const inOrder = boxes.filter(({ node }) => !isTerminal(node));
   return inOrder.flatMap((to, at) => {
     const from = inOrder[at - 1];
     const joinsSteps = from && (from.ghost ?? to.ghost) && from.parent?.node.events;
@@ -178,7 +164,7 @@ function orderEdges(boxes: Item[]): Edge[] {
 
 /** No edge is drawn for a weight, but an output that is one still belongs at the end. */
 function toLoneOutputs(boxes: Item[], data: Edge[]): Edge[] {
-  const from = boxes.findLast(({ node }) => node.kind !== "input" && node.kind !== "output");
+  const from = boxes.findLast(({ node }) => !isTerminal(node));
   const fed = new Set(data.map(({ to }) => to));
   return boxes.flatMap((to) =>
     from && to.node.kind === "output" && !fed.has(to)
@@ -200,13 +186,19 @@ function distinct(edges: Edge[]): Edge[] {
   return [...kept.values()];
 }
 
-/** Long edges are what makes a layout slow and a picture tangled. A lone residual stays. */
-function stubLongEdges(doc: Doc, items: Item[], edges: Edge[]): Edge[] {
+/** The row of each box that has an edge into it, from 1. It also puts the edges in run order. */
+function rowsOf(items: Item[], edges: Edge[]): Map<Item, number> {
   const rows = new Map<Item, number>();
-  const rowOf = (item: Item) => rows.get(item) ?? 0;
   const order = new Map(items.map((item, at) => [item, at]));
   edges.sort((a, b) => (order.get(a.to) ?? 0) - (order.get(b.to) ?? 0));
-  for (const { from, to } of edges) rows.set(to, Math.max(rowOf(to), rowOf(from) + 1));
+  for (const { from, to } of edges)
+    rows.set(to, Math.max(rows.get(to) ?? 0, (rows.get(from) ?? 0) + 1));
+  return rows;
+}
+
+/** Long edges are what makes a layout slow and a picture tangled. A lone residual stays. */
+function stubLongEdges(doc: Doc, edges: Edge[], rows: Map<Item, number>): void {
+  const rowOf = (item: Item) => rows.get(item) ?? 0;
   const reachOf = (edge: Edge) => rowOf(edge.to) - rowOf(edge.from);
   for (const edge of edges) edge.isLong = reachOf(edge) > 1;
   const long = edges
@@ -220,7 +212,6 @@ function stubLongEdges(doc: Doc, items: Item[], edges: Edge[]): Edge[] {
       edge.to.stubs.push(lookup(doc.values, edge.value)?.name ?? edge.from.node.label);
     else drawn.add(edge.from);
   }
-  return edges;
 }
 
 /** The boxes that feed an item, or that it feeds, with the item itself and what is in it. */

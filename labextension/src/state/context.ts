@@ -26,8 +26,10 @@ export function useNewStore(doc: Doc, kernel?: Kernel, host?: Host): Store {
     if (store.state.panel === "selection") return;
     const alarm = doc.findings.find(({ severity }) => severity !== "note");
     const first = doc.diff?.first ?? null;
-    if (first !== null) void store.reveal({ kind: "op", index: first }, { panel: "verdict" });
-    else if (alarm && !doc.diff) void store.showFinding(alarm, "verdict");
+    const { isFirstPicture } = store.state;
+    if (first !== null)
+      void store.reveal({ kind: "op", index: first }, { panel: "verdict", isFirstPicture });
+    else if (alarm && !doc.diff) void store.showFinding(alarm, "verdict", isFirstPicture);
   }, [doc]);
   return store;
 }

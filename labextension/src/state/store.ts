@@ -9,7 +9,7 @@ import type { Direction, Move } from "../graph/stepping";
 import { ancestry, isOneOpModule, iterationId, pathTo, repeatOf, targetOf } from "../graph/tree";
 import type { Target } from "../graph/tree";
 import { twinsOf } from "../graph/twins";
-import type { View } from "../graph/visible";
+import type { View } from "../graph/picture";
 import type { Host } from "../host";
 import type { Kernel, Reply } from "../kernel/kernel";
 
@@ -40,6 +40,8 @@ export interface Scenario {
 
 export interface State extends View {
   doc: Doc;
+  /** Until the user selects or opens something, the pane's size decides what is open. */
+  isFirstPicture: boolean;
   selected?: string;
   /** What is selected while no node is: an expression that a profile found no op for. */
   site?: number;
@@ -82,6 +84,10 @@ export class Store {
       metric: doc.diff ? "error" : undefined,
       open: new Set(doc.open),
       iterations: new Map(),
+      folded: new Set(),
+      isColumn: false,
+      mostNumbers: 1,
+      isFirstPicture: true,
       hideMinor: false,
       showIdle: false,
       showStatistics: false,
@@ -170,7 +176,19 @@ export class Store {
 
   select(id: string): void {
     const cleared = { turn: undefined, finding: undefined, notice: undefined };
-    this.set({ selected: id, panel: "selection", ...cleared });
+    this.set({ selected: id, panel: "selection", isFirstPicture: false, ...cleared });
+  }
+
+  unfold(ids: string[]): void {
+    const folded = this.foldedWithout(ids.flatMap((id) => ancestry(this.state.doc, id)));
+    this.set({ folded, isFirstPicture: false, attention: { id: ids[0] ?? "", action: "show" } });
+  }
+
+  private foldedWithout(ids: string[]): ReadonlySet<string> {
+    const { folded } = this.state;
+    return ids.some((id) => folded.has(id))
+      ? new Set([...folded].filter((id) => !ids.includes(id)))
+      : folded;
   }
 
   async toggle(id: string): Promise<void> {
@@ -180,7 +198,10 @@ export class Store {
     const open = new Set(this.state.open);
     if (isOpen) open.delete(id);
     else open.add(id);
-    this.set({ open, attention: { id, action: "hold" } });
+    const folded = this.foldedWithout([id]);
+    // A column hides which ops run side by side, so it lasts only until the user looks deeper.
+    const isColumn = this.state.isColumn && isOpen;
+    this.set({ open, folded, isColumn, isFirstPicture: false, attention: { id, action: "hold" } });
   }
 
   /** Shows another iteration. What was open or selected in the old one is so in the new one. */
@@ -191,6 +212,7 @@ export class Store {
     const { selected } = this.state;
     const aroundSelected = selected ? ancestry(this.state.doc, selected) : [];
     const [open, iterations] = [new Set(this.state.open), new Map(this.state.iterations)];
+    const folded = new Set(this.state.folded);
     let twinOfSelected: string | undefined;
 
     const mirror = async (old: string, twin: string): Promise<void> => {
@@ -198,6 +220,8 @@ export class Store {
       const isIteration = oldNode?.kind === "iteration";
       // Where the selection has no twin, the nearest node around it that has one stands in.
       if (aroundSelected.includes(old)) twinOfSelected = isIteration ? repeatOf(twin) : twin;
+      if (folded.has(old)) folded.add(twin);
+      else folded.delete(twin);
       const holdsSelected = aroundSelected.includes(old) && old !== selected;
       if (!isIteration && !open.has(old) && !holdsSelected) return void open.delete(twin);
       if (!twinNode?.opens) return;
@@ -221,6 +245,8 @@ export class Store {
     this.set({
       open,
       iterations,
+      folded,
+      isFirstPicture: false,
       attention: { id: repeat, action: "hold" },
       ...(moved && { selected: twinOfSelected, turn: undefined, finding: undefined }),
     });
@@ -243,6 +269,8 @@ export class Store {
     this.set({
       open,
       iterations,
+      folded: this.foldedWithout(path),
+      isColumn: this.state.isColumn && open.size === this.state.open.size,
       hideMinor: this.state.hideMinor && !doc.nodes[id]?.minor,
       showIdle: this.state.showIdle || path.some((each) => doc.nodes[each]?.idle),
       attention: { id: inSight, action: "show" },
@@ -270,10 +298,14 @@ export class Store {
     return pathTo(this.state.doc, target).found || this.fetch({ type: "reveal", ...target });
   }
 
-  async showFinding(finding: Finding, panel: State["panel"]): Promise<void> {
+  async showFinding(
+    finding: Finding,
+    panel: State["panel"],
+    isFirstPicture = false,
+  ): Promise<void> {
     const target = targetOf(finding);
     const pane = this.state.pane === "profile" ? "profile" : "graph";
-    if (target) await this.reveal(target, { finding, panel, pane });
+    if (target) await this.reveal(target, { finding, panel, pane, isFirstPicture });
     else this.set({ selected: undefined, turn: undefined, finding, panel: "verdict" });
   }
 

@@ -31,20 +31,23 @@ interface Props {
   source: Doc;
   kernel?: Kernel;
   host?: Host;
+  /** For an edited run: its banner, and the size, which it shares with the trace that it replaces. */
   banner?: ComponentChildren;
+  fullSize?: [boolean, (isFullSize: boolean) => void];
 }
 
-export function Explorer({ source, kernel, host, banner }: Props) {
+export function Explorer({ source, kernel, host, banner, fullSize }: Props) {
   const store = useNewStore(source, kernel, host);
   const { doc, pane, notice, scenario } = store.state;
   const element = useRef<HTMLDivElement>(null);
-  const [isFullSize, setFullSize] = useState(false);
+  const ownFullSize = useState(false);
+  const [isFullSize, setFullSize] = fullSize ?? ownFullSize;
   useLinkToCells(store, source);
 
   // A popover lies above the whole page, whatever contains or clips the notebook's cell.
-  useEffect(() => {
+  useLayoutEffect(() => {
     if (isFullSize) element.current?.showPopover();
-  }, [isFullSize]);
+  }, [isFullSize, scenario]);
 
   // If the focused element goes away or is disabled, the keys must not fall to the notebook.
   const focused = element.current && rootOf(element.current).activeElement;
@@ -81,7 +84,8 @@ export function Explorer({ source, kernel, host, banner }: Props) {
 
   if (scenario) {
     const banner = <Banner store={store} scenario={scenario} />;
-    return <Explorer source={scenario.doc} kernel={scenario.kernel} host={host} banner={banner} />;
+    const shared = { host, banner, fullSize: fullSize ?? ownFullSize };
+    return <Explorer source={scenario.doc} kernel={scenario.kernel} {...shared} />;
   }
   return (
     <StoreContext.Provider value={{ store }}>

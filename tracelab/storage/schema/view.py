@@ -195,6 +195,7 @@ class NodeView(Row):
     children: list[str] | None = None  # None until they have been sent.
     reads: list[ValueId] = []
     outputs: list[ValueId] = []
+    feeds: list[Count] | None = None  # Of a call with no ops: the ops that take its result.
     carries: list[ValueId] = []  # What an iteration hands to the next.
     times: Count = 0
     starts: IterationStarts | None = None  # None if all iterations have the same length.
@@ -296,7 +297,7 @@ class TraceDocument(Tables, kw_only=True):
     has_loss: bool = False
     profile: ProfileRow | None = None
     losses: list[Real] = []  # In a long run, of evenly spaced passes.
-    open: list[str] = []  # The nodes that are open in the first picture.
+    open: list[str] = []  # The nodes that the first picture may open, the best first.
     depth: list[DepthPoint] = []
     line_shapes: list[LineShape] = []
     labels: list[str] = []  # Names for the positions of a sequence.

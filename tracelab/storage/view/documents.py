@@ -15,7 +15,7 @@ from tracelab.facts.loop.steps import steps_of
 from tracelab.facts.losses.terms import has_loss
 from tracelab.facts.modules import parameter_count
 from tracelab.hierarchy.nodes import Node
-from tracelab.hierarchy.picture import first_open
+from tracelab.hierarchy.picture import worth_opening
 from tracelab.records import PassRecord, Run
 from tracelab.storage import codec
 from tracelab.storage.encode import ValueRows
@@ -79,8 +79,8 @@ def _fill(builder: TableBuilder, most_nodes: float) -> TraceDocument:
             builder.reveal("call", finding.call)
         elif finding.event is not None:
             builder.reveal("event", finding.event)
-    opened = first_open(builder.tree)
-    complete = _add_nodes(builder, opened, most_nodes)
+    opened = [node.id for node in worth_opening(builder.tree)]
+    complete = _add_nodes(builder, set(opened), most_nodes)
     return TraceDocument(
         **structs.asdict(builder.tables),
         format=TRACE_FORMAT,
@@ -95,7 +95,7 @@ def _fill(builder: TableBuilder, most_nodes: float) -> TraceDocument:
         has_loss=has_loss(run) and not run.profile,
         profile=profile_view(run.profile, builder.sources) if run.profile else None,
         losses=_loss_curve(run),
-        open=sorted(opened),
+        open=opened,
         depth=_gradient_flow(run),
         labels=list(run.labels),
         metadata=check_metadata(run.metadata),

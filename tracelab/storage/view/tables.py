@@ -120,7 +120,8 @@ class TableBuilder:
         row.opens = tree.is_container(node)
         row.outputs = self.values(tree.flow.outputs(node)[:_MOST_DRAWN])
         if node.kind == "call":
-            self._call(run.calls[node.calls.start])
+            self._call(call := run.calls[node.calls.start])
+            row.feeds = None if node.ops else tree.flow.detours.fed_by(call)
         elif node.kind == "event":
             self._event(run.events[node.events.start])
         elif node.kind == "repeat":

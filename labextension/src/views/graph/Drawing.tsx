@@ -5,13 +5,14 @@ import { lookup } from "../../document/document";
 import type { Box, Point } from "../../graph/dot";
 import { METRICS } from "../../graph/metrics";
 import { ancestry, covers, moduleOf, nameOf, opOf } from "../../graph/tree";
-import { reach, type Edge, type Item } from "../../graph/visible";
+import type { Edge, Item } from "../../graph/picture";
+import { reach } from "../../graph/visible";
 import { useStore } from "../../state/context";
 import { heat } from "../plots/Plot";
 import type { Scale } from "../plots/scale";
 import { Shape } from "../Shape";
 import { leadOf, type Caption } from "./captions";
-import { FONT, NOTE, PICKER, ROW, type Label } from "./labels";
+import { FONT, NOTE, PICKER, ROW, measure, type Label } from "./labels";
 import type { Scene, TitlePlace } from "./scene";
 import { MARGIN } from "./viewport";
 
@@ -149,28 +150,45 @@ interface BoxProps {
 function NodeBox({ item, box, label, scale, title, isSelected, isTabStop, state }: BoxProps) {
   const store = useStore();
   const { doc, metric, axis } = store.state;
-  const { id, node, isFrame, ghost } = item;
+  const { id, node, isFrame, ghost, members } = item;
   const figure = metric && !isFrame ? METRICS[metric].of(doc, node) : undefined;
   const isBad = figure !== undefined && !Number.isFinite(figure);
-  const fill = scale && figure && !isBad ? heat(scale.position(Math.abs(figure))) : undefined;
+  const fill =
+    scale && figure && !isBad && !label.isParting
+      ? heat(scale.position(Math.abs(figure)))
+      : undefined;
   const severity = isBad ? "error" : label.finding?.severity;
   const isEdit = opOf(doc, node)?.is_edit;
-  const kind = isFrame ? "title" : ghost ? "ghost" : isEdit ? "op tl-edit" : node.kind;
+  const kind = isFrame ? "title" : ghost || members ? "ghost" : isEdit ? "op tl-edit" : node.kind;
   const isOnAxis = !isFrame && hasAxis(doc, node.outputs, axis);
   const shapes = label.shaped.map((value) => shapeText(doc, value, "long"));
-  const activate = () =>
-    ghost ? store.chooseIteration(ghost.repeat, ghost.iteration) : store.select(id);
+  const names = members?.map((each) => nameOf(doc, each.node)).join(", ");
+  function activate() {
+    if (ghost) void store.chooseIteration(ghost.repeat, ghost.iteration);
+    else if (members) store.unfold(members.map((each) => each.id));
+    else store.select(id);
+  }
   return (
     <g
       class={`tl-node tl-${kind} ${state} ${severity ? `tl-${severity}` : ""} ${isSelected ? "tl-selected" : ""} ${metric ? "tl-plain" : ""} ${isOnAxis ? "tl-on-axis" : ""}`}
       transform={`translate(${box.x} ${box.y})`}
       data-node={id}
+      data-parting={label.isParting || undefined}
+      data-fold={members?.length}
       data-module={moduleOf(doc, node)?.path}
       data-op={node.kind === "op" ? node.ref : undefined}
       data-event={node.kind === "event" ? doc.events[node.ref ?? -1]?.kind : undefined}
       role="button"
       tabindex={isTabStop ? 0 : -1}
-      aria-label={[label.name, label.type, label.shape, ...label.notes, label.finding?.severity]
+      aria-label={[
+        label.variable && `${label.variable} =`,
+        label.name,
+        label.type,
+        label.shape,
+        label.scalar,
+        ...label.notes,
+        label.finding?.severity,
+      ]
         .filter(Boolean)
         .join(" ")}
       aria-expanded={node.opens ? isFrame : undefined}
@@ -178,13 +196,19 @@ function NodeBox({ item, box, label, scale, title, isSelected, isTabStop, state 
       onClick={activate}
       onDblClick={() => store.toggle(id)}
     >
-      <title>{[label.finding?.headline ?? nameOf(doc, node), ...shapes].join("\n")}</title>
+      <title>{[label.finding?.headline ?? names ?? nameOf(doc, node), ...shapes].join("\n")}</title>
       <rect
         width={box.width}
         height={isFrame ? ROW - 3 : box.height}
         rx={node.kind === "input" || node.kind === "output" ? 12 : 5}
         style={{ fill }}
       />
+      {title?.coversEdges && (
+        <path
+          class="tl-backing"
+          d={`M4 3h${label.width - measure(label.type) - 10}v${ROW - 8}H4z`}
+        />
+      )}
       <text x={title ? title.x + 6 : box.width / 2} y={isFrame ? ROW / 2 - 1 : ROW / 2}>
         {node.opens && (
           <tspan
@@ -198,6 +222,7 @@ function NodeBox({ item, box, label, scale, title, isSelected, isTabStop, state 
         {label.finding && (
           <tspan class="tl-sign">{label.finding.severity === "error" ? "✖ " : "▲ "}</tspan>
         )}
+        {label.variable && <tspan class="tl-variable">{`${label.variable} = `}</tspan>}
         <tspan class="tl-name">{label.name}</tspan>
         {label.type && title?.hasType !== false && (
           <tspan class="tl-type" dx={3}>{` ${label.type}`}</tspan>
@@ -211,6 +236,7 @@ function NodeBox({ item, box, label, scale, title, isSelected, isTabStop, state 
             {label.more}
           </tspan>
         )}
+        {label.scalar && <tspan class="tl-note" dx={3}>{` ${label.scalar}`}</tspan>}
         {label.figure && <tspan class="tl-figure" dx={3}>{` ${label.figure}`}</tspan>}
       </text>
       {label.notes.map((note, at) => (

@@ -1,8 +1,9 @@
 /** The graph pane: asks for layouts, and keeps the user's place while they change. */
 import { useLayoutEffect, useMemo, useRef, useState } from "preact/hooks";
-import type { Box, Point } from "../../graph/dot";
+import type { Box, Point, Size } from "../../graph/dot";
 import { METRICS, figuresOf } from "../../graph/metrics";
 import { ancestry, nameOf } from "../../graph/tree";
+import type { Item } from "../../graph/picture";
 import { useStore } from "../../state/context";
 import type { State } from "../../state/store";
 import { Key, Ramp } from "../plots/Plot";
@@ -11,14 +12,15 @@ import { rootOf } from "../root";
 import { Drawing } from "./Drawing";
 import { Minimap } from "./Minimap";
 import { useScene, type Scene } from "./scene";
-import { MARGIN, Viewport } from "./viewport";
+import { MARGIN, Viewport, roomIn } from "./viewport";
 
 const topOf = (box: Box): Point => [box.x + box.width / 2, box.y];
 
 export function Graph({ isCovered }: { isCovered: boolean }) {
   const store = useStore();
   const { doc, metric, attention, hideMinor, showIdle } = store.state;
-  const scene = useScene(store);
+  const [room, setRoom] = useState<Size>();
+  const scene = useScene(store, room);
   const [pane, svg] = [useRef<HTMLDivElement>(null), useRef<SVGSVGElement>(null)];
   const [viewport, setViewport] = useState<Viewport>();
   const last = useRef<{ scene?: Scene; attention?: State["attention"]; hadFocus?: boolean }>(
@@ -42,6 +44,7 @@ export function Graph({ isCovered }: { isCovered: boolean }) {
     if (!pane.current || !svg.current) return;
     const view = new Viewport(pane.current, svg.current);
     setViewport(view);
+    setRoom(roomIn(view.pane));
     // A notebook detaches cells that are out of sight, which resets their scrolling.
     let middle: Point | undefined;
     pane.current.addEventListener("scroll", () => {
@@ -50,6 +53,7 @@ export function Graph({ isCovered }: { isCovered: boolean }) {
     });
     const observer = new ResizeObserver(() => {
       view.resize();
+      if (view.pane.clientWidth) setRoom(roomIn(view.pane));
       if (view.isTouched && middle) view.place(middle);
       else fit(view, true);
     });
@@ -88,7 +92,9 @@ export function Graph({ isCovered }: { isCovered: boolean }) {
     const at = items.findIndex(({ id }) => id === focused);
     const item = items[at];
     if (!item || event.ctrlKey || event.metaKey || event.altKey) return;
-    const show = (other?: { id: string }) => other && store.show(other.id);
+    // A fold gives up the member that the selection moves into.
+    const show = (other?: Item) =>
+      other && store.show((other.members?.at(items.indexOf(other) < at ? -1 : 0) ?? other).id);
     const turn = (by: number) => {
       const repeat = ancestry(doc, item.id).findLast((id) => doc.nodes[id]?.times);
       if (repeat)

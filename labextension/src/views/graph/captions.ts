@@ -4,8 +4,8 @@ import { lookup, type Doc, type Value } from "../../document/document";
 import { clip } from "../../format";
 import { spotsBeside } from "../../graph/clearance";
 import type { Box, Layout } from "../../graph/dot";
-import type { Edge, Item, Picture } from "../../graph/visible";
-import { measure } from "./labels";
+import type { Edge, Item, Picture } from "../../graph/picture";
+import { measure, type Label } from "./labels";
 
 interface Wording {
   name: string;
@@ -14,10 +14,10 @@ interface Wording {
 export type Caption = Wording & Box;
 
 export const MOST_CAPTIONED = 300; // Edges. Beyond them, finding room takes longer than the layout.
-const OVERHANG = 12; // How far a caption may reach into the picture's margin.
-const HEIGHT = 11;
+const OVERHANG = 8; // How far a caption may reach into the picture's margin.
+const HEIGHT = 12;
 // Captions may widen a picture to this width, which a laptop's pane still shows at full size.
-const NARROW = 400;
+const NARROW = 480;
 
 /** What stands before a caption's shape. */
 export const leadOf = ({ name, shape }: Wording) =>
@@ -36,6 +36,7 @@ export const extentOf = (width: number, captions: Box[]): [number, number] => [
 export function placeCaptions(
   doc: Doc,
   { edges }: Picture,
+  labels: Map<Item, Label>,
   width: number,
   occupied: Box[],
   polylines: Layout["curves"],
@@ -45,7 +46,7 @@ export function placeCaptions(
   const place = (edge: Edge, at: number, wording: Wording): boolean => {
     const { shape } = wording;
     const text = leadOf(wording) + (shape ? shapeText(doc, shape.value, shape.form) : "");
-    const size = { width: measure(text, "10px") - 6, height: HEIGHT };
+    const size = { width: measure(text) - 6, height: HEIGHT };
     const others = [...captions].flatMap(([other, box]) => (other === edge ? [] : box));
     const spots = text
       ? spotsBeside(polylines[at] ?? [], size, [...occupied, ...others], polylines)
@@ -59,8 +60,15 @@ export function placeCaptions(
   };
 
   const named = new Set<number | null>();
-  for (const [at, edge] of edges.entries())
-    if (!named.has(edge.value) && place(edge, at, wordingOf(doc, edge))) named.add(edge.value);
+  // A variable that a box assigns again, as in `x = layer(x)`, keeps the name that it came in with.
+  const entered = new Map<Item, string[]>();
+  for (const [at, edge] of edges.entries()) {
+    const wording = wordingOf(doc, edge, labels.get(edge.from));
+    const isKept = !wording.shape && entered.get(edge.from)?.includes(wording.name);
+    if (!isKept && !named.has(edge.value) && !place(edge, at, wording)) continue;
+    named.add(edge.value);
+    entered.set(edge.to, [...(entered.get(edge.to) ?? []), wording.name]);
+  }
 
   // For each box, the shapes that a reader has seen on the way into it.
   const arrived = new Map<Item, string[]>();
@@ -81,7 +89,7 @@ export function placeCaptions(
   return captions;
 }
 
-function wordingOf(doc: Doc, { from, value: id, others }: Edge): Wording {
+function wordingOf(doc: Doc, { from, value: id, others }: Edge, label?: Label): Wording {
   const value = lookup(doc.values, id);
   if (!value) return { name: "" };
   if (others) {
@@ -90,7 +98,7 @@ function wordingOf(doc: Doc, { from, value: id, others }: Edge): Wording {
     const isShort = names.every(Boolean) && listed.length <= 22;
     return { name: isShort ? listed : `${names.length} tensors` };
   }
-  const name = from.node.kind === "input" ? "" : clip(value.name ?? "", 22);
+  const name = from.node.kind === "input" || label?.variable ? "" : clip(value.name ?? "", 22);
   // A box shows its own output's sizes, so the edge repeats them only where there are several.
   const isShown = from.ghost || (from.node.outputs.length === 1 && from.node.outputs[0] === id);
   return isShown || value.role === "number" ? { name } : { name, shape: { value, form: "plain" } };

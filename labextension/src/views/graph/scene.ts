@@ -2,9 +2,13 @@
 import { useLayoutEffect, useMemo, useState } from "preact/hooks";
 import type { Doc } from "../../document/document";
 import { gapsIn, polylineOf, type Gap } from "../../graph/clearance";
-import { fromGraphviz, toDot, type Box, type Layout, type Size } from "../../graph/dot";
+import { inColumn } from "../../graph/column";
+import { GAP, fromGraphviz, toDot, type Box, type Layout, type Size } from "../../graph/dot";
+import { firstPicture, type Measure } from "../../graph/firstPicture";
 import { runGraphviz } from "../../graph/layout";
-import { visible, type Edge, type Item, type Picture } from "../../graph/visible";
+import type { MetricName } from "../../graph/metrics";
+import type { Edge, Item, Picture, View } from "../../graph/picture";
+import { visible } from "../../graph/visible";
 import type { Store } from "../../state/store";
 import { MOST_CAPTIONED, extentOf, placeCaptions, type Caption } from "./captions";
 import { PICKER, ROW, labelOf, measure, type Label } from "./labels";
@@ -14,6 +18,8 @@ export interface TitlePlace {
   x: number;
   pickerX: number;
   hasType: boolean;
+  /** There is no gap for it, so the edges pass behind it. */
+  coversEdges?: boolean;
 }
 
 export interface Scene {
@@ -28,18 +34,21 @@ export interface Scene {
 
 const MOST_WIDENINGS = 3;
 
-export function useScene(store: Store): Scene | undefined {
-  const { doc, open, iterations, hideMinor, showIdle, metric } = store.state;
-  const wanted = useMemo(() => {
-    const picture = visible(doc, store.state);
-    const labels = new Map(picture.items.map((item) => [item, labelOf(doc, item, metric)]));
-    return { picture, labels };
-  }, [doc, open, iterations, hideMinor, showIdle, metric]);
+/** There is none until the first picture has been chosen, for a pane of this size. */
+export function useScene(store: Store, room: Size | undefined): Scene | undefined {
+  const { doc, open, iterations, folded, isColumn, mostNumbers, hideMinor, showIdle, metric } =
+    store.state;
+  const isChoosing = useFirstPicture(store, room);
+  const wanted = useMemo(
+    () => (isChoosing ? undefined : labelled(doc, store.state, metric)),
+    [doc, open, iterations, folded, isColumn, mostNumbers, hideMinor, showIdle, metric, isChoosing],
+  );
   const [scene, setScene] = useState<Scene & { wanted: unknown }>();
   useLayoutEffect(() => {
+    if (!wanted) return;
     let isWanted = true;
-    layOut(doc, wanted.picture, wanted.labels, () => isWanted).then(
-      (made) => made && isWanted && setScene({ ...made, wanted }),
+    layOut(wanted, () => isWanted).then(
+      (made) => made && isWanted && setScene({ ...withCaptions(doc, made), wanted }),
       (error: Error) => store.set({ notice: error.message }),
     );
     return () => void (isWanted = false);
@@ -47,27 +56,71 @@ export function useScene(store: Store): Scene | undefined {
   return useMemo(() => scene && { ...scene, isStale: scene.wanted !== wanted }, [scene, wanted]);
 }
 
-/** Graphviz sends edges through titles. So a frame whose title finds no gap is made wider. */
+/** Until the user acts, what is open follows the pane's size. Says whether it is being chosen. */
+function useFirstPicture(store: Store, room: Size | undefined): boolean {
+  const { doc, selected, isFirstPicture } = store.state;
+  const task = useMemo(() => ({}), [doc.open, selected, room?.width, room?.height]);
+  const [done, setDone] = useState<unknown>();
+  useLayoutEffect(() => {
+    if (!isFirstPicture || !room) return;
+    let isWanted = true;
+    const measurePicture: Measure = async (view, most) => {
+      const trial = labelled(doc, view, store.state.metric);
+      const least = { width: 0, height: trial.picture.rows * (ROW + GAP) - GAP };
+      const made = least.height > most ? undefined : await layOut(trial, () => isWanted);
+      return made?.layout ?? { ...least, height: isWanted ? least.height : Infinity };
+    };
+    firstPicture(doc, store.state, selected, room, measurePicture).then(
+      ({ open, folded, isColumn, mostNumbers }) => {
+        if (!isWanted) return;
+        setDone(task);
+        store.set({ open, folded, isColumn, mostNumbers });
+      },
+      (error: Error) => store.set({ notice: error.message }),
+    );
+    return () => void (isWanted = false);
+  }, [task, isFirstPicture]);
+  return isFirstPicture && done !== task;
+}
+
+type Labelled = Pick<Scene, "picture" | "labels">;
+type LaidOut = Omit<Scene, "captions"> & { polylines: Layout["curves"] };
+
+function labelled(doc: Doc, view: View, metric: MetricName | undefined): Labelled {
+  const picture = visible(doc, view);
+  const label = (item: Item) => labelOf(doc, item, view.mostNumbers, metric);
+  return { picture, labels: new Map(picture.items.map((item) => [item, label(item)])) };
+}
+
+function withCaptions(doc: Doc, { picture, labels, layout, titles, polylines }: LaidOut): Scene {
+  const occupied = occupiedBy(labels, layout, titles);
+  const captions = placeCaptions(doc, picture, labels, layout.width, occupied, polylines);
+  makeRoom(layout, [...captions.values()]);
+  return { picture, labels, layout, titles, captions };
+}
+
+/** Graphviz sends edges through titles. So a frame whose title finds no gap is made wider,
+ * except in a column. */
 async function layOut(
-  doc: Doc,
-  picture: Picture,
-  labels: Map<Item, Label>,
+  { picture, labels }: Labelled,
   isWanted: () => boolean,
-): Promise<Scene | undefined> {
+): Promise<LaidOut | undefined> {
   const widths = new Map<Item, number>();
-  for (const [item, { width }] of labels) {
+  for (const [item, label] of labels) {
+    const [{ width }, picker] = [label, item.node.times ? PICKER : 0];
     // An edge comes down the middle of most frames, and the title must fit on one side of it.
+    const roomy = Math.min(2 * Math.max(width, picker), width + 160);
     if (item.isFrame)
-      widths.set(item, Math.min(2 * Math.max(width, item.node.times ? PICKER : 0), width + 160));
+      widths.set(item, picture.isColumn ? Math.min(roomy, Math.max(width + picker, 380)) : roomy);
   }
   const sizeOf = (item: Item): Size => {
     const { width = 0, height = 0 } = labels.get(item) ?? {};
     return { width: widths.get(item) ?? width, height };
   };
   for (let attempt = 0; ; attempt++) {
-    const json = await runGraphviz(toDot(picture, sizeOf), isWanted);
+    const json = picture.isColumn || (await runGraphviz(toDot(picture, sizeOf), isWanted));
     if (!json) return undefined;
-    const layout = fromGraphviz(picture, json);
+    const layout = json === true ? inColumn(picture, sizeOf) : fromGraphviz(picture, json);
     const polylines = layout.curves.map(polylineOf);
     const titles = new Map<Item, TitlePlace>();
     let allFit = true;
@@ -80,18 +133,17 @@ async function layOut(
         label,
         gaps.map(({ x, width }) => ({ x: x - box.x, width })),
       );
-      titles.set(item, place ?? { x: 0, pickerX: box.width - PICKER, hasType: false });
-      const needed = label.width - measure(label.type, "12px") + (item.node.times ? PICKER : 0);
+      titles.set(
+        item,
+        place ?? { x: 0, pickerX: box.width - PICKER, hasType: false, coversEdges: true },
+      );
+      const needed = label.width - measure(label.type) + (item.node.times ? PICKER : 0);
       const widest = Math.max(0, ...gaps.map(({ width }) => width));
       if (!place) widths.set(item, box.width + needed - widest);
       allFit &&= place !== undefined;
     }
-    if (allFit || attempt === MOST_WIDENINGS || picture.edges.length > MOST_CAPTIONED) {
-      const occupied = occupiedBy(labels, layout, titles);
-      const captions = placeCaptions(doc, picture, layout.width, occupied, polylines);
-      makeRoom(layout, [...captions.values()]);
-      return { picture, labels, layout, titles, captions };
-    }
+    const isLast = attempt === MOST_WIDENINGS || picture.edges.length > MOST_CAPTIONED;
+    if (allFit || isLast || picture.isColumn) return { picture, labels, layout, titles, polylines };
   }
 }
 
@@ -115,7 +167,7 @@ function makeRoom(layout: Layout, captions: Box[]): void {
 
 function placeTitle(item: Item, label: Label, gaps: Gap[]): TitlePlace | undefined {
   for (const hasType of [true, false]) {
-    const width = label.width - (hasType ? 0 : measure(label.type, "12px")) - 6;
+    const width = label.width - (hasType ? 0 : measure(label.type)) - 6;
     const own = gaps.find((gap) => gap.width >= width);
     if (!own) continue;
     const rest = { x: own.x + width, width: own.width - width };

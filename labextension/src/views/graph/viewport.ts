@@ -3,10 +3,17 @@
  * and the browser can still bring a focused node into sight.
  */
 import type { Box, Point, Size } from "../../graph/dot";
+import { TEXT } from "./labels";
 
-export const MARGIN = 14;
-const READABLE = 0.75;
-const LEGIBLE = 0.55; // It is worth going this small to show a picture whole.
+export const MARGIN = 10;
+const READABLE = 10.05 / TEXT; // The scale at which text has 10 pixels, with a little to spare.
+const LAPTOP = { width: 520, height: 500 }; // For a pane that is hidden, and so has no size.
+
+/** The size of the largest picture that a pane shows whole, with text that can be read. */
+export function roomIn({ clientWidth, clientHeight }: HTMLElement): Size {
+  const { width, height } = clientWidth ? { width: clientWidth, height: clientHeight } : LAPTOP;
+  return { width: width / READABLE - 2 * MARGIN, height: height / READABLE - 2 * MARGIN };
+}
 
 export class Viewport {
   scale = 1;
@@ -68,12 +75,12 @@ export class Viewport {
     this.place(point, at);
   }
 
-  /** With `isReadable`, a picture that is much too tall shows its top at a size that can be read. */
+  /** With `isReadable`, a picture that is too large shows its top at a size that can be read. */
   fit(isReadable: boolean, top: Point = [this.content.width / 2, 0]): void {
     const { clientWidth, clientHeight } = this.pane;
     const [width, height] = [this.content.width + 2 * MARGIN, this.content.height + 2 * MARGIN];
-    const whole = Math.min(clientWidth / width, clientHeight / height, 1.15) || 1;
-    this.scale = isReadable && whole < LEGIBLE ? READABLE : whole;
+    const whole = Math.min(clientWidth / width, clientHeight / height, 1.1) || 1;
+    this.scale = isReadable ? Math.max(whole, READABLE) : whole;
     this.resize();
     const x = width * this.scale > clientWidth + 1 ? top[0] : this.content.width / 2;
     const spare = Math.max(clientHeight - height * this.scale, 0);

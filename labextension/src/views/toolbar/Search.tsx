@@ -1,10 +1,11 @@
 /** The search box. Where the document is a summary, the kernel searches the rest. */
-import { useEffect, useMemo, useState } from "preact/hooks";
+import { useEffect, useLayoutEffect, useMemo, useRef, useState } from "preact/hooks";
 import { search } from "../../graph/search";
 import { useStore } from "../../state/context";
+import { scrollTo } from "../scrolling";
 
 const PAUSE_MS = 250;
-const MOST_LISTED = 10;
+const PAGE = 100; // Hits that are added to the list as it scrolls.
 
 export function Search() {
   const store = useStore();
@@ -12,6 +13,8 @@ export function Search() {
   const [query, setQuery] = useState("");
   const [isOpen, setOpen] = useState(false);
   const [active, setActive] = useState(0);
+  const [mostListed, setMostListed] = useState(PAGE);
+  const listbox = useRef<HTMLDivElement>(null);
   // How many records of the whole run match, as the kernel last said.
   const [counted, setCounted] = useState<{ text: string; count: number }>();
   const list = useMemo(() => `tl-hits-${Math.random().toString(36).slice(2)}`, []);
@@ -65,7 +68,10 @@ export function Search() {
   }
 
   const isShown = isOpen && Boolean(query.trim());
-  const first = Math.max(0, active - MOST_LISTED + 1);
+  useLayoutEffect(
+    () => scrollTo(listbox.current, listbox.current?.children[active]),
+    [active, query, isShown],
+  );
   return (
     <div class="tl-search">
       <input
@@ -80,28 +86,31 @@ export function Search() {
         onInput={({ currentTarget }) => {
           setQuery(currentTarget.value);
           setActive(0);
+          setMostListed(PAGE);
           setOpen(true);
         }}
         onKeyDown={onKeyDown}
         onBlur={() => setOpen(false)}
       />
       <div
+        ref={listbox}
         id={list}
         role="listbox"
         aria-label="Matches"
         hidden={!isShown}
+        tabIndex={-1}
         onMouseDown={(event) => event.preventDefault()}
+        onScroll={({ currentTarget: { scrollTop, scrollHeight, clientHeight } }) =>
+          scrollTop + 2 * clientHeight > scrollHeight && setMostListed(mostListed + PAGE)
+        }
       >
-        {hits.slice(first, first + MOST_LISTED).map((hit, at) => (
+        {hits.slice(0, Math.max(mostListed, active + 1)).map((hit, at) => (
           <div
-            id={`${list}-${first + at}`}
+            id={`${list}-${at}`}
             role="option"
-            aria-selected={first + at === active}
+            aria-selected={at === active}
             onClick={({ currentTarget }) =>
-              choose(
-                first + at,
-                currentTarget.closest(".tl-search")?.querySelector("input") ?? null,
-              )
+              choose(at, currentTarget.closest(".tl-search")?.querySelector("input") ?? null)
             }
           >
             <b>{hit.name}</b> <span class="tl-quiet">{hit.detail}</span>{" "}
