@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from asyncio import CancelledError
+
 from tracelab.records import Failure, Run
 
-INTERRUPTS = KeyboardInterrupt, SystemExit
+INTERRUPTS = KeyboardInterrupt, SystemExit, CancelledError  # The last is Ctrl-C in an `await`.
 
 
 def is_interrupt(failure: Failure) -> bool:

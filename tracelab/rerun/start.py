@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from tracelab.capture.forward.recorder import is_traced_by_user
 from tracelab.capture.patching.undo import Undo
 from tracelab.capture.repeat.conditions import entered, exactly
-from tracelab.capture.repeat.recipe import Recipe
+from tracelab.capture.repeat.recipe import AWAITS, Recipe
 from tracelab.capture.repeat.results import replace_tensors
 from tracelab.capture.session import Session
 from tracelab.capture.state.barrier import Refusal, WriteBarrier
@@ -43,6 +43,8 @@ def _why_not_again(session: Session) -> str | None:
             "The code of a `with tracelab.record()` block cannot run again. "
             "Put it in a function for tracelab.trace, or in a %%trace cell."
         )
+    if recipe.statements and recipe.statements.awaits:
+        return AWAITS
     if run.truncated:
         return "The recording stopped early, so there is no telling what the code changes."
     if reason := lasting_change(run):
