@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections import deque
 from collections.abc import Callable
 
@@ -16,7 +17,7 @@ from tracelab.facts.losses.terms import has_loss
 from tracelab.facts.modules import parameter_count
 from tracelab.hierarchy.nodes import Node
 from tracelab.hierarchy.picture import worth_opening
-from tracelab.records import PassRecord, Run
+from tracelab.records import CallRecord, PassRecord, Run
 from tracelab.storage import codec
 from tracelab.storage.encode import ValueRows
 from tracelab.storage.profile import profile_view
@@ -105,13 +106,16 @@ def _fill(builder: TableBuilder, most_nodes: float) -> TraceDocument:
 def _add_nodes(builder: TableBuilder, opened: set[str], most_nodes: float) -> bool:
     """Add nodes in the order of their worth to a reader, and say whether all went in.
 
-    First comes the first picture. Then come all module calls, with the later iterations of
-    repeats last. The ops inside the innermost modules, groups and events take what room is left.
+    First comes the first picture. Then comes one call of every module, and then the other calls,
+    with the later iterations of repeats last. The ops inside the innermost modules, groups and
+    events take what room is left.
     """
     tree = builder.tree
     shown, around_calls, detail = deque([tree.root]), deque[Node](), deque[Node]()
     # For each of the two kinds of node: the repeats that have more iterations, with the next one.
     later_calls, later_detail = deque[tuple[Node, int]](), deque[tuple[Node, int]]()
+
+    firsts = deque(_first_calls(builder.run) if most_nodes < math.inf else ())
 
     def has_calls(node: Node) -> bool:
         return len(node.calls) > (node.kind == "call")
@@ -126,6 +130,9 @@ def _add_nodes(builder: TableBuilder, opened: set[str], most_nodes: float) -> bo
         is_shown = bool(shown)
         if not is_shown and len(builder.tables.nodes) >= most_nodes:
             return False
+        if firsts and not is_shown:
+            builder.reveal("call", firsts.popleft().index)
+            continue
         if shown or around_calls:
             node = (shown or around_calls).popleft()
         elif later_calls:
@@ -140,6 +147,20 @@ def _add_nodes(builder: TableBuilder, opened: set[str], most_nodes: float) -> bo
             else:
                 (around_calls if has_calls(child) else detail).append(child)
     return True
+
+
+def _first_calls(run: Run) -> list[CallRecord]:
+    """Of each module, the outer ones first. One block comes whole before the likes of it."""
+    firsts: dict[str, CallRecord] = {}
+    for call in run.calls:
+        firsts.setdefault(call.module.path, call)
+    models: dict[tuple[str, str], CallRecord] = {}
+    for path, call in firsts.items():
+        models.setdefault((re.sub(r"\d+", "", path), call.module.type), call)
+    leading = set(models.values())
+    return sorted(
+        firsts.values(), key=lambda call: (call not in leading, call.module.path.count("."))
+    )
 
 
 def _totals_of(run: Run) -> Totals:
