@@ -4,6 +4,7 @@ import dataclasses
 import json
 import os
 import random
+import re
 import shutil
 import zipfile
 from pathlib import Path
@@ -16,6 +17,7 @@ from torch import nn
 
 import tracelab
 from tracelab.checks.runner import experiments_of, findings_of
+from tracelab.facts.describe import bytes_text
 from tracelab.facts.loop.steps import steps_of
 from tracelab.records import FindingRecord, Place, Run, ValueRecord, sources_of
 from tracelab.storage import file
@@ -53,6 +55,26 @@ def test_a_round_trip_keeps_everything(tmp_path):
     assert zipfile.ZipFile(tmp_path / "bare.tracelab").namelist() == ["trace.json", "view.json"]
     with pytest.raises(tracelab.ReplayError, match="no model and no code"):
         loaded(torch.ones(3, 4))
+
+
+def test_a_large_file_says_its_size_and_how_to_save_less(tmp_path, capsys, monkeypatch):
+    words, head = nn.Embedding(2000, 64), nn.Linear(64, 2000, bias=False)
+    head.weight = words.weight
+    t = tracelab.trace(nn.Sequential(words, head), torch.tensor([3, 5]), keep="all")
+    t.save(tmp_path / "quiet")
+    assert not capsys.readouterr().err
+    monkeypatch.setattr(file, "_LARGE_FILE", 2**20)
+    whole = t.save(tmp_path / "whole").stat().st_size
+    said = capsys.readouterr().err
+    less = t.save(tmp_path / "less", tensors="activations")
+    assert f"Saved {bytes_text(whole)}" in said and not capsys.readouterr().err
+    promised = float(re.search(r'"activations".* writes ([\d.]+) KB', said)[1]) * 1024
+    assert promised == pytest.approx(less.stat().st_size, rel=0.05) and promised < whole / 20
+    loaded = tracelab.load(less)
+    assert facts(loaded) == facts(t) and loaded["0"].parameters["weight"].tensor is None
+    assert torch.equal(loaded["0"].grad_output[0].tensor, t["0"].grad_output[0].tensor)
+    with pytest.raises(ValueError, match="'activations', not 'weights'"):
+        t.save(tmp_path / "bad", tensors="weights")
 
 
 def test_every_kind_of_tensor_survives(tmp_path):

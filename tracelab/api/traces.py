@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, final
+from typing import TYPE_CHECKING, Any, Literal, final
 
 from tracelab.api import what_if
 from tracelab.api.findings import Finding, raise_for
@@ -233,10 +233,11 @@ class Trace(Displayed):
         return what_if.sweep(self._live("run again"), values, edit, metric, dim)
 
     @reading_once()
-    def save(self, path: FilePath, *, tensors: bool = True) -> Path:
+    def save(self, path: FilePath, *, tensors: bool | Literal["activations"] = True) -> Path:
         """Write a trace file. `{rank}` in the path becomes this process's rank.
 
-        tensors: False leaves the tensors out, and keeps their statistics.
+        tensors: "activations" leaves out the weights and their gradients, and False all tensors.
+            Their statistics stay. From 100 MB on, it prints the size, and what these would save.
 
         Raises OSError if it cannot be written. A file that was there then stays whole.
         """
