@@ -157,6 +157,20 @@ def test_a_fault_is_found(name, trimmed_heap):
     w.check(ignore=[finding.kind for finding in w.findings])
 
 
+def test_a_cause_comes_before_the_small_updates_that_it_makes():
+    blocks = [nn.Sequential(nn.Linear(8, 8), nn.Sigmoid()) for _ in range(20)]
+    model, (x, labels) = nn.Sequential(*blocks, nn.Linear(8, 4)), data()
+    optimizer = SGD(model.parameters(), 0.05)
+    with tracelab.watch(model, every=10) as w:
+        for _ in range(30):
+            optimizer.zero_grad()
+            F.cross_entropy(model(x), labels).backward()
+            optimizer.step()
+    assert [finding.kind for finding in w.findings] == ["vanishing", "update-too-small"]
+    assert "Raise the learning rate" not in str(w)
+    assert "Raise the learning rate" in str(train(with_rate(1e-5, SGD)))
+
+
 @pytest.mark.parametrize("name", HEALTHY)
 def test_a_healthy_run_has_no_finding(name):
     w = train(**HEALTHY[name])

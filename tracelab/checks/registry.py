@@ -25,6 +25,7 @@ class FindingKind(NamedTuple):
     explains: tuple[str, ...] = ()  # An error or a warning of this kind hides these kinds.
     explains_there: tuple[str, ...] = ()  # It hides these only at its own expression.
     example: str = ""  # A diff, in which "-" starts a faulty line and "+" a mended one.
+    follows: tuple[str, ...] = ()  # These kinds can cause it, so it stands behind them.
 
 
 class Check(NamedTuple):
@@ -46,12 +47,13 @@ def declare_kind(
     explains: Iterable[str] = (),
     explains_there: Iterable[str] = (),
     example: str = "",
+    follows: Iterable[str] = (),
 ) -> None:
     """Each kind is declared once. The hundreds of a rank are its family, such as the losses."""
     if kind in KINDS:
         raise ValueError(f"The kind {kind!r} has a rank already.")
     diff = dedent(example).strip("\n")
-    KINDS[kind] = FindingKind(rank, tuple(explains), tuple(explains_there), diff)
+    KINDS[kind] = FindingKind(rank, tuple(explains), tuple(explains_there), diff, tuple(follows))
 
 
 # Code outside the checks reports these.
@@ -101,6 +103,7 @@ def check(
     rank: int | None = None,
     explains: Iterable[str] = (),
     explains_there: Iterable[str] = (),
+    follows: Iterable[str] = (),
     stage: Stage = "trace",
     example: str = "",
 ) -> Callable[[F], F]:
@@ -110,7 +113,7 @@ def check(
     example. That goes on from the setup in `docs/examples.py`.
     """
     if rank is not None:
-        declare_kind(kind, rank, explains, explains_there, example)
+        declare_kind(kind, rank, explains, explains_there, example, follows)
 
     def register(function: F) -> F:
         CHECKS[function] = Check(function.__name__, function, stage, kind)
@@ -134,6 +137,18 @@ def rank_of(finding: FindingRecord) -> tuple[int, float]:
     """The most serious has the lowest. A kind of the user's comes after the built-in ones."""
     kind = KINDS.get(finding.kind)
     return _SEVERITIES.index(finding.severity), kind.rank if kind else float("inf")
+
+
+def ordering(findings: Iterable[FindingRecord]) -> Callable[[FindingRecord], list[object]]:
+    """A key that sorts these by rank, but puts an effect behind each cause that is as serious."""
+    ranks = {(each.kind, each.severity): rank_of(each) for each in findings}
+
+    def key(finding: FindingRecord) -> list[object]:
+        own, causes = rank_of(finding), KINDS[finding.kind].follows if finding.kind in KINDS else ()
+        last = max([own, *(ranks.get((cause, finding.severity), own) for cause in causes)])
+        return [last, last != own, own]
+
+    return key
 
 
 def without_consequences(findings: list[FindingRecord]) -> list[FindingRecord]:

@@ -10,6 +10,7 @@ from tracelab.checks.registry import (
     KINDS,
     Check,
     built_in_checks,
+    ordering,
     own_checks,
     rank_of,
     without_consequences,
@@ -117,7 +118,7 @@ def _in_order(run: Run, found: list[FindingRecord]) -> list[FindingRecord]:
         text = finding.message if is_own or not is_placed else None
         if finding.kind not in run.ignore:
             unique.setdefault((finding.kind, finding.severity, finding.source, text), finding)
-    return sorted(unique.values(), key=rank_of)
+    return sorted(unique.values(), key=ordering(unique.values()))
 
 
 def _run(check: Check, flow: Dataflow) -> list[FindingRecord]:

@@ -28,6 +28,7 @@ from tracelab.records import EventKind, EventRecord, Run, Stats, ValueRecord
 
 # Relative changes of the weights in one update. A healthy one is near 0.001, and up to 0.1.
 _TINY, _LARGE, _TOO_LARGE, _VERY_LARGE, _ABSURD = 1e-5, 0.05, 0.1, 1.0, 3.0
+_USUAL_RATE = 1e-3
 _FEW_ELEMENTS = 0.1
 _FLAT = 1e-3  # With no larger gradient, a model may have converged.
 _GROWTH = 3  # A loss that grows by this factor has not just met a harder batch.
@@ -117,6 +118,7 @@ def _diverges(losses: list[float], change: float) -> bool:
 @loop_check(
     "update-too-small",
     rank=170,
+    follows=["vanishing", "dead", "dying-units"],
     example="""
     -opt = torch.optim.SGD(model.parameters(), lr=1e-12)
     +opt = torch.optim.SGD(model.parameters(), lr=1e-2)
@@ -140,7 +142,10 @@ def too_small(loop: LoopFacts) -> StepFindings:
                 series.update,
                 f"{_name_of(series)} makes far too small a change to learn from.",
                 f"{_size_text(series, changes[-1])} 0.001 is usual.",
-                "Raise the learning rate.",
+                "Raise the learning rate."
+                if max(rates) < _USUAL_RATE
+                else "That learning rate is a usual one, so first mend what makes the gradients "
+                "so small.",
             )
 
 

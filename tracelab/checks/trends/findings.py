@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from tracelab.checks.costs.compilation import first_findings
 from tracelab.checks.failures.exceptions import error_text
-from tracelab.checks.registry import built_in_checks, rank_of
+from tracelab.checks.registry import built_in_checks, ordering
 from tracelab.checks.report import completed
 from tracelab.checks.runner import findings_of
 from tracelab.checks.training.loops import has_learned
@@ -149,7 +149,8 @@ class WatchFindings:
         alarms = {each.record.kind for each in found if each.record.severity != "note"}
         found = [f for f in found if alarms.isdisjoint(_EXPLAINED_BY.get(f.record.kind, ()))]
         found = [f for f in found if f.record.kind not in self._ignore]
-        self._history.findings = sorted(found, key=lambda each: rank_of(each.record))
+        key = ordering(each.record for each in found)
+        self._history.findings = sorted(found, key=lambda each: key(each.record))
 
 
 def without_graph(record: FindingRecord) -> FindingRecord:
