@@ -1,8 +1,11 @@
 """%trace in a real kernel, with no browser."""
 
 import json
+import os
+import subprocess
 
 import pytest
+from forking import forked_python
 from IPython.core.error import UsageError
 from kernel import running_kernel
 
@@ -62,6 +65,18 @@ def test_one_output_has_every_form_and_out_holds_nothing(kernel):
         ("%%trace --no-backward\n\n!true\nif True:\n  y = model(x) + 1", [5, 6]),
         ("\n%%trace\n    y = model(x) + 1", [3, 8]),
         ("\n  t = tracelab.trace(lambda: model(x) + 1)", [2, 29]),
+        ("%%capture\n%%trace\ny = model(x) + 1", [3, 4]),
+        ("\n%%capture out\n\n%trace model(x) + 1", [4, 7]),
+        ("%%capture\ny = model(x) + 1\nwith tracelab.record():\n  y = model(x) + 1", [4, 6]),
+        ("%%time\n%%trace\ny = model(x) + 1", [3, 4]),
+        ("%%time\n%trace model(x) + 1\n%trace model(x) + 1", [3, 7]),
+        ("%%capture\n%%time\n\nwith tracelab.record():\n  model(x) + 1", [5, 2]),
+        ("%%time\ndef f():\n  return model(x) + 1\n%trace f()", [3, 9]),
+        ("%%trace\n%%time\ny = 1\ny = model(x) + 1", [4, 4]),
+        ("%%trace\ny = 1\n%time y = model(x) + 1", [3, 10]),
+        ("%time %trace model(x) + 1", [1, 13]),
+        ("import asyncio\n%trace await asyncio.sleep(0.001) or model(x) + 1", [2, 37]),
+        ("%%trace\nimport asyncio\nawait asyncio.sleep(0.001)\nmodel(x) + 1", [4, 0]),
     ],
 )
 def test_positions_are_those_in_the_cell(kernel, cell, position):
@@ -77,6 +92,8 @@ def test_positions_are_those_in_the_cell(kernel, cell, position):
         "%%trace\nmodel(x) + 1",
         "tracelab.trace(lambda: model(x) + 1);",
         "with tracelab.record():\n    model(x) + 1\n\n",
+        "%%capture\n%%trace\nmodel(x) + 1",
+        "%%time\nwith tracelab.record():\n    model(x) + 1",
     ],
 )
 def test_a_cell_has_the_number_that_the_front_end_shows(kernel, cell):
@@ -150,6 +167,8 @@ def test_a_short_option_that_is_not_python_is_unknown():
         ("%%trace\nx\nx +", "SyntaxError on line 3"),
         ("%%trace model(x)\nx", "only options"),
         ("%%trace\n%trace model(x)", "cannot be nested"),
+        ("%trace --profile await f()", "cannot time code that awaits"),
+        ("get_ipython().run_line_magic(name := 'trace', 'await f()')", "has `await`"),
     ],
 )
 def test_bad_input_gets_one_line(kernel, cell, message):
@@ -163,6 +182,95 @@ def test_an_exception_shows_the_graph_and_debug_still_works(kernel):
     assert "dimension 1 of the output of ones is 5" in output["data"]["text/plain"]
     assert error["ename"] == "RuntimeError" and "tracelab/" not in "".join(error["traceback"])
     assert "torch.Size([3, 5])" in kernel.text("%debug", answers=["p input.shape", "q"])
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "%trace model(wide)",
+        "tracelab.trace(model, wide)",
+        "%%trace\nimport asyncio\nawait asyncio.sleep(0.001)\nmodel(wide)",
+    ],
+)
+def test_the_cause_follows_the_traceback_and_the_exception_is_unchanged(kernel, cell):
+    kernel.run("import sys; wide = torch.ones(3, 5)")
+    (untraced,) = contents(kernel.run("model(wide)", raises="RuntimeError"), "error")
+    messages = kernel.run(cell, raises="RuntimeError")
+    error, cause = [content for kind, content in messages if kind in ("error", "stream")]
+    assert error["evalue"] == untraced["evalue"] and kernel.value("vars(sys.last_value)") == {}
+    assert "tracelab/" not in "".join(error["traceback"])
+    assert kernel.text("print(tracelab.last().findings[0])") in cause["text"]
+    assert "torch.Size([3, 5])" in kernel.text("%debug", answers=["p input.shape", "q"])
+    assert not contents(kernel.run("1 / 0", raises="ZeroDivisionError"), "stream")
+
+
+def test_ast_transformers_apply_as_they_do_in_time(kernel):
+    kernel.run(
+        "import ast\n"
+        "class Swap(ast.NodeTransformer):\n"
+        "    def visit_Constant(self, node):\n"
+        "        return ast.Constant(42) if node.value == 41 else node\n"
+        "get_ipython().ast_transformers.append(Swap())"
+    )
+    kernel.run("%time a = x * 41\n%trace b = x * 41\nget_ipython().ast_transformers.pop()")
+    assert kernel.value("[a.max().item(), b.max().item()]") == [42, 42]
+    assert kernel.value("tracelab.last().ops[0].source.text") == "x * 41"
+
+
+TASKS = """import asyncio
+queue = asyncio.Queue()
+async def serve():
+    return (await queue.get()).cos()
+async def start():
+    global server
+    server = asyncio.create_task(serve())
+await start()"""
+
+
+def test_awaited_code_runs_on_the_loop_of_the_other_cells(kernel):
+    kernel.run(TASKS)
+    kernel.run("t = %trace -o queue.put_nowait(x.sin()); y = (await server).exp()")
+    assert kernel.value("[[each.text for each in op.stack] for op in t.ops]") == [
+        *[["x.sin()"], ["(await queue.get()).cos()"], ["(await server).exp()"]]
+    ]
+    assert kernel.value("t.output is y and torch.equal(y, x.sin().cos().exp())")
+    assert "cannot run again" in kernel.text("t.rerun({t.ops[0]: 0})", raises="RuntimeError")
+
+
+def test_await_in_a_terminal_and_ctrl_c_in_it(tmp_path):
+    cells = [
+        "%load_ext tracelab\nimport os, signal, torch, tracelab\nx = torch.ones(2)",
+        TASKS,
+        "%trace queue.put_nowait(x.sin()); y = await server",
+        "first = [op.name for op in tracelab.last().ops]",
+        "%%trace\nx.neg()\n"
+        "asyncio.get_running_loop().call_later(0.01, os.kill, os.getpid(), signal.SIGINT)\n"
+        "await asyncio.sleep(60)",
+        "x.abs(); second = [op.name for op in tracelab.last().ops]",
+        "%trace x.exp()",
+        "print('seen', first, second, tracelab.last().ops[0].name)",
+    ]
+    script = (
+        "from IPython.terminal.interactiveshell import TerminalInteractiveShell as Shell\n"
+        f"for cell in {cells!r}:\n    Shell.instance().run_cell(cell, store_history=True)"
+    )
+    environment = os.environ | {"IPYTHONDIR": str(tmp_path)}
+    command = [*forked_python(), "-c", script]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=100)
+    assert "seen ['sin', 'cos'] ['neg'] exp" in done.stdout, done.stdout + done.stderr
+
+
+def test_a_nan_of_the_trial_pass_stops_at_its_op_with_the_variables_of_then(kernel):
+    kernel.run(
+        "def root(x, scale=3):\n    x = x * 0\n    x = x.sqrt() + 7\n    return x * scale\n"
+        "w = torch.ones(2, requires_grad=True)"
+    )
+    questions = ["p x.tolist(), scale, op.grad_input[0].stats.inf", "c"]
+    printed = kernel.text("%trace --break nan root(w)", answers=questions)
+    assert "> 3     x = x.sqrt() + 7" in printed and "([0.0, 0.0], 3, 2)" in printed
+    assert "IPython" not in printed
+    printed = kernel.text("%trace --break nan (w - 1).sqrt()", answers=["p w.tolist()", "q"])
+    assert "> 1 %trace --break nan (w" in printed and "[1.0, 1.0]" in printed
 
 
 def test_break_enters_the_debugger_in_the_users_frame(kernel):

@@ -6,7 +6,7 @@ import inspect
 import os
 import sys
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from types import FrameType, TracebackType
@@ -99,9 +99,7 @@ class Recording:
     ) -> Any:
         """`recipe` says how to run the code again, if that takes more than the same call."""
         __tracebackhide__ = True
-        with self._session.writer:
-            recipe = recipe or Recipe(function, args, kwargs)
-            self._session.recipe = replace(recipe, changes=StateChanges(recipe.roots()))
+        self._keep(recipe or Recipe(function, args, kwargs))
         try:
             result = self._session.call(function, args, kwargs)
         except BaseException as error:
@@ -109,6 +107,27 @@ class Recording:
             raise
         self._end(result, None)
         return result
+
+    async def _await(
+        self, function: Callable[..., Awaitable[Any]], args: tuple[Any, ...], recipe: Recipe
+    ) -> None:
+        """As `_run`. What other tasks of this thread compute in the meantime is recorded too."""
+        __tracebackhide__ = True
+        self._keep(recipe)
+        try:
+            try:
+                self._session.start()
+                result = await function(*args)
+            finally:
+                self._undo.run()
+        except BaseException as error:
+            self._end(None, error)
+            raise
+        self._end(result, None)
+
+    def _keep(self, recipe: Recipe) -> None:
+        with self._session.writer:
+            self._session.recipe = replace(recipe, changes=StateChanges(recipe.roots()))
 
     def _end(self, result: Any, error: BaseException | None) -> None:
         trace, session, options = self._trace, self._session, self._options
@@ -131,7 +150,7 @@ class Recording:
             return
         session.note_unmatched()
         for breaker in breakers if session.run.gradients.kind == "probe" else ():
-            breaker.backward_ended(sys._getframe())
+            breaker.trial_ended()
         if options.labels:
             _check_labels(session)
         elif options.vocabulary:

@@ -6,13 +6,25 @@ Nothing here imports IPython unless a shell is running.
 from __future__ import annotations
 
 import linecache
+import re
 import sys
 import textwrap
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 # IPython 9's autoreload compiles an edited method inside a class of this name.
 AUTORELOAD_CLASS = "__autoreload_class__"
+_CELL_MAGIC = re.compile(r"\s*%%(\w+).*\n")
+_TIME_MAGIC = re.compile(r"[ \t]*(?:[\w, ]+=\s*)?%time\s+(?:--no-raise-error\s+)?(.+)")
+
+
+class CellPart(NamedTuple):
+    """Code that stands in a cell of the history."""
+
+    code: str
+    cell: str  # The whole cell, as it was written.
+    number: int | None
+    lines_above: int = 0
 
 
 def ipython_shell() -> Any:
@@ -56,20 +68,58 @@ def newest_cell_number() -> int:
     return len(ipython_shell().history_manager.input_hist_raw) - 1
 
 
-def cell_as_written(compiled: str, number: int) -> str:
-    """A cell's text before IPython turned its magics into Python, if the history has it."""
+def cell_as_written(compiled: str, number: int | None) -> CellPart:
+    """Where the history has the code that IPython turned into this Python, if it has it.
+
+    A magic such as %%capture runs its body as a cell of its own, which the history does not hold.
+    That has the number of the cell around it or of the next, and on IPython 7 none.
+    """
     history = ipython_shell().history_manager.input_hist_raw
-    # Silent cells are numbered too, but the history does not hold them.
-    candidates = history[max(number - 1, 0) : number + 1][::-1]
-    return next((written for written in candidates if _ran_as(written, compiled)), compiled)
+    near = range(len(history)) if number is None else range(len(history))[: number + 1][-2:]
+    for at in reversed(near):
+        whole = [CellPart(history[at], history[at], number)] * (number is not None)
+        for part in [*whole, *(body for _, body in _bodies(history[at], at))]:
+            if _ran_as(part.code, compiled):
+                return part
+    return CellPart(compiled, compiled, number)
+
+
+def _bodies(cell: str, number: int) -> Iterator[tuple[str, CellPart]]:
+    """Each cell magic at the top of a cell, with all that stands below it."""
+    start = 0
+    while magic := _CELL_MAGIC.match(cell, start):
+        start = magic.end()
+        yield magic[1], CellPart(cell[start:], cell, number, cell.count("\n", 0, start))
 
 
 def _ran_as(written: str, compiled: str) -> bool:
+    # A magic's call may have been given an `await`, and an option that says so.
+    plain = re.sub(r"await (get_ipython\(\)\.\w+\('trace', .)--awaited ", r"\1", compiled)
+    return textwrap.dedent(as_python(written)).strip() == textwrap.dedent(plain).strip()
+
+
+def as_python(code: str) -> str:
+    """With its magics turned into calls. It is empty if that fails."""
     try:
-        transformed = ipython_shell().input_transformer_manager.transform_cell(written)
+        return str(ipython_shell().input_transformer_manager.transform_cell(code))
     except (SyntaxError, RuntimeError):
-        return False
-    return textwrap.dedent(transformed).strip() == textwrap.dedent(compiled).strip()
+        return ""
+
+
+def is_timed(filename: str) -> bool:
+    """%time and %%time compile all their code under these names, and keep no text of it."""
+    return filename in ("<timed exec>", "<timed eval>") and ipython_shell() is not None
+
+
+def timed_parts() -> Iterator[CellPart]:
+    """The code of each %time and %%time in the history, newest first."""
+    history = ipython_shell().history_manager.input_hist_raw
+    for number, cell in reversed(list(enumerate(history))):
+        if "%time" in cell:
+            yield from (body for magic, body in _bodies(cell, number) if magic == "time")
+            for above, line in enumerate(cell.split("\n")):
+                if magic := _TIME_MAGIC.match(line):
+                    yield CellPart(magic[1], cell, number, above)
 
 
 def autoreloaded_file(namespace: Mapping[str, Any]) -> str | None:

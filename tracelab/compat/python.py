@@ -240,6 +240,11 @@ def cached_code(filename: str, status: os.stat_result) -> CodeType | None:
     return code if isinstance(code, CodeType) else None
 
 
+def is_awaiting(code: CodeType) -> bool:
+    """Whether running the code only makes a coroutine, as top-level code with `await` does."""
+    return bool(code.co_flags & inspect.CO_COROUTINE)
+
+
 def locals_of(frame: FrameType) -> Mapping[str, Any]:
     """A frame's variables. Before Python 3.13 the frame would keep this snapshot of them alive."""
     snapshot = frame.f_locals

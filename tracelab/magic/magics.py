@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import sys
+from asyncio import CancelledError
+from bdb import BdbQuit
+from collections.abc import Awaitable
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -18,11 +21,15 @@ from IPython.core.magic import (
 
 from tracelab.api.profiles import Profile, profile_of
 from tracelab.api.traces import Trace
-from tracelab.api.tracing import Recording
+from tracelab.api.tracing import Recording, last
 from tracelab.capture.forward.recorder import running_recorder
 from tracelab.capture.options import Options
 from tracelab.capture.tracebacks import hide_own_frames
+from tracelab.checks.runner import findings_of
 from tracelab.compat.ipython import add_completer
+from tracelab.display.text.encoding import for_stdout
+from tracelab.display.text.findings import finding_text
+from tracelab.magic.awaiting import AWAITED, await_magics, cancelled_by_ctrl_c
 from tracelab.magic.options import complete, parse_options
 from tracelab.magic.program import Program
 from tracelab.records import one_line
@@ -39,12 +46,21 @@ class TraceMagics(Magics):
         self.running_cell = info.raw_cell
         texts.note_cell(info.raw_cell, getattr(info, "cell_id", None))
 
+    def show_cause(self, result: Any) -> None:
+        """A traceback is long, and its end is what the user sees. So the cause follows it."""
+        trace, error = last(), getattr(result, "error_in_exec", None)
+        if trace is None or error is None or trace.error is not error:
+            return
+        if isinstance(error, Exception) and not isinstance(error, UsageError | BdbQuit):
+            for cause in [each for each in findings_of(trace._run) if each.severity == "error"][:1]:
+                print(for_stdout(f"tracelab: {finding_text(cause)}"))
+
     @no_var_expand
     @needs_local_scope
     @line_cell_magic
     def trace(
         self, line: str, cell: str | None = None, local_ns: Any = None
-    ) -> Trace | Profile | None:
+    ) -> Trace | Profile | Awaitable[Trace | None] | None:
         """Run code once, and show it as a graph with its source, tensors and gradients.
 
         Usage::
@@ -92,7 +108,7 @@ class TraceMagics(Magics):
         """
         __tracebackhide__ = True
         shell: Any = self.shell
-        options, returns, code = parse_options(line)
+        options, returns, code = parse_options(line.removeprefix(AWAITED))
         if cell is not None and code and not code.startswith("#"):
             raise UsageError(
                 f"%%trace takes only options on its first line. Move {code!r} below it."
@@ -104,12 +120,18 @@ class TraceMagics(Magics):
         namespace = shell.user_ns if local_ns is None else local_ns
         source, is_cell = code if cell is None else cell, cell is not None
         title = one_line(source.strip().split("\n")[0], 80)
+        program = Program(shell, self.running_cell, source, is_cell)
+        if program.awaits and not line.startswith(AWAITED):
+            raise UsageError(
+                "This code has `await`. That needs %autoawait on, and %load_ext tracelab in an "
+                "earlier cell."
+            )
         if options.pop("profile", False):
             if options.keys() - {"ignore"}:
                 raise UsageError("With --profile, the only other options are -o and --ignore.")
-            step = partial(
-                Program(shell, self.running_cell, source, is_cell).run, shell.user_ns, namespace
-            )
+            if program.awaits:
+                raise UsageError("--profile cannot time code that awaits. Await above the magic.")
+            step = partial(program.run, shell.user_ns, namespace)
             ignore = _parsed(options).ignore
             profile = profile_of(step, title, sys._getframe(), ignore)
             profile._ipython_display_()
@@ -117,8 +139,23 @@ class TraceMagics(Magics):
         if "labels" in options:
             options["labels"] = _labels(options["labels"], shell.user_ns, namespace)
         recording = Recording(_parsed({"diagnose": None} | options))
-        program = Program(shell, self.running_cell, source, is_cell)
         recipe = program.recipe(shell.user_ns, namespace)
+
+        async def awaited() -> Trace | None:
+            __tracebackhide__ = True
+            trace = recording._begin(title, sys._getframe(), None, [namespace, shell.user_ns])
+            try:
+                with cancelled_by_ctrl_c(shell):
+                    await recording._await(program.run_async, (shell.user_ns, namespace), recipe)
+            except (Exception, KeyboardInterrupt, CancelledError) as error:
+                trace._ipython_display_()
+                hide_own_frames(error)
+                raise
+            trace._ipython_display_()
+            return trace if returns else None
+
+        if line.startswith(AWAITED):
+            return awaited()
         trace = recording._begin(title, sys._getframe(), None, [namespace, shell.user_ns])
         try:
             recording._run(program.run, (shell.user_ns, namespace), {}, recipe)
@@ -151,5 +188,7 @@ def install(shell: Any) -> None:
     magics = TraceMagics(shell)
     shell.register_magics(magics)
     shell.events.register("pre_run_cell", magics.note_cell)
+    shell.events.register("post_run_cell", magics.show_cause)
+    shell.input_transformers_post.append(partial(await_magics, shell))
     add_completer(shell, partial(complete, shell))
     import_module("tracelab.display.notebook")  # Now, so that the first picture need not wait.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import copy
 import re
 import sys
 from types import CodeType, FrameType
@@ -11,9 +12,11 @@ from typing import Any, NamedTuple
 from IPython.core.error import UsageError
 
 from tracelab.capture.repeat.recipe import Recipe, Statements
-from tracelab.compat.ipython import newest_cell_number
+from tracelab.compat.ipython import is_timed, newest_cell_number
+from tracelab.compat.python import is_awaiting
 from tracelab.records import Document
 from tracelab.source import texts
+from tracelab.source.ranges import listing_of
 
 _LOGICAL_LINE = re.compile(r"(?:.*\\\n)*.+")
 
@@ -22,6 +25,7 @@ class Program:
     """The magic's code, compiled so that its positions are those in the notebook cell.
 
     Code that does not compile raises a UsageError. `run` gives the value of the last statement.
+    Code that `awaits` needs `run_async` instead. The shell's AST transformers apply, as in %time.
     """
 
     def __init__(self, shell: Any, running_cell: str, code: str, is_cell: bool) -> None:
@@ -48,36 +52,54 @@ class Program:
         _shift(tree, line + blank - 1, col, len(first) - len(first.lstrip()) if is_cell else 0)
         document = texts.cell_document(written, number)
         texts.register_cell(filename, texts.Source(lines, document, tree))
-        last = tree.body[-1]
-        self.result: CodeType | None = None
-        body = tree.body[:-1] if isinstance(last, ast.Expr) else tree.body
-        if isinstance(last, ast.Expr):
-            self.result = shell.compile(ast.Expression(last.value), filename, "eval")
-        elif isinstance(last, ast.Assign | ast.AnnAssign | ast.AugAssign):
-            target = last.targets[0] if isinstance(last, ast.Assign) else last.target
-            if all(isinstance(n, ast.Name | ast.Tuple | ast.Store) for n in ast.walk(target)):
-                self.result = compile(ast.unparse(target), filename, "eval")
+        if shell.ast_transformers:  # They change a tree in place, and the source keeps its own.
+            tree = shell.transform_ast(copy.deepcopy(tree))
         try:
-            self.body: CodeType = shell.compile(ast.Module(body, []), filename, "exec")
+            with shell.compile.extra_flags(ast.PyCF_ALLOW_TOP_LEVEL_AWAIT):
+                self.body, self.result = _compiled(shell, tree, filename)
         except SyntaxError as error:
             raise UsageError(f"%trace found a SyntaxError: {error.msg}") from None
+        self.awaits = any(map(is_awaiting, filter(None, (self.body, self.result))))
 
     def run(self, user_ns: dict[str, Any], local_ns: dict[str, Any]) -> Any:
         __tracebackhide__ = True
         exec(self.body, user_ns, local_ns)
         return eval(self.result, user_ns, local_ns) if self.result else None
 
+    async def run_async(self, user_ns: dict[str, Any], local_ns: dict[str, Any]) -> Any:
+        __tracebackhide__ = True
+        for code in filter(None, (self.body, self.result)):
+            result = eval(code, user_ns, local_ns)
+            if is_awaiting(code):
+                result = await result
+        return result
+
     def recipe(self, user_ns: dict[str, Any], local_ns: dict[str, Any]) -> Recipe:
         """Runs it again on the variables as they are now, and assigns to none of the notebook's."""
         return Recipe(Statements([*filter(None, (self.body, self.result))], user_ns, local_ns))
+
+
+def _compiled(shell: Any, tree: ast.Module, filename: str) -> tuple[CodeType, CodeType | None]:
+    """The statements, and the expression that then gives their result."""
+    body, last, result = tree.body, tree.body[-1] if tree.body else None, None
+    if isinstance(last, ast.Expr):
+        body, result = body[:-1], shell.compile(ast.Expression(last.value), filename, "eval")
+    elif isinstance(last, ast.Assign | ast.AnnAssign | ast.AugAssign):
+        target = last.targets[0] if isinstance(last, ast.Assign) else last.target
+        if all(isinstance(n, ast.Name | ast.Tuple | ast.Store) for n in ast.walk(target)):
+            result = compile(ast.unparse(target), filename, "eval")
+    return shell.compile(ast.Module(body, []), filename, "exec"), result
 
 
 def _calling_cell(running_cell: str) -> tuple[Document, int]:
     """The cell whose code called the magic, and the line of that call."""
     frame: FrameType | None = sys._getframe()
     while frame:
-        if cell := texts.cell_source(frame.f_code.co_filename):
-            return cell.document, frame.f_lineno
+        cell = texts.cell_source(frame.f_code.co_filename)
+        if is_timed(frame.f_code.co_filename) and (match := listing_of(frame.f_code).match):
+            cell = match.source
+        if cell:
+            return cell.document, frame.f_lineno + cell.lines_above
         frame = frame.f_back
     return texts.cell_document(running_cell, None), 1
 

@@ -10,14 +10,14 @@ from functools import cached_property, lru_cache
 from types import CodeType, FrameType
 from typing import Any
 
-from tracelab.compat.ipython import AUTORELOAD_CLASS, autoreloaded_file
+from tracelab.compat.ipython import AUTORELOAD_CLASS, autoreloaded_file, is_timed
 from tracelab.compat.marimo import removed_indent, variable_as_written
 from tracelab.compat.python import Bytecode, TextSpan, spans_of
 from tracelab.records import Code, SourceRange
 from tracelab.source.matching import Alignment, align, ran_in_place
 from tracelab.source.owners import OuterFunction, owner_of
 from tracelab.source.sizes import size_variables
-from tracelab.source.texts import Functions, Source, cell_source, versions_of
+from tracelab.source.texts import Functions, Source, cell_source, timed_sources, versions_of
 
 _MOST_LISTINGS = 4096
 
@@ -57,7 +57,8 @@ class Listing(Code):
         return next(filter(None, map(self._match_in, self.texts)), None)
 
     def _match_in(self, source: Source) -> SourceMatch | None:
-        if source.document.is_cell:  # IPython names a cell after its text, so it cannot change.
+        # IPython names a cell after its text, so it cannot change.
+        if source.document.is_cell and not is_timed(self.code.co_filename):
             return SourceMatch(source, self.code)
         for functions in source.compilations():
             for owner in self._owners():
@@ -163,6 +164,8 @@ def listing_of(code: CodeType, namespace: Mapping[str, Any] | None = None) -> Li
 def _first_seen(code: CodeType, namespace: Mapping[str, Any]) -> Listing:
     if cell := cell_source(code.co_filename):
         return Listing(code, (cell,), None)
+    if is_timed(code.co_filename):
+        return Listing(code, timed_sources(), None)
     home = autoreloaded_file(namespace) or code.co_filename
     files = tuple(dict.fromkeys([home, code.co_filename]))
     return Listing(code, _texts(files), owner_of(code, namespace), *files)

@@ -57,7 +57,8 @@ class Source:
     """One version of a file or a cell. It never changes.
 
     `lines` are what Python compiles, and spans refer to them. `document` is what the user wrote,
-    and ranges refer to it. The two differ in an IPython cell.
+    and ranges refer to it. The two differ in an IPython cell, where `lines` may be only the body of
+    a magic, with `lines_above` it.
     """
 
     def __init__(
@@ -66,7 +67,9 @@ class Source:
         document: Document,
         tree: ast.Module | None = None,
         status: os.stat_result | None = None,
+        lines_above: int = 0,
     ) -> None:
+        self.lines_above = lines_above
         self.lines = lines
         self.document = document
         self._tree = tree
@@ -181,8 +184,8 @@ class Source:
             return line, col
         # IPython drops leading blank lines and a common indent, and joins continued magics.
         written = self.document.lines
-        blank = next((number for number, text in written.items() if text.strip()), 1) - 1
-        skipped = blank if self.lines[0].strip() else 0
+        filled = (n for n, text in written.items() if n > self.lines_above and text.strip())
+        skipped = next(filled, 1) - 1 if self.lines[0].strip() else self.lines_above
         for number in range(line + skipped, len(written) + 1):
             if written[number].endswith(compiled):
                 return number, col + len(written[number]) - len(compiled)
@@ -272,13 +275,29 @@ def cell_source(filename: str) -> Source | None:
 
 @lru_cache(maxsize=512)
 def _cell_source(text: str, number: int | None) -> Source:
-    written = text if number is None else ipython.cell_as_written(text, number)
-    return Source(split_lines(text), cell_document(written, number))
+    return _source_of(text, ipython.cell_as_written(text, number))
+
+
+def _source_of(compiled: str, part: ipython.CellPart) -> Source:
+    document = cell_document(part.cell, part.number)
+    return Source(split_lines(compiled), document, lines_above=part.lines_above)
+
+
+def timed_sources() -> tuple[Source, ...]:
+    """The code of each %time and %%time, newest first."""
+    return tuple(map(_timed_source, ipython.timed_parts()))
+
+
+@lru_cache(maxsize=512)
+def _timed_source(part: ipython.CellPart) -> Source:
+    return _source_of(ipython.as_python(part.code), part)
 
 
 def ipython_cells() -> list[Source]:
     """Every cell that has run, newest first."""
-    return [cell for name in reversed(ipython.cell_filenames()) if (cell := cell_source(name))]
+    cells = [cell for name in reversed(ipython.cell_filenames()) if (cell := cell_source(name))]
+    cells = [*timed_sources(), *cells] if cells else []
+    return sorted(cells, key=lambda cell: -(cell.document.execution_count or 0))
 
 
 def marimo_cells() -> list[Source]:

@@ -7,6 +7,7 @@ import multiprocessing
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import takewhile
 from types import CodeType, FrameType
 
 import torch
@@ -31,6 +32,10 @@ def is_hidden(frame: FrameType) -> bool:
     if not frame.f_code.co_filename.startswith(HIDDEN):
         return False
     return (autoreloaded_file(frame.f_globals) or TRACELAB_DIR).startswith(HIDDEN)
+
+
+def _is_event_loop(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__") == "asyncio.events"
 
 
 def user_frames(frame: FrameType | None, stop: FrameType | None = None) -> Iterator[FrameType]:
@@ -91,6 +96,8 @@ class Stacks:
             if code is not None:
                 found.append((code, frame))
             frame = frame.f_back
+        if frame is not stop:  # Another task runs while the traced code awaits.
+            found = list(takewhile(lambda each: not _is_event_loop(each[1]), found))
         stack = scope.stack
         for code, frame in reversed(found):
             stack = (code, frame.f_lasti, stack)

@@ -14,10 +14,12 @@ from tracelab.capture.state.keeper import StateChanges
 from tracelab.capture.state.parts import VARIABLE, Part, Variable
 from tracelab.capture.state.reach import globals_in_reach, names_in
 from tracelab.compat import hooks
-from tracelab.compat.python import locals_of, spans_of
+from tracelab.compat.python import is_awaiting, locals_of, spans_of
 from tracelab.records import Args, Kwargs
 from tracelab.source.names import closure_of
 from tracelab.source.ranges import listing_of
+
+AWAITS = "Code with `await` cannot run again. Await above the trace, and trace what follows."
 
 
 class Statements:
@@ -32,6 +34,7 @@ class Statements:
     ) -> None:
         self._codes, self.namespace, self._local = codes, namespace, local
         self.variables = self.variables_now()
+        self.awaits = any(map(is_awaiting, codes))
 
     def variables_now(self) -> dict[str, Any]:
         names = {name for code in self._codes for name in names_in(code).variables}
@@ -45,6 +48,8 @@ class Statements:
 
     def __call__(self, variables: Mapping[str, Any] | None = None) -> Any:
         __tracebackhide__ = True
+        if self.awaits:
+            raise RuntimeError(AWAITS)
         overlay, result = _Overlay(self.namespace, self.shared), None
         try:
             for name, item in (self.variables if variables is None else variables).items():
