@@ -10,6 +10,8 @@ from collections.abc import Callable
 from IPython.core.events import EventManager
 from IPython.core.interactiveshell import InteractiveShell
 
+from tracelab.capture.forward.recorder import is_traced_by_user
+
 
 class CellScheduler:
     """Lets the kernel's main thread and the threads that serve widgets take turns.
@@ -36,7 +38,8 @@ class CellScheduler:
     def between_cells(self, job: Callable[[], object]) -> None:
         """Run the job now if no cell runs on another thread, or else when that cell ends."""
         with self.lock:
-            if self._is_cell_running and not _on_main_thread():
+            # ipykernel 7.4 delivers messages on the main thread while a traced cell awaits.
+            if self._is_cell_running and (not _on_main_thread() or is_traced_by_user()):
                 self._waiting.append(job)
             else:
                 job()
@@ -57,7 +60,7 @@ class CellScheduler:
         with self.lock:
             if _on_main_thread():
                 # A cell can run cells of its own, as `%run other.ipynb` does, and then go on.
-                self._is_cell_running = _is_inside_a_cell()
+                self._is_cell_running = _is_inside_a_cell() or is_traced_by_user()
             while self._waiting and not self._is_cell_running:
                 self._waiting.pop(0)()
 
