@@ -65,6 +65,8 @@ def test_a_large_file_says_its_size_and_how_to_save_less(tmp_path, capsys, monke
     assert not capsys.readouterr().err
     monkeypatch.setattr(file, "_LARGE_FILE", 2**20)
     whole = t.save(tmp_path / "whole").stat().st_size
+    # The weight, its gradient, and that gradient's two parts, but no transposed copy of a part.
+    assert whole == pytest.approx(4 * head.weight.nbytes, rel=0.05)
     said = capsys.readouterr().err
     less = t.save(tmp_path / "less", tensors="activations")
     assert f"Saved {bytes_text(whole)}" in said and not capsys.readouterr().err

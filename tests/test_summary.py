@@ -31,4 +31,4 @@ def test_every_module_has_a_call_before_any_has_a_second(generation):
 def test_with_less_room_every_block_is_there_and_the_first_is_whole(generation):
     paths = {call.path for call in generation.calls}
     wanted = {path for path in paths if path.count(".") <= 2 or ".block.0." in path}
-    assert wanted <= saved_paths(generation, most_nodes=550) < paths
+    assert wanted <= saved_paths(generation, most_nodes=350) < paths

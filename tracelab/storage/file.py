@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import re
 import sys
 import zipfile
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Literal
 
@@ -26,6 +27,8 @@ from tracelab.tensors.snapshots import prepare_stats
 
 SavedTensors = bool | Literal["activations"]
 _LARGE_FILE = 100 * 2**20  # Bytes. A smaller file is saved without a word.
+_REARRANGING = re.compile(r"(T|Transpose|Permute|View|UnsafeView|ReshapeAlias)Backward")
+_LARGE_COPY = 2**16  # Bytes. A smaller one is kept, for those who study autograd's steps.
 
 
 @without_collector()
@@ -71,7 +74,23 @@ def _weights_and_their_gradients(run: Run) -> set[ValueRecord]:
         for index, grad in backward.grads.items():
             parts = backward.shares.get(index, {}).values()
             (weights if index in indices else others).update([grad, *parts])
+    weights |= {inner for inner, outer in _rearranged_gradients(run) if outer in weights}
     return {value.original for value in weights} - others
+
+
+def _rearranged_gradients(run: Run) -> Iterator[tuple[ValueRecord, ValueRecord]]:
+    """Each gradient inside an op that is only another's numbers in a new order, with that other.
+
+    `linear` has one as large as its weight, since autograd transposes the weight's gradient.
+    """
+    for backward in run.gradients.passes:
+        tables = [backward.grads, backward.handed_on, *backward.shares.values()]
+        outer = {grad for table in tables for grad in table.values()}
+        outer.update(backward.boundaries.values())
+        for node in backward.nodes:
+            ends = [*filter(None, node.incoming), *filter(None, node.outgoing)]
+            if _REARRANGING.match(node.name) and len(ends) == 2:
+                yield from ((a, b) for a, b in (ends, ends[::-1]) if a not in outer and b in outer)
 
 
 def store_values(
@@ -90,6 +109,9 @@ def store_values(
             rows[value.index].absence = "The file was saved without tensors."
         elif value in left_out:
             rows[value.index].absence = "The file was saved without weights and their gradients."
+    for inner, outer in _rearranged_gradients(run):
+        if rows[outer.index].absence is None and _bytes_of(inner) > _LARGE_COPY:
+            rows[inner.index].absence = "The file has these numbers once, in the op's own gradient."
     sizes = {v: _bytes_of(v) for v in wanted if rows[v.index].absence is None}
     total = sum(sizes.values())
     units = {"unit": "B", "unit_scale": True, "unit_divisor": 1024}
