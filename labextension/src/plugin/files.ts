@@ -5,6 +5,7 @@ import type { EditorView } from "@codemirror/view";
 import type { IDocumentWidget } from "@jupyterlab/docregistry";
 import type { Widget } from "@lumino/widgets";
 import type { Range } from "../document/ranges";
+import { relocated } from "./relocation";
 import { offsetsOf } from "./editor";
 
 type EditorWidget = IDocumentWidget<Widget & { editor?: { editor?: EditorView } }>;
@@ -23,6 +24,7 @@ export function serverPathOf(name: string, notebookPath: string): string | undef
   return found?.split("/").some((part) => part.startsWith(".")) ? undefined : found;
 }
 
+/** It selects the expression where that stands now, or else nothing. */
 export async function openFile(app: JupyterFrontEnd, path: string, range: Range): Promise<void> {
   const opened = await app.commands.execute("docmanager:open", { path, factory: "Editor" });
   const widget = opened as EditorWidget | undefined;
@@ -30,7 +32,12 @@ export async function openFile(app: JupyterFrontEnd, path: string, range: Range)
   await widget?.revealed;
   const view = widget?.content.editor?.editor;
   if (!view) return;
-  const [anchor, head] = offsetsOf(view.state.doc, range);
-  view.dispatch({ selection: { anchor, head }, scrollIntoView: true });
+  const now = relocated(range, view.state.doc.toJSON());
+  const [anchor, head] = offsetsOf(view.state.doc, now ?? { ...range, col: 0 });
+  view.dispatch({ selection: { anchor, head: now ? head : anchor }, scrollIntoView: true });
   view.focus();
+  if (!now) {
+    const message = `${PathExt.basename(path)} was edited, and the line that ran was not found.`;
+    await app.commands.execute("apputils:notify", { message, options: { autoClose: 6000 } });
+  }
 }
