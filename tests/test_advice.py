@@ -256,7 +256,7 @@ ORACLES = {
     "probe": has_a_backward_pass,
 }
 # These are about tracelab's own work, so plain PyTorch has nothing to say of them.
-NOTES = {"experiment", "fast-path", "unseen", "truncated", "empty", "check-failed"}
+NOTES = {"experiment", "fast-path", "unseen", "truncated", "empty", "check-failed", "old-model"}
 
 
 def assert_mended(kind, example, oracle, folder):

@@ -153,13 +153,11 @@ print([f.kind for f in tracelab.last().findings])
 """
 
 
-@pytest.mark.parametrize(
-    ("ending", "place"), [("loss.backward()", "in the loop"), ("return loss", "at the top")]
-)
-def test_break_stops_at_a_nan_from_the_backward_pass(tmp_path, ending, place):
+@pytest.mark.parametrize("ending", ["loss.backward()", "return loss"])
+def test_break_stops_at_a_nan_from_the_backward_pass(tmp_path, ending):
     (script := tmp_path / "script.py").write_text(SCRIPT.format(ending))
     output = subprocess.check_output([*forked_python(), script], input="p place\nq\n", text=True)
-    assert "in which sqrt (`w.sqrt()`" in output and repr(place) in output
+    assert "in which sqrt (`w.sqrt()`" in output and "'in the loop'" in output
     assert "non-finite-gradient" in output and "exception" not in output
 
 
