@@ -127,7 +127,7 @@ def test_calls_have_a_source_a_stack_and_a_definition():
 def test_a_replaced_module_is_not_blamed_on_the_old_line():
     model = Block()
     model.mlp[1] = nn.Sigmoid()
-    assert tracelab.trace(model, torch.ones(4))["mlp.1"].definition is None
+    assert tracelab.trace(model, torch.ones(4))["mlp.1"].definition.text == "nn.Sigmoid()"
 
 
 def load_module(path, data):

@@ -67,6 +67,19 @@ declare_kind(
     """,
 )
 declare_kind(
+    "old-model",
+    900,
+    example="""
+     class Net(nn.Module):
+         def forward(self, x): return x.relu()
+     net = Net()
+     class Net(nn.Module):  # Its cell was edited, and ran again.
+         def forward(self, x): return x.tanh()
+    +net = Net()
+     net(x)
+    """,
+)
+declare_kind(
     "fast-path",
     930,
     example="""

@@ -34,6 +34,7 @@ from tracelab.magic.options import complete, parse_options
 from tracelab.magic.program import Program
 from tracelab.records import one_line
 from tracelab.source import texts
+from tracelab.source.sightings import Look
 
 
 @magics_class
@@ -45,6 +46,11 @@ class TraceMagics(Magics):
     def note_cell(self, info: Any) -> None:
         self.running_cell = info.raw_cell
         texts.note_cell(info.raw_cell, getattr(info, "cell_id", None))
+
+    def note_models(self, result: Any) -> None:
+        """Before a later cell can replace a layer, or autoreload a class."""
+        shell: Any = self.shell
+        Look().at_all_in(list(shell.user_ns.values()))
 
     def show_cause(self, result: Any) -> None:
         """A traceback is long, and its end is what the user sees. So the cause follows it."""
@@ -189,6 +195,7 @@ def install(shell: Any) -> None:
     shell.register_magics(magics)
     shell.events.register("pre_run_cell", magics.note_cell)
     shell.events.register("post_run_cell", magics.show_cause)
+    shell.events.register("post_run_cell", magics.note_models)
     shell.input_transformers_post.append(partial(await_magics, shell))
     add_completer(shell, partial(complete, shell))
     import_module("tracelab.display.notebook")  # Now, so that the first picture need not wait.

@@ -114,6 +114,9 @@ class Source:
         """The definition of a function, or the whole file for code at the top level."""
         return self._definitions.get((code.co_name, code.co_firstlineno), self.tree)
 
+    def functions_named(self, name: str) -> list[ast.AST]:
+        return [node for (own, _), node in self._definitions.items() if own == name]
+
     @cached_property
     def _definitions(self) -> dict[tuple[str, int], ast.AST]:
         found: dict[tuple[str, int], ast.AST] = {}

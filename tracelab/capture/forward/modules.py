@@ -18,6 +18,8 @@ from tracelab.compat.python import locals_of
 from tracelab.records import ModuleRecord, Role
 from tracelab.source.definitions import Definition
 from tracelab.source.names import index_names, variable_name
+from tracelab.source.sightings import Look
+from tracelab.source.traits import Traits
 
 
 def join(path: str, name: str) -> str:
@@ -50,6 +52,8 @@ class Modules:
         self.live: dict[int, nn.Module] = {}  # Held, so that no id is used twice.
         self.owners: dict[int, Ownership] = {}
         self.roots: list[nn.Module] = []
+        self._look = Look()
+        self._outdated: set[type] = set()
         self._paths: set[str] = set()
         self._stateless: dict[int, dict[ModuleRecord, ModuleRecord]] = {}  # By id, then caller.
 
@@ -100,7 +104,7 @@ class Modules:
         caller = (frames[0].f_code, frames[0].f_lineno) if frames else None
         holds_first = bool(self.roots) and any(m is self.roots[0] for m in module.modules())
         path = self._unique(name) if self.roots and not holds_first else ""
-        definition = Definition(type(module), name, caller=caller)
+        definition = Definition(self._traits(module), name, caller=caller)
         root = 0 if holds_first else len(self.roots)
         self.roots.insert(root, module)
         self._adopt(module, path, definition, root, registered=True, again=holds_first)
@@ -111,7 +115,7 @@ class Modules:
             record = self.records.get(id(holder))
             for name, child in internals.own_children(holder).items() if record else ():
                 if record and child is not None and id(child) not in self.records:
-                    definition = Definition(type(child), name, record.define)  # type: ignore[arg-type]
+                    definition = Definition(self._traits(child), name, record.define)  # type: ignore[arg-type]
                     path = join(record.path, name)
                     self._adopt(child, path, definition, record.root, record.registered)
 
@@ -127,9 +131,9 @@ class Modules:
         if is_model and frames and id(module) in index_names(frames[0].f_globals, 0):
             self.adopt_root(module, frames[0])  # A global model, used by this one.
             return
-        definition = Definition(type(module), name, around.define, caller)  # type: ignore[arg-type]
+        definition = Definition(self._traits(module), name, around.define, caller)  # type: ignore[arg-type]
         if not name:
-            definition = Definition(type(module), "", caller=caller)
+            definition = Definition(self._traits(module), "", caller=caller)
         path = self._unique(join(around.path, name or f"<{type(module).__name__}>"))
         self._adopt(module, path, definition, around.root, registered=False)
         has_state = is_model or next(module.buffers(), None) is not None
@@ -157,7 +161,11 @@ class Modules:
             if (inner := wrapped_by(module)) is not None:
                 self.wrappers[id(module)] = module
                 waiting.append(
-                    (inner, path, Definition(type(inner), definition.name, definition.parent))
+                    (
+                        inner,
+                        path,
+                        Definition(self._traits(inner), definition.name, definition.parent),
+                    )
                 )
                 continue
             if id(module) not in self.records:
@@ -172,7 +180,7 @@ class Modules:
             for name, child in reversed(list(internals.own_children(module).items())):
                 if child is not None:
                     waiting.append(
-                        (child, join(path, name), Definition(type(child), name, definition))
+                        (child, join(path, name), Definition(self._traits(child), name, definition))
                     )
 
     def read(self, module: nn.Module) -> None:
@@ -193,6 +201,16 @@ class Modules:
     def owner(self, tensor: Tensor) -> tuple[Role, str] | None:
         found = self.owners.get(id(tensor))
         return found and (found.role, join(found.module.path, found.name))
+
+    def _traits(self, module: nn.Module) -> Traits:
+        if type(module) not in self._outdated and self._look.has_changed(module):
+            self._outdated.add(type(module))
+            self.writer.note(
+                "old-model",
+                f"The class {type(module).__name__} has changed since this model was made.",
+                "To run the class as it is now, make the model again.",
+            )
+        return Traits.of(module, self._look)
 
     def _unique(self, path: str) -> str:
         candidate, number = path, 1
