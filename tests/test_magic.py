@@ -103,6 +103,12 @@ def test_a_cell_has_the_number_that_the_front_end_shows(kernel, cell):
         assert name == f"In[{shown['execution_count']}]"
 
 
+def test_a_cell_that_has_lost_its_capture_has_its_own_lines(kernel):
+    kernel.run("%%capture\n%trace x + 9")
+    kernel.run("%trace x + 9")
+    assert kernel.value("tracelab.last().ops[0].source.line") == 1
+
+
 def test_a_magic_in_a_function_has_the_number_of_its_own_cell(kernel):
     (shown,) = contents(kernel.run("def g(x):\n    %trace x + 1"), "execute_input")
     kernel.run("g(x)")

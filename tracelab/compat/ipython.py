@@ -60,7 +60,12 @@ def cell_number(filename: str) -> int | None:
     runs = [n for n, compiled in enumerate(history.input_hist_parsed) if n and compiled == wanted]
     name_of = shell.compile.get_code_name
     exact = [n for n in runs if name_of(history.input_hist_raw[n], text, n) == filename]
-    return max(exact or runs, default=None)
+    below_magics = [
+        n
+        for n, cell in enumerate(history.input_hist_raw)
+        if any(_ran_as(body.code, text) for _, body in _bodies(cell, n))
+    ]
+    return max([*(exact or runs), *below_magics], default=None)
 
 
 def newest_cell_number() -> int:
@@ -72,13 +77,12 @@ def cell_as_written(compiled: str, number: int | None) -> CellPart:
     """Where the history has the code that IPython turned into this Python, if it has it.
 
     A magic such as %%capture runs its body as a cell of its own, which the history does not hold.
-    That has the number of the cell around it or of the next, and on IPython 7 none.
+    That has the number of the cell around it, or of the next. Silent cells are numbered too.
     """
     history = ipython_shell().history_manager.input_hist_raw
-    near = range(len(history)) if number is None else range(len(history))[: number + 1][-2:]
-    for at in reversed(near):
-        whole = [CellPart(history[at], history[at], number)] * (number is not None)
-        for part in [*whole, *(body for _, body in _bodies(history[at], at))]:
+    for at in reversed(range(len(history))[: number + 1][-2:]) if number is not None else ():
+        cell = history[at]
+        for part in [CellPart(cell, cell, number), *(body for _, body in _bodies(cell, at))]:
             if _ran_as(part.code, compiled):
                 return part
     return CellPart(compiled, compiled, number)

@@ -273,11 +273,15 @@ def cell_source(filename: str) -> Source | None:
     if filename in _registered:
         return _registered[filename]
     text = "".join(linecache.getlines(filename)) if ipython.is_cell(filename) else ""
-    return _cell_source(text, ipython.cell_number(filename)) if text else None
+    if not text:
+        return None
+    number = ipython.cell_number(filename)
+    return _cell_source(text, number, (number or 0) > ipython.newest_cell_number())
 
 
 @lru_cache(maxsize=512)
-def _cell_source(text: str, number: int | None) -> Source:
+def _cell_source(text: str, number: int | None, is_ahead: bool) -> Source:
+    """The body of a magic can be ahead of the history, and share its number with the next cell."""
     return _source_of(text, ipython.cell_as_written(text, number))
 
 

@@ -25,14 +25,14 @@ from tracelab.storage.view.documents import whole_document
 from tracelab.storage.view.index import RunIndex
 from tracelab.tensors.snapshots import prepare_stats
 
-SavedTensors = bool | Literal["activations"]
+WhichTensors = bool | Literal["activations"]
 _LARGE_FILE = 100 * 2**20  # Bytes. A smaller file is saved without a word.
 _REARRANGING = re.compile(r"(T|Transpose|Permute|View|UnsafeView|ReshapeAlias)Backward")
 _LARGE_COPY = 2**16  # Bytes. A smaller one is kept, for those who study autograd's steps.
 
 
 @without_collector()
-def save(path: Path, run: Run, tensors: SavedTensors) -> None:
+def save(path: Path, run: Run, tensors: WhichTensors) -> None:
     """Each set of rows is freed as soon as it has served, to keep the peak of memory low."""
     if isinstance(tensors, str) and tensors != "activations":
         raise ValueError(f"tensors must be True, False or 'activations', not {tensors!r}.")
