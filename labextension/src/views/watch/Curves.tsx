@@ -5,6 +5,7 @@ import { formatNumber, plural } from "../../format";
 import { Line } from "../plots/Line";
 import { Key, Plot } from "../plots/Plot";
 import { UNIT, fittingScale, rounded, scaleOf, ticksOf } from "../plots/scale";
+import { isBad, stepToOpen } from "./bands";
 
 interface Props {
   course: Course;
@@ -15,7 +16,7 @@ interface Props {
 const TITLES = { loss: "loss", gradient: "gradient norm", learning_rate: "learning rate" };
 type Field = keyof typeof TITLES;
 type Numbers = { step: number } & Record<Field, number | null>;
-/** A spike is one step wide, so a pointer within this many pixels counts as on it. */
+/** A spike or a lone NaN is one step wide, so a pointer within this many pixels counts as on it. */
 const REACH = 6;
 
 export function Curves(props: Props) {
@@ -47,26 +48,34 @@ function Curve(props: Props & { curve: Numbers[]; field: Field }) {
   const last = Math.max(course.step_count - 1, failure ?? 0, 1);
   const steps = scaleOf([0, last], false) ?? UNIT;
   const scale = rounded(fittingScale(curve.map((point) => point[field])) ?? UNIT);
-  const bad = curve.filter((point) => point[field] !== null && !Number.isFinite(point[field]));
+  const bad = curve.filter((point) => isBad(point[field]));
   const at = Math.min(cursor ?? Infinity, curve.length - 1);
   const here = curve[at];
 
+  const stepAt = (place: number) =>
+    stepToOpen(
+      curve.map(({ step }) => step),
+      curve.map((point) => point[field]),
+      place,
+      failure,
+    );
+
   function pointAt(event: MouseEvent): number {
     const { left, width } = (event.currentTarget as Element).getBoundingClientRect();
-    const distances = curve.map(({ step }) => {
+    const distances = curve.map(({ step, [field]: number }) => {
       const pixels = Math.abs(left + (step / last) * width - event.clientX);
-      const isOnSpike = spikeSteps.has(step) && pixels <= REACH;
-      return isOnSpike ? pixels - REACH - 1 : pixels;
+      const isOnMark = (spikeSteps.has(step) || isBad(number)) && pixels <= REACH;
+      return isOnMark ? pixels - REACH - 1 : pixels;
     });
     const nearest = distances.indexOf(Math.min(...distances));
     setCursor(nearest);
-    return curve[nearest]?.step ?? 0;
+    return stepAt(nearest);
   }
 
   function onKeyDown(event: KeyboardEvent) {
     const by = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
     if (by) setCursor(Math.max(at + by, 0));
-    else if (event.key === "Enter") onOpen(here?.step ?? 0);
+    else if (event.key === "Enter") onOpen(stepAt(at));
     else return;
     event.preventDefault();
   }

@@ -6,6 +6,7 @@ import { Line } from "../plots/Line";
 import { Key, Plot, Ramp } from "../plots/Plot";
 import { Cells } from "../plots/Cells";
 import { UNIT, entryTicks, rounded, scaleOf, ticksOf } from "../plots/scale";
+import { isBad, stepToOpen } from "./bands";
 
 const METRICS: Record<string, string> = {
   grad_output: "grad_output norm",
@@ -21,8 +22,6 @@ interface Props {
   doc: WatchDoc;
   onOpen(step: number): void;
 }
-
-const isBad = (number: number | null) => number !== null && !Number.isFinite(number);
 
 export function Modules({ doc, onOpen }: Props) {
   // Inside compiled code only the weights can be seen.
@@ -49,6 +48,9 @@ export function Modules({ doc, onOpen }: Props) {
   const line = lines[row];
   if (!line) return null;
 
+  const stepAt = (row: number, column: number) =>
+    stepToOpen(doc.steps, rows[row] ?? [], column, doc.failure_step);
+
   function pointAt(event: MouseEvent, hasRows: boolean): number {
     const { left, top, width, height } = (event.currentTarget as Element).getBoundingClientRect();
     const within = (share: number, count: number) =>
@@ -56,7 +58,7 @@ export function Modules({ doc, onOpen }: Props) {
     const at = within((event.clientX - left) / width, doc.steps.length);
     const up = hasRows ? within((event.clientY - top) / height, lines.length) : row;
     setCursor({ row: up, column: at });
-    return doc.steps[at] ?? 0;
+    return stepAt(up, at);
   }
 
   function onKeyDown(event: KeyboardEvent) {
@@ -64,7 +66,7 @@ export function Modules({ doc, onOpen }: Props) {
     const right = { ArrowLeft: -1, ArrowRight: 1 }[event.key] ?? 0;
     if (down || right)
       setCursor({ row: Math.max(row + down, 0), column: Math.max(column + right, 0) });
-    else if (event.key === "Enter") onOpen(doc.steps[column] ?? 0);
+    else if (event.key === "Enter") onOpen(stepAt(row, column));
     else return;
     event.preventDefault();
   }

@@ -20,8 +20,9 @@ export function Watch({ doc, channel, host }: { doc: WatchDoc } & Omit<Options, 
   const [opened, setOpened] = useState<{ step: number; graph: Doc }>();
   const [message, setMessage] = useState("");
   const kernel = useMemo(() => channel && new Kernel(channel, opened?.step), [channel, opened]);
+  const clicks = useRef(0);
   const below = useRef<HTMLDivElement>(null);
-  useEffect(() => below.current?.scrollIntoView({ block: "nearest" }), [opened]);
+  useEffect(() => void below.current?.scrollIntoView({ block: "nearest" }), [opened]);
   const savedFailure = doc.failure ?? doc.failure_payload;
   const failure = doc.failure_step;
   const traced = savedFailure && failure !== null ? [failure, ...doc.graph_steps] : doc.graph_steps;
@@ -36,12 +37,16 @@ export function Watch({ doc, channel, host }: { doc: WatchDoc } & Omit<Options, 
   }
 
   async function open(wanted: number, steps = traced) {
+    const turn = ++clicks.current;
     const step = steps.toSorted((a, b) => Math.abs(a - wanted) - Math.abs(b - wanted))[0] ?? wanted;
     try {
-      setOpened({ step, graph: parseTrace(await graphOf(step)) });
+      const graph = parseTrace(await graphOf(step));
+      // A saved graph opens at once, and so can overtake one that the kernel was asked for.
+      if (turn !== clicks.current) return;
+      setOpened({ step, graph });
       setMessage(step === wanted ? "" : `The nearest step that kept its graph is ${step}.`);
     } catch (error) {
-      setMessage((error as Error).message);
+      if (turn === clicks.current) setMessage((error as Error).message);
     }
   }
 
@@ -63,7 +68,7 @@ export function Watch({ doc, channel, host }: { doc: WatchDoc } & Omit<Options, 
         {doc.course && <Curves course={doc.course} failure={failure} onOpen={open} />}
         <Modules doc={doc} onOpen={open} />
         <p role="status" class="tl-quiet">
-          {message || (traced.length > 0 && "A click on a plot opens that step's graph.")}
+          {message || (traced.length > 0 && "A click on a plot or a finding opens that step's graph.")}
         </p>
       </div>
       {opened && (

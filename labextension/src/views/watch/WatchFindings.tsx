@@ -1,4 +1,4 @@
-/** A watch's findings: a line for each, and the chosen one in full. */
+/** A watch's findings: a line for each, and the chosen one in full. A line opens its first step. */
 import { useState } from "preact/hooks";
 import type { Course } from "../../document/document";
 import { rangeOf, shortName, textOf } from "../../document/ranges";
@@ -27,20 +27,31 @@ export function WatchFindings({ course, onOpen }: Props) {
         const { kind, severity, headline } = row.finding;
         return (
           <>
-            <button
-              class={`tl-finding tl-${severity}`}
-              data-watch-finding={kind}
-              aria-expanded={row === shown}
-              onClick={() => setChosen(row === shown ? null : keyOf(row))}
-            >
-              <b>
-                <Sign severity={severity} /> {kind}
-              </b>{" "}
-              <span>
-                {severity === "error" || kind === "spike" ? "At" : "From"} step {row.step}:{" "}
-                {headline}
-              </span>
-            </button>
+            <div class={`tl-watch-row tl-${severity}`}>
+              <button
+                class="tl-finding"
+                data-watch-finding={kind}
+                onClick={() => {
+                  setChosen(keyOf(row));
+                  onOpen(row.step);
+                }}
+              >
+                <b>
+                  <Sign severity={severity} /> {kind}
+                </b>{" "}
+                <span>
+                  {severity === "error" || kind === "spike" ? "At" : "From"} step {row.step}:{" "}
+                  {headline}
+                </span>
+              </button>
+              <button
+                class="tl-link"
+                aria-expanded={row === shown}
+                onClick={() => setChosen(row === shown ? null : keyOf(row))}
+              >
+                Details
+              </button>
+            </div>
             {row === shown && <Card row={row} course={course} onOpen={onOpen} />}
           </>
         );
