@@ -16,7 +16,7 @@ from torch import nn
 import tracelab
 from tracelab.compat import threads
 from tracelab.display.answers import offered_edits
-from tracelab.display.notebook import MIME
+from tracelab.display.widget import MIME
 from tracelab.storage.schema.protocol import EditRow
 from tracelab.storage.view.documents import whole_document
 from tracelab.storage.view.index import RunIndex

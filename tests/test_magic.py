@@ -9,7 +9,7 @@ from forking import forked_python
 from IPython.core.error import UsageError
 from kernel import running_kernel
 
-from tracelab.display.notebook import MIME
+from tracelab.display.widget import MIME
 from tracelab.magic.options import parse_options
 
 EARLY = """
@@ -47,7 +47,7 @@ def contents(messages, kind):
 def test_one_output_has_every_form_and_out_holds_nothing(kernel):
     messages = kernel.run("%trace model(x)")
     (output,) = contents(messages, "display_data")
-    forms = {MIME, "application/vnd.jupyter.widget-view+json", "image/svg+xml", "text/plain"}
+    forms = {MIME, "application/vnd.jupyter.widget-view+json", "text/html", "text/plain"}
     assert set(output["data"]) == forms
     assert not contents(messages, "execute_result") and not contents(messages, "stream")
     assert len(json.dumps(output)) < 50_000

@@ -253,7 +253,7 @@ def test_patching_by_layer_and_position():
         hook.remove()
     swept = t.sweep(blocks, source, metric, dim=1)
     assert torch.equal(swept.values, expected) and swept.baseline == metric(t.output)
-    picture = ElementTree.fromstring(swept._repr_mimebundle_()["image/svg+xml"])
+    picture = ElementTree.fromstring(swept._plot.svg())
     assert {"<b>", "a&b", "transformer.h.2"} <= set(picture.itertext())
     patched = t.rerun({blocks[1]: source["transformer.h.1"].outputs[0]})
     assert torch.equal(patched.output.logits, source.output.logits)

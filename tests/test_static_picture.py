@@ -5,9 +5,10 @@ import shutil
 import nbformat
 import pytest
 from kernel import forked_kernels
+from test_static_form import picture_in
 from nbclient import NotebookClient
 
-from tracelab.display.notebook import MIME
+from tracelab.display.widget import MIME
 
 DOT = shutil.which("dot")
 WITHOUT_PYGRAPHVIZ = "import sys\nsys.modules['pygraphviz'] = None"
@@ -32,13 +33,13 @@ def run_cells(tmp_path, monkeypatch):
 def test_pygraphviz_is_imported_only_to_draw(run_cells):
     before = "import sys, tracelab.display.notebook\nassert 'pygraphviz' not in sys.modules"
     (output,) = run_cells(before, TRACE)
-    assert ">exp" in output.data["image/svg+xml"]
+    assert ">exp" in picture_in(output.data["text/html"])
     assert "no static picture" not in output.data["text/plain"]
 
 
 def test_without_pygraphviz(run_cells):
     (output,) = run_cells(WITHOUT_PYGRAPHVIZ, TRACE)
-    assert MIME in output.data and "image/svg+xml" not in output.data
+    assert MIME in output.data and "<img" not in output.data["text/html"]
     assert output.data["text/plain"].endswith(
         "There is no static picture: pygraphviz is not installed, "
         "and Graphviz's dot is not installed."
@@ -49,11 +50,11 @@ def test_without_pygraphviz(run_cells):
 def test_the_dot_program_stands_in_for_pygraphviz(run_cells, tmp_path):
     (tmp_path / "dot").symlink_to(DOT)
     (output,) = run_cells(WITHOUT_PYGRAPHVIZ, TRACE)
-    assert ">exp" in output.data["image/svg+xml"]
+    assert ">exp" in picture_in(output.data["text/html"])
 
 
 def test_with_a_pygraphviz_that_cannot_load(run_cells, tmp_path):
     (tmp_path / "pygraphviz.py").write_text("raise OSError('libgvc.so.6: no such file')")
     (output,) = run_cells(f"import sys\nsys.path.insert(0, {str(tmp_path)!r})", TRACE)
-    assert MIME in output.data and "image/svg+xml" not in output.data
+    assert MIME in output.data and "<img" not in output.data["text/html"]
     assert "pygraphviz failed (OSError: libgvc.so.6: no such file)" in output.data["text/plain"]

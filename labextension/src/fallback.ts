@@ -1,31 +1,14 @@
-/** What a widget shows where the explorer cannot run: a static picture, and the findings as text. */
-import { unpack } from "./document/packing";
-import type { Fallback } from "./document/schema";
+/** What a widget shows where the explorer cannot run: the output's static form. */
 
-const COLOUR = "var(--jp-ui-font-color0, inherit)";
-
-function create<Tag extends keyof HTMLElementTagNameMap>(tag: Tag, style: string, text = "") {
-  const element = document.createElement(tag);
-  element.style.cssText = style;
-  element.textContent = text;
-  return element;
-}
-
-/** `packed` comes from the widget's state, so this needs no message to or from the kernel. */
-export async function drawFallback(packed: string, sentence: string): Promise<HTMLElement> {
-  const root = create("div", `color:${COLOUR}`);
+/** `form` is HTML from the widget's state, which is where this code itself comes from. */
+export function drawFallback(form: string, sentence: string): HTMLElement {
+  const root = document.createElement("div");
   root.dataset.tracelabFallback = "";
-  root.append(create("p", "margin:4px 0;font-family:sans-serif", sentence));
-  const { picture, caption } = (await unpack(packed).catch((error: Error) => ({
-    picture: "",
-    caption: `tracelab cannot show this output: ${error.message}.`,
-  }))) as Fallback;
-  root.append(create("pre", "margin:8px 0;white-space:pre-wrap", caption));
-  if (picture) {
-    // As an image, the SVG can run no script.
-    const image = root.appendChild(create("img", "max-width:100%"));
-    image.alt = "The graph of the trace";
-    image.src = `data:image/svg+xml,${encodeURIComponent(picture)}`;
-  }
+  // A host may put a widget on white whatever its theme, so the text brings its background.
+  root.style.cssText =
+    "background:var(--vscode-editor-background,var(--colab-primary-surface-color));" +
+    "color:var(--vscode-editor-foreground,var(--colab-primary-text-color,var(--jp-ui-font-color0)))";
+  root.append(Object.assign(document.createElement("p"), { textContent: sentence }));
+  root.insertAdjacentHTML("beforeend", form);
   return root;
 }

@@ -2,12 +2,14 @@
 import type { ExplorerModule } from "./contract";
 import { gunzip } from "./document/packing";
 import { drawFallback } from "./fallback";
-import { connect, follow, registry, type WidgetModel } from "./kernel/transport";
+import { MIME, connect, follow, registry, type Forms, type WidgetModel } from "./kernel/transport";
 
 const PATIENCE_MS = 2000;
 const NOT_LOADED =
   "The interactive explorer has not loaded in this notebook, so this is a static view.";
 const NOT_SENT = "This is a static view: run the cell in Jupyter to explore it.";
+
+const lineOf = (model: WidgetModel) => model.widget_manager.get_model(String(model.get("line")));
 
 async function importBundle(model: WidgetModel, id: string): Promise<ExplorerModule> {
   const bundle = await model.widget_manager.get_model(id);
@@ -34,23 +36,25 @@ async function findExplorer(model: WidgetModel): Promise<ExplorerModule> {
 }
 
 /** Shows the explorer, or the fallback for as long as there is none. Returns what ends that. */
-function render({ model, el }: { model: WidgetModel; el: HTMLElement }): () => void {
+async function render({ model, el }: { model: WidgetModel; el: HTMLElement }): Promise<() => void> {
+  const line = await lineOf(model);
+  const forms = () => line.get("forms") as Forms;
   let state: "waiting" | "fallback" | "explorer" | "removed" = "waiting";
   let disposeExplorer = () => {};
 
-  async function showFallback(): Promise<void> {
+  function showFallback(): void {
     if (state === "explorer" || state === "removed") return;
     state = "fallback";
-    const packed = String(model.get("fallback"));
-    const drawn = await drawFallback(packed, model.get("bundle") ? NOT_LOADED : NOT_SENT);
-    if (state === "fallback" && packed === model.get("fallback")) el.replaceChildren(drawn);
+    const sentence = model.get("bundle") ? NOT_LOADED : NOT_SENT;
+    el.replaceChildren(drawFallback(forms()["text/html"], sentence));
   }
 
   function showExplorer(module: ExplorerModule): void {
     if (state === "removed") return;
     el.replaceChildren();
-    const explorer = module.mount(el, { payload: String(model.get("payload")) });
-    const stopFollowing = follow(String(model.get("key")), explorer);
+    const snapshot = forms()[MIME];
+    const explorer = module.mount(el, { payload: snapshot.payload });
+    const stopFollowing = follow(snapshot, explorer);
     state = "explorer";
     disposeExplorer = () => {
       stopFollowing();
@@ -58,21 +62,23 @@ function render({ model, el }: { model: WidgetModel; el: HTMLElement }): () => v
     };
   }
 
+  const renewFallback = () => state === "fallback" && showFallback();
   setTimeout(showFallback, PATIENCE_MS);
-  model.on("change:fallback", () => state === "fallback" && showFallback());
+  line.on("change:forms", renewFallback);
   findExplorer(model)
     .then(showExplorer)
     .catch((error: Error) => {
       console.warn("tracelab shows a static view.", error);
-      return showFallback();
+      showFallback();
     });
   return () => {
     state = "removed";
+    line.off("change:forms", renewFallback);
     disposeExplorer();
   };
 }
 
 export default {
-  initialize: ({ model }: { model: WidgetModel }) => connect(model).close,
+  initialize: async ({ model }: { model: WidgetModel }) => connect(await lineOf(model)).close,
   render,
 };

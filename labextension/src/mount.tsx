@@ -22,6 +22,9 @@ function addStyles(element: HTMLElement): void {
     home.append(Object.assign(document.createElement("style"), { id, textContent: styles }));
 }
 
+/** VS Code and Colab draw outputs in iframes. A whole Jupyter may be in one too, as in a window. */
+const isFramed = () => self !== top && !document.getElementById("jupyter-config-data");
+
 export function mount(element: HTMLElement, first: Options): Mounted {
   addStyles(element);
   warmUp();
@@ -53,7 +56,7 @@ function Root({ payload, channel, host, fill }: Options) {
   return (
     <div
       data-tracelab
-      class={fill ? "tl tl-fill" : "tl"}
+      class={fill ? "tl tl-fill" : isFramed() ? "tl tl-framed" : "tl"}
       data-lm-suppress-shortcuts="true"
       onKeyDown={keepKey}
     >

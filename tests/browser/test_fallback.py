@@ -49,6 +49,7 @@ def test_on_a_page_that_forbids_workers(page, tmp_path):
         assert_shows_picture_and_finding(fallback(nb, 1))
         expect(fallback(nb, 2)).to_contain_text("the parameter head.bias differs")
         expect(fallback(nb, 3)).to_contain_text("At step 27: div makes 6 inf")
+        expect(fallback(nb, 3).locator("mark")).to_have_text("model(x) / (step - 27)")
         expect(fallback(nb, 4)).to_contain_text(HOSTILE)
         expect(fallback(nb, 4).locator("img")).to_have_count(1)
         assert page.evaluate("window.hacked") is None

@@ -17,7 +17,7 @@ from playwright.sync_api import expect
 from torch import nn
 
 import tracelab
-from tracelab.display.notebook import MIME
+from tracelab.display.widget import MIME
 from tracelab.storage import codec
 from tracelab.storage.view.documents import whole_document
 from tracelab.storage.view.index import RunIndex

@@ -7,7 +7,7 @@ from lab import settle, wait_until
 from playwright.sync_api import expect
 
 import tracelab
-from tracelab.display.notebook import MIME
+from tracelab.display.widget import MIME
 
 WRONG = """%%trace
 h = model.body(x)

@@ -37,4 +37,3 @@ def test_a_band_or_a_finding_opens_its_first_step(open_notebook):
     root.get_by_role("button", name="Details").nth(1).click()
     expect(root.locator(".tl-watch-card.tl-warning")).to_be_visible()
     expect(opened).to_have_text("step 27")
-    nb.page.screenshot(path="/tmp/hosts-tools/w.png")

@@ -246,7 +246,7 @@ class Watch(Displayed):
     def _follow(self, redraw: Callable[[bool], object]) -> None:
         from tracelab.display.views import throttled
 
-        self._log.on_change = throttled(redraw)
+        self._log.observers.append(throttled(redraw))
 
 
 def _failed_trace(session: Session, error: BaseException | None) -> Trace:

@@ -15,11 +15,12 @@ from torch import Tensor
 from tracelab.api.handles import Call, Op, Value
 from tracelab.capture.session import Session
 from tracelab.differ.alignment import partners
+from tracelab.display import static_form
 from tracelab.display.sweep_plot import SweepPlot
 from tracelab.display.text.encoding import for_stdout
 from tracelab.facts.axes.labels import labelled_axis
 from tracelab.facts.describe import absence_of, count_text, short_name
-from tracelab.records import FindingRecord, Run, ValueRecord
+from tracelab.records import FindingRecord, Run, ValueRecord, source_of
 from tracelab.rerun.edits import Addresses, Edit, Replacement
 from tracelab.rerun.sweep import Sweeper, along, sizes_along
 
@@ -43,7 +44,7 @@ class Sweep:
         return for_stdout(self._plot.text())
 
     def _repr_mimebundle_(self, **_: object) -> dict[str, str]:
-        return {"image/svg+xml": self._plot.svg(), "text/plain": str(self)}
+        return {"text/html": static_form.of_sweep(self._plot), "text/plain": str(self)}
 
 
 def edits_of(session: Session, given: Any) -> list[Edit]:
@@ -89,7 +90,9 @@ def sweep(
     title = count_text(done, "run") + f" of {len(cells):,}, interrupted" * (done < len(cells))
     columns = None if dim is None else _labels_along(run, values, dim)
     level = math.nan if baseline is None else float(baseline)
-    plot = SweepPlot(title, [short_name(run, v) for v in values], columns, table.tolist(), level)
+    names = [short_name(run, value) for value in values]
+    sources = [(op := run.producer(value)) and source_of(op.stack) for value in values]
+    plot = SweepPlot(title, names, columns, table.tolist(), level, sources)
     return Sweep(table[:, 0] if dim is None else table, level, done == len(cells), plot)
 
 

@@ -4,19 +4,16 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from IPython.display import display
 
 from tracelab.compat.ipython import ipython_shell
 from tracelab.display.scheduler import scheduler
-from tracelab.display.views import OutputForms, View
+from tracelab.display.views import View
 from tracelab.display.widget import MOST_LIVE, Bundle, Explorer
-from tracelab.storage.schema.common import VERSION
 from tracelab.tensors.seals import reading_once
 
-MIME = "application/vnd.tracelab+json"
-_WIDGET_MIME = "application/vnd.jupyter.widget-view+json"
 _bundles: list[Bundle] = []
 
 
@@ -40,7 +37,7 @@ def show(view: View) -> Callable[[bool], None]:
 
 
 class _Output:
-    """One output: the widget, a snapshot, a static picture and text, all together.
+    """One output: the widget, a snapshot, the static form and text, all together.
 
     It stays live until its cell runs again, or until `MOST_LIVE` newer ones exist.
     """
@@ -56,9 +53,8 @@ class _Output:
         # A batch run such as nbconvert allows no input. It would store the bundle in the notebook.
         bundle = _shared_bundle() if asked.get("allow_stdin", True) else None
         preview = view.preview() if bundle else None
-        content = preview or view.content()
-        self.widget = Explorer(view, content, bundle)
-        self.handle = display(self._forms(content), raw=True, display_id=True)
+        self.widget = Explorer(view, preview or view.content(), bundle)
+        self.handle = display(self.widget.forms, raw=True, display_id=True)
         # A cell that runs again has lost its old outputs, so their traces can go.
         gone = [o for o in self.live if o.cell == self.cell and o.execution != self.execution]
         for output in gone + [o for o in self.live if o not in gone][: 1 - MOST_LIVE]:
@@ -69,18 +65,9 @@ class _Output:
             self.refresh(save=True)
 
     def refresh(self, save: bool) -> None:
-        content = self.widget.refresh()
-        if content and save:
-            self.handle.update(self._forms(content), raw=True)
-
-    def _forms(self, content: OutputForms) -> dict[str, Any]:
-        model = self.widget.model_id
-        return {
-            MIME: {"version": VERSION, "key": self.widget.key, "payload": content.payload},
-            _WIDGET_MIME: {"version_major": 2, "version_minor": 0, "model_id": model},
-            **({"image/svg+xml": content.picture} if content.picture else {}),
-            "text/plain": content.report,
-        }
+        with scheduler.lock:  # Or two threads could send their states in the wrong order.
+            if self.widget.refresh() and save:
+                self.handle.update(self.widget.forms, raw=True)
 
 
 def _shared_bundle() -> Bundle:

@@ -9,7 +9,8 @@ import os
 from pathlib import Path
 from string import Template
 
-from tracelab.display.static import NoPictureError, static_picture
+from tracelab.display import static_form
+from tracelab.display.static import blamed_ops, static_picture
 from tracelab.display.text import trace as trace_text
 from tracelab.display.widget import asset
 from tracelab.records import Run
@@ -32,10 +33,5 @@ def write_page(run: Run, path: str | os.PathLike[str]) -> Path:
 
 
 def _without_scripts(index: RunIndex) -> str:
-    """What the page shows where no script may run: the report, and the first picture."""
-    report = f"<pre>{html.escape(trace_text.report(index.run, index.tree).text)}</pre>"
-    try:
-        picture = base64.b64encode(static_picture(index.tree).encode(errors="replace")).decode()
-    except NoPictureError:
-        return report
-    return f'{report}<img alt="The graph of the trace" src="data:image/svg+xml;base64,{picture}">'
+    picture = static_picture(index.tree, blamed_ops(index.run)).svg
+    return static_form.of_trace(index.run, picture, trace_text.report(index.run, index.tree).text)

@@ -5,16 +5,17 @@ from __future__ import annotations
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 from tracelab.checks.experiments.runner import can_diagnose, diagnose
 from tracelab.checks.runner import findings_of
-from tracelab.differ.outcome import Outcome
+from tracelab.differ.outcome import Counterparts, Outcome
+from tracelab.display import static_form
 from tracelab.display.answers.diff import DiffAnswers
 from tracelab.display.answers.trace import Answers, Reply
 from tracelab.display.answers.what_if import TraceLookup, WhatIf
-from tracelab.display.static import NoPictureError, static_picture
+from tracelab.display.static import blamed_ops, static_picture
 from tracelab.display.text import diff as diff_text
 from tracelab.display.text import trace as trace_text
 from tracelab.display.text import watch as watch_text
@@ -38,8 +39,7 @@ class OutputForms(NamedTuple):
 
     payload: str  # The packed document that the explorer draws.
     report: str  # All of it as plain text.
-    picture: str  # SVG, or "" if there is none.
-    caption: str  # The text that goes with the picture, or that stands in for it.
+    static: str  # HTML with no script.
 
 
 class View(ABC):
@@ -78,11 +78,7 @@ class TraceView(View):
         self._can_rerun = session is not None
         self._what_if = WhatIf(run, traces)
         self._observers: list[Callable[[], None]] = []
-        self._picture, self._why_no_picture = "", ""
-        try:
-            self._picture = static_picture(self._answers.index.tree)
-        except NoPictureError as error:
-            self._why_no_picture = str(error)
+        self._draw = lru_cache(1)(partial(static_picture, self._answers.index.tree))
 
     def preview(self) -> OutputForms | None:
         index = self._answers.index
@@ -92,11 +88,9 @@ class TraceView(View):
     @reading_once()
     def content(self, most_nodes: int = SUMMARY_NODES) -> OutputForms:
         run, payload = self._answers.run, self._answers.summary(most_nodes, self._add_offers)
-        report = trace_text.report(run, self._answers.index.tree).text
-        if not self._picture:
-            report += f"\n\n{self._why_no_picture}"
-        caption = trace_text.caption(run) if self._picture else report
-        return OutputForms(payload, report, self._picture, caption)
+        picture = self._draw(blamed_ops(run))
+        report = picture.explain(trace_text.report(run, self._answers.index.tree).text)
+        return OutputForms(payload, report, static_form.of_trace(run, picture.svg, report))
 
     def answer(self, question: Question) -> Reply:
         if question.step is not None:
@@ -124,10 +118,13 @@ class DiffView(View):
 
     def __init__(self, a: Run, b: Run, get_trace: Callable[[], object], outcome: Outcome) -> None:
         self._answers = DiffAnswers(a, b, get_trace, outcome)
-        self._report = diff_text.report(a, b, outcome)
+        op = outcome.parting and Counterparts(a, b, outcome).of(outcome.parting)[0]
+        picture = static_picture(self._answers.index.tree, [op.index] if op else [])
+        self._report = picture.explain(diff_text.report(a, b, outcome))
+        self._static = static_form.of_diff(a, b, outcome, picture.svg, self._report)
 
     def content(self) -> OutputForms:
-        return OutputForms(self._answers.summary(), self._report, "", self._report)
+        return OutputForms(self._answers.summary(), self._report, self._static)
 
     def answer(self, question: Question) -> Reply:
         return self._answers.answer(question.request)
@@ -154,7 +151,7 @@ class WatchView(View):
         if spike and step is not None:
             document.graphs[step] = self._payloads[spike]
         report = watch_text.report(history)
-        return OutputForms(codec.pack(document), report, "", report)
+        return OutputForms(codec.pack(document), report, static_form.of_watch(history, report))
 
     def answer(self, question: Question) -> Reply:
         if (run := self._history.run_at(question.step)) is None:

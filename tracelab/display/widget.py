@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gzip
+import itertools
 import secrets
 from functools import cache, partial
 from pathlib import Path
@@ -15,9 +16,10 @@ import traitlets
 from tracelab.display.scheduler import scheduler
 from tracelab.display.views import OutputForms, View
 from tracelab.storage import codec
+from tracelab.storage.schema.common import VERSION
 from tracelab.storage.schema.protocol import Answer, Question
-from tracelab.storage.schema.view import Fallback
 
+MIME = "application/vnd.tracelab+json"
 _STATIC = Path(__file__).parent.parent / "static"
 MOST_LIVE = 24  # Outputs that a kernel serves. Each keeps its trace in memory.
 
@@ -49,35 +51,50 @@ class Bundle(ipywidgets.Layout):  # type: ignore[misc]
         super().__init__(code=_packed_explorer())
 
 
+class Line(ipywidgets.Layout):  # type: ignore[misc]
+    """A hidden widget that carries one output's newest forms, its requests and their answers.
+
+    These cannot go through the Explorer. If a busy browser takes over two seconds to load an
+    anywidget's code, anywidget draws it all the same, but drops every message to it from then on.
+    """
+
+    forms = traitlets.Dict().tag(sync=True)  # By MIME type, as in the output.
+
+
 class Explorer(anywidget.AnyWidget):
     """Shows a View, and answers the explorer's requests until `release`.
 
-    Its state alone is enough for a static picture, which shows if `bundle` is None or does not
-    reach the browser. Requests may come on any thread.
+    The static form shows if `bundle` is None or does not reach the browser. Each state has a higher
+    revision than the one before, by which the browser tells the newer of two. Requests may come on
+    any thread.
     """
 
-    payload = traitlets.Unicode().tag(sync=True)
-    key = traitlets.Unicode().tag(sync=True)  # By which a saved output finds its live widget.
     bundle = traitlets.Unicode().tag(sync=True)
-    fallback = traitlets.Unicode().tag(sync=True)  # The picture and its caption, packed.
+    line = traitlets.Unicode().tag(sync=True)
 
     def __init__(self, view: View, content: OutputForms, bundle: Bundle | None) -> None:
         self._esm = asset("loader.js")
-        bundle_id = bundle.model_id if bundle else ""
-        super().__init__(key=secrets.token_hex(8), bundle=bundle_id, **_state_of(content))
+        self._key = secrets.token_hex(8)  # By which a saved output finds its live widget.
+        self._revisions = itertools.count(1)
+        line, bundle_id = Line(forms=self._forms_of(content)), bundle.model_id if bundle else ""
+        # As the layout, the line is loaded and stored wherever the widget is.
+        super().__init__(bundle=bundle_id, line=line.model_id, layout=line)
         self.view: View | None = view
-        self.on_msg(self._receive)
+        line.on_msg(self._receive)
 
-    def refresh(self) -> OutputForms | None:
-        """Send the view's present content to the browser, and return it. None after `release`."""
+    @property
+    def forms(self) -> dict[str, Any]:
+        """The newest state, as the data of an output."""
+        view = {"version_major": 2, "version_minor": 0, "model_id": self.model_id}
+        return {**self.layout.forms, "application/vnd.jupyter.widget-view+json": view}
+
+    def refresh(self) -> bool:
+        """Send the view's present content to the browser. False after `release`."""
         with scheduler.lock:
             if self.view is None:
-                return None
-            content = self.view.content()
-        with self.hold_sync():
-            for name, value in _state_of(content).items():
-                setattr(self, name, value)
-        return content
+                return False
+            self.layout.forms = self._forms_of(self.view.content())
+            return True
 
     def release(self) -> None:
         """Let go of the trace. The output stays, as a snapshot."""
@@ -87,7 +104,7 @@ class Explorer(anywidget.AnyWidget):
     def retire(self) -> None:
         """Release the trace, and close the widget."""
         self.release()
-        self.on_msg(self._receive, remove=True)
+        self.layout.on_msg(self._receive, remove=True)
         self.layout.close()
         self.close()
 
@@ -114,9 +131,12 @@ class Explorer(anywidget.AnyWidget):
             self._send_answer(Answer(question.id, error=str(error) or type(error).__name__))
 
     def _send_answer(self, answer: Answer, buffers: tuple[bytes, ...] = ()) -> None:
-        self.send(codec.to_builtins(answer), list(buffers))
+        self.layout.send(codec.to_builtins(answer), list(buffers))
 
-
-def _state_of(content: OutputForms) -> dict[str, str]:
-    fallback = codec.pack(Fallback(content.picture, content.caption))
-    return {"payload": content.payload, "fallback": fallback}
+    def _forms_of(self, content: OutputForms) -> dict[str, Any]:
+        snapshot = {"version": VERSION, "key": self._key, "revision": next(self._revisions)}
+        return {
+            MIME: snapshot | {"payload": content.payload},
+            "text/html": content.static,
+            "text/plain": content.report,
+        }

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import graphviz
 
@@ -13,6 +13,7 @@ from tracelab.hierarchy.tree import Hierarchy
 from tracelab.records import Run, one_line
 
 _FILLS = {"input": "#e3f1e6", "output": "#e3f1e6", "op": "#f4f4f5", "event": "#f1e9fb"}
+_MARKED = {"color": "#c5221f", "penwidth": "2.5"}
 
 
 def to_graphviz(run: Run, depth: int | None) -> graphviz.Digraph:
@@ -32,8 +33,17 @@ def to_graphviz(run: Run, depth: int | None) -> graphviz.Digraph:
 
 
 def draw(
-    tree: Hierarchy, is_open: Callable[[Node], bool], with_idle: bool = False
+    tree: Hierarchy,
+    is_open: Callable[[Node], bool],
+    with_idle: bool = False,
+    marked: Collection[int] = (),
 ) -> graphviz.Digraph:
+    """The innermost box around each of the `marked` ops stands out."""
+
+    def outline(node: Node, inner: list[Node]) -> dict[str, str]:
+        own = (op for op in marked if op in node.ops and not any(op in n.ops for n in inner))
+        return {} if next(own, None) is None else _MARKED
+
     font = {"fontname": "Helvetica", "fontsize": "11"}
     graph = graphviz.Digraph(
         "trace",
@@ -56,12 +66,14 @@ def draw(
         elif (node := waiting.pop()) in names:
             shapes = shapes_text(tree.flow.outputs(node))
             label = _text(f"{_title(tree, node)}  {shapes}".strip())
-            target.node(names[node], label, fillcolor=_FILLS.get(node.kind, "#e4edfb"))
+            fill = _FILLS.get(node.kind, "#e4edfb")
+            target.node(names[node], label, fillcolor=fill, **outline(node, []))
         else:
             clusters += 1
             style = {"label": _text(_title(tree, node)), "style": "rounded", "color": "#b4bac4"}
-            cluster = graphviz.Digraph(f"cluster{clusters}", graph_attr=style)
-            filling.append((cluster, contents_of(tree, node, with_idle)[::-1]))
+            inner = contents_of(tree, node, with_idle)
+            style |= {"penwidth": "1"} | outline(node, inner)
+            filling.append((graphviz.Digraph(f"cluster{clusters}", graph_attr=style), inner[::-1]))
     for link in links:
         graph.edge(names[link.source], names[link.target], style=None if link.value else "dashed")
     return graph

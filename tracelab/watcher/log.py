@@ -26,7 +26,7 @@ class WatchLog:
     ) -> None:
         self.history, self._make_trace = history, make_trace
         self.failure: Any = None  # What `make_trace` gave for the failing step.
-        self.on_change: Callable[[bool], None] | None = None
+        self.observers: list[Callable[[bool], None]] = []  # One for each output.
         self._failed: tuple[FailedStep | None, BaseException | None] = None, None
         self._findings = WatchFindings(history)
         self.spikes = SpikeKeeper()
@@ -107,8 +107,8 @@ class WatchLog:
         self.history.spikes, of_spikes = self.spikes.results(self.history.failure_step)
         self._findings.renew(self.training, state, of_spikes)
         self.history.thin_graphs()
-        if self.on_change:
-            self.on_change(is_important or not self._alarms() <= before)
+        for observer in self.observers:
+            observer(is_important or not self._alarms() <= before)
 
     def _alarms(self) -> set[str]:
         return {f.record.kind for f in self.history.findings if f.record.severity != "note"}

@@ -459,13 +459,6 @@ export const WatchDocument = v.object({
 });
 export type WatchDocument = v.InferOutput<typeof WatchDocument>;
 
-/** What a widget shows where the explorer cannot run. */
-export const Fallback = v.object({
-  picture: v.string(),
-  caption: v.string(),
-});
-export type Fallback = v.InferOutput<typeof Fallback>;
-
 /** Asks for the children of a node. */
 export const OpenRequest = v.object({
   type: v.literal("open"),

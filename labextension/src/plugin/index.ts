@@ -8,10 +8,10 @@ import type { DocumentWidget } from "@jupyterlab/docregistry";
 import { INotebookTracker, NotebookActions } from "@jupyterlab/notebook";
 import { IRenderMimeRegistry } from "@jupyterlab/rendermime";
 import { ISettingRegistry } from "@jupyterlab/settingregistry";
-import { registry } from "../kernel/transport";
+import { MIME, registry } from "../kernel/transport";
 import { NotebookLinks, preferences } from "./cells";
 import { SidePanel } from "./panel";
-import { MIME, OutputWidget, loadExplorer, outputs } from "./renderer";
+import { OutputWidget, loadExplorer, outputs } from "./renderer";
 import { NoContentFactory, ViewerFactory } from "./viewer";
 
 const ID = "tracelab:plugin";

@@ -3,8 +3,9 @@ import type { JupyterFrontEnd } from "@jupyterlab/application";
 import type { ICodeCellModel } from "@jupyterlab/cells";
 import type { NotebookPanel } from "@jupyterlab/notebook";
 import { Panel, Widget } from "@lumino/widgets";
+import { MIME, type Snapshot } from "../kernel/transport";
 import { NotebookHost } from "./host";
-import { ExplorerWidget, MIME, type Snapshot } from "./renderer";
+import { ExplorerWidget } from "./renderer";
 
 export class SidePanel extends Panel {
   private readonly explorer = new ExplorerWidget(true);

@@ -6,17 +6,10 @@ import type { IRenderMime } from "@jupyterlab/rendermime";
 import { Widget } from "@lumino/widgets";
 import type { Mounted } from "../contract";
 import type { Host } from "../host";
-import { follow, registry } from "../kernel/transport";
+import { MIME, follow, newerForms, registry, type Snapshot } from "../kernel/transport";
 import { NotebookHost } from "./host";
 
-export const MIME = "application/vnd.tracelab+json";
 export const loadExplorer = () => import("../mount");
-
-/** What a notebook saves of an output. It may be a stranger's. */
-export interface Snapshot {
-  key?: unknown;
-  payload?: unknown;
-}
 
 /** An explorer that follows the live widget of its snapshot. Another key starts it afresh. */
 export class ExplorerWidget extends Widget {
@@ -40,10 +33,9 @@ export class ExplorerWidget extends Widget {
     const { mount } = await loadExplorer();
     if (this.isDisposed || this.snapshot !== snapshot) return;
     const payload = String(snapshot.payload);
-    if (this.explorer) this.explorer.update({ payload });
-    else this.explorer = mount(this.node, { payload, host: this.host, fill: this.fill });
+    this.explorer ??= mount(this.node, { payload, host: this.host, fill: this.fill });
     this.stopFollowing?.();
-    this.stopFollowing = follow(String(snapshot.key), this.explorer);
+    this.stopFollowing = follow(snapshot, this.explorer);
   }
 
   clear(): void {
@@ -95,21 +87,15 @@ export class OutputWidget extends ExplorerWidget implements IRenderMime.IRendere
     this.setHost(new NotebookHost(this.app, notebook, count));
   }
 
-  private get connection() {
-    return registry.connections.get(String(this.snapshot.key));
-  }
-
   /** A reloaded page no longer gets the kernel's updates to an output, but its widget does. */
   renewSnapshot(): void {
-    const payload = this.connection?.payload();
-    if (!this.model || payload === undefined || payload === this.snapshot.payload) return;
-    const snapshot = { ...Object(this.snapshot), payload };
-    this.model.setData({ data: { ...this.model.data, [MIME]: snapshot } });
+    const forms = this.model && newerForms(Object(this.model.data[MIME]));
+    if (forms) this.model?.setData({ data: { ...this.model.data, ...forms } });
   }
 
   /** A restart closes no comm, so the widget would wait for ever. */
   disconnect(): void {
-    this.connection?.close();
+    registry.connections.get(String(this.snapshot.key))?.close();
   }
 
   dispose(): void {

@@ -33,11 +33,15 @@ def headline(run: Run) -> str:
 
 def report(run: Run, reader: Reader = _IN_PYTHON) -> str:
     """The findings, the time, the memory, and what the figures leave out."""
+    findings = finding_paragraphs(findings_of(run), reader.findings, 0.4 * reader.limit)
+    return "\n\n".join(filter(None, [headline(run), *findings, figures(run, reader)]))
+
+
+def figures(run: Run, reader: Reader = _IN_PYTHON) -> str:
     profile = run.profile
     assert profile is not None
     most = None if reader.limit == math.inf else _ROWS
-    findings = finding_paragraphs(findings_of(run), reader.findings, 0.4 * reader.limit)
-    parts = [headline(run), *findings, _time(profile, most), _memory(profile, most)]
+    parts = [_time(profile, most), _memory(profile, most)]
     is_cut = most and max(len(profile.expressions), len(grouped_blocks(profile))) > most
     notes = [*profile.remarks, *[f"Smaller rows are left out. {reader.everything}."] * bool(is_cut)]
     return "\n\n".join(filter(None, [*parts, "\n".join(notes)]))

@@ -55,13 +55,6 @@ def verdict(run: Run, reader: Reader = IN_PYTHON) -> str:
     return "\n\n".join(paragraphs)
 
 
-def caption(run: Run) -> str:
-    """What goes with a picture of the run."""
-    if run.profile:
-        return profile_text.report(run)
-    return f"{headline(run)}\n\n{verdict(run)}".strip()
-
-
 def report(run: Run, tree: Hierarchy | None = None, reader: Reader = IN_PYTHON) -> Printout:
     """The headline, the module tree, and then the findings."""
     if run.profile:

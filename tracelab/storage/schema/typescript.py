@@ -19,7 +19,6 @@ from tracelab.storage.schema.common import VERSION, Real
 _ROOTS = (
     view.TraceDocument,
     watch.WatchDocument,
-    view.Fallback,
     protocol.Question,
     protocol.Answer,
 )

@@ -304,10 +304,3 @@ class TraceDocument(Tables, kw_only=True):
     can_rerun: bool = False
     metadata: MetadataRow = {}
     diff: DiffSummary | None = None
-
-
-class Fallback(Row):
-    """What a widget shows where the explorer cannot run."""
-
-    picture: str
-    caption: str

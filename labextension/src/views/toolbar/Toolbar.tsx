@@ -84,7 +84,7 @@ export function Toolbar({ isFullSize, onFullSize }: Props) {
         <option value="svg">SVG</option>
         <option value="png">PNG</option>
       </select>
-      <button aria-pressed={isFullSize} onClick={() => onFullSize(!isFullSize)}>
+      <button data-full-size aria-pressed={isFullSize} onClick={() => onFullSize(!isFullSize)}>
         Full size
       </button>
     </div>

@@ -57,6 +57,8 @@ export function Watch({ doc, channel, host }: { doc: WatchDoc } & Omit<Options, 
           <div class="tl-heading">
             <code>watch</code>
             <Outcome doc={doc} />
+            {/* VS Code does not let an output scroll the notebook. */}
+            {opened && <span class="tl-quiet">Step {opened.step} is open below.</span>}
           </div>
           {failure !== null && (savedFailure || (!doc.course && channel)) && (
             <button onClick={() => open(failure, [failure])}>
