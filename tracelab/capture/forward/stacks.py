@@ -15,6 +15,7 @@ from torch import nn
 
 import tracelab
 from tracelab.compat.compiler import is_compile_wrapper, is_in_compiled_code
+from tracelab.compat.engine import is_in_checkpoint
 from tracelab.compat.ipython import autoreloaded_file
 from tracelab.records import CallRecord, Code, Stack
 from tracelab.source.ranges import listing_of
@@ -72,6 +73,7 @@ class Stacks:
         self.met_compiled = False
         # Where a tensor became a Python value, in code that torch.compile would have traced.
         self.compiled_reads: dict[tuple[Code, int], None] = {}
+        self.checkpoint_calls: set[tuple[Code | None, int]] = set()  # Where the user starts one.
         # By `id`: each code object, its source unless it is hidden, and whether it is a `forward`.
         self._codes: dict[int, tuple[CodeType, Code | None, bool]] = {}
 
@@ -95,6 +97,9 @@ class Stacks:
                 scope.forwards += (frame,)
             if code is not None:
                 found.append((code, frame))
+            elif is_in_checkpoint(frame.f_globals) and (user := next(user_frames(frame), None)):
+                known = self._codes.get(id(user.f_code)) or self._meet(user)
+                self.checkpoint_calls.add((known[1], user.f_lasti))
             frame = frame.f_back
         if frame is not stop:  # Another task runs while the traced code awaits.
             found = list(takewhile(lambda each: not _is_event_loop(each[1]), found))

@@ -15,7 +15,7 @@ from tracelab.capture.repeat.guard_log import Obstacle, TensorHook, TensorRead
 from tracelab.capture.repeat.results import TreeSpec
 from tracelab.compat import torch_internals as internals
 from tracelab.ops import Tag, has_tag
-from tracelab.records import Run, ValueRecord
+from tracelab.records import Run, Stack, ValueRecord
 
 GRAD = "grad"  # The key of the grad mode in `Modes`. The other keys are device types.
 Modes = dict[str, Any]  # For a device type: the dtype of autocast, or None where it is off.
@@ -32,16 +32,20 @@ class RunConditions:
         self.template: TreeSpec[ValueRecord] | None = None  # Set if the code reached its end.
         self.modules: dict[str, nn.Module] = {}  # By path.
         self.externals: dict[int, Tensor] = {}  # The tensors from outside, by value.
+        self.unexplained: set[int] = set()  # Those of them that nothing was seen to hold or make.
         self.reads: list[TensorRead] = []
         self.hooks: list[TensorHook] = []
         self.obstacle: Obstacle | None = None
         # The tensors that a module holds itself, unlike those that `functional_call` lends it.
         self._owned: set[ValueRecord] = set()
+        self._checkpoint_calls: set[Any] = set()
 
     def read(self, recorder: Recorder) -> None:
         modules, guard_log = recorder.modules, recorder.operations.guard_log
         self.modules = {modules.records[key].path: each for key, each in modules.live.items()}
         self.externals = recorder.tracker.externals
+        self.unexplained = recorder.origins.unexplained
+        self._checkpoint_calls = recorder.stacks.checkpoint_calls
         self.reads, self.hooks = guard_log.reads, guard_log.hooks
         self.obstacle = guard_log.obstacle or guard_log.rewritten_array()
         if not self.obstacle and recorder.tracker.has_offloaded_weights:
@@ -59,6 +63,11 @@ class RunConditions:
         """What the model holds under this name now. `model.double()` replaces its buffers."""
         held = self._held_as(value) if value in self._owned else None
         return self.externals[value.index] if held is None else held
+
+    def is_in_checkpoint(self, stack: Stack) -> bool:
+        while stack and stack[:2] not in self._checkpoint_calls:
+            stack = stack[2]
+        return stack is not None
 
     def _held_as(self, value: ValueRecord) -> Tensor | None:
         path, _, name = (value.name or "").rpartition(".")

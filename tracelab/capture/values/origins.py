@@ -58,6 +58,7 @@ class Origins:
         self.stacks = tracker.stacks
         self.options = options
         self.expects_unknown_inputs = options.is_partial  # If set, those get no note.
+        self.unexplained: set[int] = set()  # Inputs that another run may well make anew.
         self.first_node = 0  # No autograd node with a lower number leads into the trace.
         self._compiled_inputs: list[ValueRecord] | None = None  # Set by a compiled call.
         self._renameable: set[ValueRecord] = set()  # Inputs known by their variables only.
@@ -224,6 +225,8 @@ class Origins:
         entry = self._input(tensor, name, renameable=not argument)
         # What a running function closes over was there before that function began.
         is_old = any(name in frame.f_code.co_freevars for frame in frames)
+        if not (is_weight or is_old):
+            self.unexplained.add(entry.value.index)
         if not (self.expects_unknown_inputs or is_weight or is_old):
             message = (
                 f"No recorded op made {name if name != 'tensor' else 'a tensor here'}. It comes "
