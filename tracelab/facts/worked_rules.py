@@ -13,6 +13,7 @@ from tracelab.records import OpRecord, Run, ValueRecord
 
 _FUNCTIONS = {
     "__builtins__": {},
+    "inf": torch.inf,
     "one_hot": torch.nn.functional.one_hot,
     "log": lambda a: torch.as_tensor(a).log(),
     **{name: getattr(torch, name) for name in ("sign", "sin", "cos", "ones_like")},
@@ -29,7 +30,8 @@ class WorkedRule(NamedTuple):
 def work_out(run: Run, op: OpRecord, rule: DerivativeRule) -> WorkedRule | None:
     """None if a tensor that the rule needs was not kept."""
     sources = {**rule.operands, "g": run.grad_output(op, op.outputs[0]), "y": op.outputs[0]}
-    used = set(re.findall(r"\b\w\b", " ".join(rule.backward.values()))) | {"g"}
+    formulas = [*rule.backward.values(), *dict(rule.steps).values()]
+    used = set(re.findall(r"\b\w\b", " ".join(formulas))) | {"g"}
     numbers = {
         name: source.tensor if isinstance(source, ValueRecord) else source
         for name, source in sources.items()
@@ -38,6 +40,8 @@ def work_out(run: Run, op: OpRecord, rule: DerivativeRule) -> WorkedRule | None:
     if not all(isinstance(n, int | float) or _is_dense(n) for n in numbers.values()):
         return None
     try:
+        for letter, formula in rule.steps:
+            numbers[letter] = eval(formula, _FUNCTIONS, numbers)
         gradients = {
             # An operand that was broadcast gets the sum over the copies that were made of it.
             name: eval(formula, _FUNCTIONS, numbers).sum_to_size(rule.operands[name].shape)

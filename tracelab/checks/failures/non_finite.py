@@ -102,8 +102,10 @@ def non_finite_sources(run: Run, backward: PassRecord) -> list[NonFiniteSource]:
     return sources
 
 
-def _in_forward(flow: Dataflow, ends: Sequence[ValueRecord]) -> list[FindingRecord]:
-    harmed = non_finite(dict.fromkeys(ends))
+def carriers_and_masks(
+    flow: Dataflow, harmed: Sequence[ValueRecord]
+) -> tuple[dict[ValueRecord, list[ValueRecord]], set[ValueRecord]]:
+    """The operands that brought NaN or inf to each value, and the values that only a mask marks."""
     carriers: dict[ValueRecord, list[ValueRecord]] = {}
 
     def bad_inputs(op: OpRecord, value: ValueRecord) -> list[ValueRecord]:
@@ -116,6 +118,12 @@ def _in_forward(flow: Dataflow, ends: Sequence[ValueRecord]) -> list[FindingReco
     for value in sorted(flow.upstream(harmed, bad_inputs), key=lambda value: value.index):
         if _is_mask(flow, value, carriers.get(value, []), masks):
             masks.add(value)
+    return carriers, masks
+
+
+def _in_forward(flow: Dataflow, ends: Sequence[ValueRecord]) -> list[FindingRecord]:
+    harmed = non_finite(dict.fromkeys(ends))
+    carriers, masks = carriers_and_masks(flow, harmed)
     found: dict[ValueRecord, FindingRecord] = {}
     for end in harmed:
         if end in masks and end.numel > 1:
