@@ -53,7 +53,8 @@ class LabelledAxis:
             return [None] * len(value.shape)
         known = {self._key: self._all, **self._stretches.get(self._axes.primal(value), {})}
         found = [
-            None if "*" in (d.role or "") else known.get(_key(d)) for d in self._axes.of(value)
+            None if "*" in (d.role or "") and len(_key(d)) > 1 else known.get(_key(d))
+            for d in self._axes.of(value)
         ]
         return [r if r and len(r) == n else None for r, n in zip(found, value.shape, strict=True)]
 
