@@ -2,7 +2,7 @@
 import { merge, type Doc, type Finding, type Node, type Tables } from "../document/document";
 import { unpack } from "../document/packing";
 import { parseTrace } from "../document/parse";
-import type { EditRow, Request } from "../document/schema";
+import type { AttentionView, EditRow, Request } from "../document/schema";
 import type { MetricName } from "../graph/metrics";
 import { landing, momentAt, nextPlace, placeOf } from "../graph/stepping";
 import type { Direction, Move } from "../graph/stepping";
@@ -19,8 +19,10 @@ export interface TensorPane {
   title: string;
   /** Whether an attribute of the Trace leads to it. */
   hasExpression: boolean;
-  /** The weights of this fused op show in place of the value. */
-  attention?: { op: number; shape: number[]; axes: number[] };
+  /** The module call whose output it is shown as. */
+  call?: number;
+  /** These weights show in place of the value. */
+  attention?: AttentionView;
 }
 
 export interface LossPane {

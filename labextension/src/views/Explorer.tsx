@@ -116,7 +116,7 @@ export function Explorer({ source, kernel, host, banner, fullSize }: Props) {
               ) : pane.shows === "formulas" ? (
                 <Formulas key={pane.value} value={pane.value} />
               ) : (
-                <Tensor key={`${pane.value} ${pane.attention?.op}`} {...pane} />
+                <Tensor key={`${pane.value} ${pane.call} ${pane.attention?.ops}`} {...pane} />
               ))}
             <div class="tl-notice" role="status">
               {notice}

@@ -43,6 +43,7 @@ class ValueView(ValueFields):
     grad: ValueId | None = None  # In its producer's pass, or else in the newest that reached it.
     deferred: bool = False  # A large parameter, whose statistics come on request.
     data: list[Real] | None = None  # The elements of a tiny tensor.
+    is_masked: bool = False  # It holds inf, and all of that was put there on purpose.
 
 
 class NumberArray(Row):
@@ -54,8 +55,9 @@ class RuleView(Row):
     """An op's local rule of backpropagation. The dictionaries are keyed by an operand's letter."""
 
     forward: str
-    names: dict[str, str | None]
     backward: dict[str, str]
+    symbols: dict[str, str] = {}  # What is printed for each letter: a name, or a constant.
+    steps: dict[str, str] = {}  # What the formulas need on the way.
     numbers: dict[str, NumberArray] | None = None
     results: dict[str, NumberArray] | None = None
 
@@ -107,8 +109,6 @@ class OpView(Row):
     error: str | None = None
     rule: RuleView | None = None
     is_edit: bool = False
-    attention: list[Count] | None = None  # The shape of the weights that can be derived.
-    attention_axes: tuple[Count, ...] = ()
     diff: OpDiff | None = None
 
 
@@ -182,6 +182,17 @@ class IterationStarts(Row):
     events: list[Count]
 
 
+class AttentionView(Row):
+    """The weights of one attention. Several `ops` are its heads, computed one by one."""
+
+    ops: list[Count]
+    value: ValueId  # The result of the first of them.
+    shape: list[Count]
+    axes: list[Count]
+    is_derived: bool = False  # A fused op keeps no weights.
+    path: str = ""  # Of its module.
+
+
 class NodeView(Row):
     """A node of the hierarchy. Iteration n of a repeat has the id `<the repeat's id>/<n>`."""
 
@@ -203,6 +214,7 @@ class NodeView(Row):
     idle: bool = False  # It feeds nothing.
     cost: CostView | None = None
     error: Real | None = None  # In a diff: the largest relative error inside it.
+    attentions: list[AttentionView] = []
 
 
 class Tables(Row):

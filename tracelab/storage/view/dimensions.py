@@ -28,7 +28,7 @@ class DimensionViews:
     def of(self, value: ValueRecord) -> tuple[int, ...]:
         dimensions, labels = self._axes.named(value), self._labels.along(value)
         if (known := self._known.get(key := (dimensions, *labels))) is None:
-            known = self._known[key] = tuple(map(self._number, dimensions, labels))
+            known = self._known[key] = tuple(map(self.number, dimensions, labels))
         return known
 
     def of_attention(self, op: OpRecord) -> tuple[int, ...]:
@@ -36,11 +36,11 @@ class DimensionViews:
         query = operand(op, "query" if has_tag(op, Tag.ATTENTION) else "input")
         if not query or not weights_shape(op):
             return ()
-        heads = [self._number(Dimension("heads"), None)] if has_tag(op, Tag.FUSED) else []
+        heads = [self.number(Dimension("heads"), None)] if has_tag(op, Tag.FUSED) else []
         keys = self.of(operand(op, "key") or query)[-2]
         return *self.of(op.outputs[0])[:-2], *heads, self.of(query)[-2], keys
 
-    def _number(self, dimension: Dimension, labels: range | None) -> int:
+    def number(self, dimension: Dimension, labels: range | None) -> int:
         row = DimensionView(
             dimension.role,
             dimension.name,
