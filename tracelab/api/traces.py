@@ -198,7 +198,7 @@ class Trace(Displayed):
 
         edits: for each target a function of its tensor, a number, a tensor, or a Value of another
             trace. A target is the Value of an op's result, an input or a parameter. An Op or a Call
-            stands for its first output.
+            stands for its first output, and `op.attention` for the weights inside a fused op.
 
         The run starts from the state that the trace started from, and leaves weights, buffers,
         `.grad`, the random state and your variables as they were. Raises RuntimeError if the code

@@ -108,6 +108,9 @@ def warn_of(note: FindingRecord | None) -> None:
 
 
 def _edit(addresses: Addresses, target: Any, replacement: Replacement) -> Edit:
+    if getattr(target, "__func__", None) is Op.attention:
+        _target(addresses.run, op := target.__self__)
+        return addresses.edit_of_weights(op._record, replacement)
     value = _target(addresses.run, target)
     if isinstance(target, Call):
         return addresses.edit_of_call(target._record, replacement)
