@@ -17,7 +17,7 @@ import tracelab
 from tracelab.compat import threads
 from tracelab.display.answers import offered_edits
 from tracelab.display.widget import MIME
-from tracelab.storage.schema.protocol import EditRow
+from tracelab.storage.schema.protocol import EditRow, SubjectRow
 from tracelab.storage.view.documents import whole_document
 from tracelab.storage.view.index import RunIndex
 from tracelab.storage.view.numbers import rule_view
@@ -147,8 +147,9 @@ def test_an_offered_edit_and_its_copied_code_do_what_their_name_says(kind):
         "noise": part + -2 * x.std(correction=0) * noise,
         "patch": other[1:, :2],
     }[kind]
-    edit, is_patch = EditRow(0, kind, -2.0, starts=[1, 0], counts=[2, 2]), kind == "patch"
-    names = {"torch": torch, "t": SimpleNamespace(rerun=dict), "v": SimpleNamespace(tensor=other)}
+    edit = EditRow(SubjectRow(0), kind, -2.0, starts=[1, 0], counts=[2, 2])
+    is_patch = kind == "patch"
+    names = {"torch": torch, "t": SimpleNamespace(rerun=dict), "v": other}
     exec(offered_edits.code_of(edit, "t", "0", "v" if is_patch else None), names)
     for function in (names["edit"], offered_edits.function_of(edit, other if is_patch else None)):
         assert torch.equal(function(x.clone()), expected)

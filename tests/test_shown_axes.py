@@ -72,7 +72,8 @@ def test_a_later_piece_numbers_its_dimensions_as_the_summary_does():
     piece = codec.loads(codec.dumps(answers.answer(protocol.RevealRequest("op", op.index)).row))
     table = piece["dimensions"]
     assert first.keys() & table.keys() and all(first.get(k, row) == row for k, row in table.items())
-    weights = [table[str(key)] for key in piece["ops"][str(op.index)]["attention_axes"]]
+    node = next(row for row in piece["nodes"].values() if row["ops"] == [op.index, op.index + 1])
+    weights = [table[str(key)] for key in node["attentions"][0]["axes"]]
     assert [(row[0], row[-1]) for row in weights] == [
         *(("batch", None), ("heads", None), ("sequence", 0), ("sequence", 0))
     ]

@@ -158,7 +158,7 @@ def test_stepping_and_the_keyboard(open_notebook):
     assert nb.evaluate("return panel.model.cells.length") == 2
     root.get_by_label("Moment in the run").fill("5")
     expect(position).to_have_text("backward 1 of 5: linear")
-    expect(root.locator('[data-panel="rule"]')).to_contain_text("∂L/∂W = g.mT @ x")
+    expect(root.locator('[data-panel="rule"]')).to_contain_text("∂L/∂head.weight = g.mT @ scaled")
     expect(root.locator('[data-panel="autograd"]')).to_contain_text("AddmmBackward0")
     expect(root.locator('[data-panel="source"] mark')).to_have_text("self.head(scaled)")
     expect(module(root, "head")).to_have_attribute("aria-expanded", "false")
@@ -229,7 +229,7 @@ def test_a_tiny_graph_shows_its_numbers_and_rules(export):
     root = export(tracelab.trace(lambda: (a * b) ** 2))
     expect(root.locator('[data-op="0"]')).to_contain_text("= -6 grad -12")
     root.locator('[data-op="0"]').click()
-    expect(root.locator('[data-panel="rule"]')).to_contain_text("∂L/∂u = g * v = (-12) * (-3) = 36")
+    expect(root.locator('[data-panel="rule"]')).to_contain_text("∂L/∂a = g * b = (-12) * (-3) = 36")
 
 
 BROKEN = """%%trace
