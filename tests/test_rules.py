@@ -10,6 +10,10 @@ from tracelab.ops.derivatives import rule_for
 from tracelab.storage.view.numbers import rule_view
 
 CLASSES = torch.tensor([2, 0, 1])
+HIDDEN = torch.ones(3, 4).triu(2).bool()
+SEEN = ~HIDDEN
+attend = F.scaled_dot_product_attention
+QKV = [(2, 3, 5), (2, 4, 5), (2, 4, 6)]
 PAIRS = [((), ()), ((3, 4), (3, 4)), ((3, 1), (4,))]
 CASES = [
     *(
@@ -35,6 +39,15 @@ CASES = [
         (lambda x, y, r=r: F.mse_loss(x, y, reduction=r), [(3, 4), (3, 4)])
         for r in ("mean", "sum", "none")
     ),
+    (lambda x: x.masked_fill(HIDDEN, -1e9), [(2, 3, 4)]),
+    (lambda x, c: torch.masked_fill(x, HIDDEN, c), [(4,), ()]),
+    (lambda a, b: torch.where(HIDDEN, a, b), [(3, 4), (4,)]),
+    (lambda a, b: a.where(HIDDEN, b), [(3, 4), (4,)]),
+    (lambda x: torch.where(HIDDEN, -torch.inf, x), [(3, 4)]),
+    (attend, QKV),
+    (attend, [*QKV, (3, 4)]),
+    (lambda *qkv: attend(*qkv, is_causal=True, scale=2), QKV),
+    (lambda *qkv: attend(*qkv, attn_mask=SEEN), QKV),
     (lambda x: x.sum(), [(3, 4)]),
     (lambda x: x.sum(0), [(3, 4)]),
     (lambda x: x.mean(), [(3, 4)]),
@@ -64,6 +77,8 @@ def test_rule(function, shapes):
     "function",
     [
         lambda x: torch.add(x, x, alpha=2),
+        lambda x: attend(x, x, x, dropout_p=0.5),
+        lambda x: attend(x.expand(4, 3, 4), *[x.expand(2, 3, 4)] * 2, enable_gqa=True),
         lambda x: F.cross_entropy(x, CLASSES, label_smoothing=0.1),
         lambda x: F.cross_entropy(x, torch.tensor([2, -100, 1])),
     ],
@@ -86,6 +101,23 @@ def test_a_worked_rule_is_shown_only_if_autograd_agrees(tmp_path, function, is_s
     for run in (t._run, tracelab.load(t.save(tmp_path / "run"))._run):
         view = rule_view(run, run.ops[-1], with_numbers=True)
         assert view.results if is_shown else view is None
+
+
+def test_a_rule_has_the_users_names_and_tells_namesakes_apart():
+    def function(x, g):
+        old = x
+        x = x.exp()
+        y = old * x
+        return (y * y / -2 + g).sum()
+
+    run = tracelab.trace(function, [torch.rand(3, requires_grad=True) for _ in "xg"])._run
+    assert [rule_view(run, op, with_numbers=True).symbols for op in run.ops[:5]] == [
+        {"x": "x", "y": "x′", "g": "g"},
+        {"u": "x", "v": "x′", "y": "y", "g": "g"},
+        {"u": "y", "v": "y", "y": "output", "g": "g"},
+        {"u": "input", "v": "-2", "y": "output", "g": "g"},
+        {"u": "input0", "v": "g", "y": "output", "g": "g′"},
+    ]
 
 
 def test_no_text_from_a_file_gets_into_a_formula():

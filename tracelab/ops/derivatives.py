@@ -21,6 +21,7 @@ class DerivativeRule(NamedTuple):
     forward: str
     operands: dict[str, Any]  # Values and plain numbers, by the names that the formulas use.
     backward: dict[str, str]  # For each operand, its gradient.
+    steps: tuple[tuple[str, str], ...] = ()  # Letters for results on the way, with their formulas.
 
 
 def rule_for(op: OpRecord) -> DerivativeRule | None:
@@ -131,6 +132,47 @@ def _softmax(op: OpRecord) -> DerivativeRule | None:
         return None
     gradient = f"y * (g - (g * y).sum({dim}, keepdim=True))"
     return DerivativeRule(f"x.softmax({dim})", {"x": op.inputs[0]}, {"x": gradient})
+
+
+@rule("derivative", "masked_fill")
+def _masked_fill(op: OpRecord) -> DerivativeRule:
+    operands = {"x": op.inputs[0], "m": argument(op, "mask"), "c": argument(op, "value")}
+    backward = {"x": "g.masked_fill(m, 0)", "c": "g.masked_fill(~m, 0)"}
+    return DerivativeRule("x.masked_fill(m, c)", operands, backward)
+
+
+@rule("derivative", "where")
+def _where(op: OpRecord) -> DerivativeRule:
+    names = {"m": "condition", "u": "input", "v": "other"}
+    operands = {letter: argument(op, name) for letter, name in names.items()}
+    backward = {"u": "g.masked_fill(~m, 0)", "v": "g.masked_fill(m, 0)"}
+    return DerivativeRule("where(m, u, v)", operands, backward)
+
+
+@rule("derivative", "scaled_dot_product_attention")
+def _attention(op: OpRecord) -> DerivativeRule | None:
+    """`P` are the weights, `D` is their gradient, and `E` that of the scores."""
+    q, k, v, mask = (argument(op, name) for name in ("query", "key", "value", "attn_mask"))
+    is_grouped = argument(op, "enable_gqa") and not q.shape[:-2] == k.shape[:-2] == v.shape[:-2]
+    if argument(op, "dropout_p") or is_grouped or not q.shape[-1]:
+        return None  # Its random mask is not kept, and shared heads need a sum of their own.
+    scale = argument(op, "scale")
+    operands = {"q": q, "k": k, "v": v, "c": q.shape[-1] ** -0.5 if scale is None else scale}
+    scores = "S"
+    if argument(op, "is_causal"):
+        scores += ".masked_fill(ones_like(S).tril() == 0, -inf)"
+    if mask is not None:
+        operands["m"] = mask
+        is_boolean = str(mask.dtype) == "torch.bool"
+        scores = f"{scores}.masked_fill(~m, -inf)" if is_boolean else f"({scores} + m)"
+    steps = (
+        ("S", "q @ k.mT * c"),
+        ("P", f"{scores}.softmax(-1)"),
+        ("D", "g @ v.mT"),
+        ("E", "P * (D - (D * P).sum(-1, keepdim=True))"),
+    )
+    backward = {"q": "E @ k * c", "k": "E.mT @ q * c", "v": "P.mT @ g", "m": "E"}
+    return DerivativeRule("P @ v", operands, backward, steps)
 
 
 def _reduction_of(loss: OpRecord) -> str | None:

@@ -6,10 +6,11 @@ import sys
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import partial
+from functools import partial, reduce
 from types import FrameType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from tracelab.capture.forward.recorder import Recorder, running_recorder
@@ -21,7 +22,8 @@ from tracelab.compat import torch_internals as internals
 from tracelab.compat.torch_internals import OwnMode
 from tracelab.ops import Kind, OpInfo, describe
 from tracelab.records import Args, Kwargs, OpRecord
-from tracelab.rerun.edits import Address, Addresses, Edit, OpSite, expression_at
+from tracelab.rerun.attention import FusedCall, with_other_weights
+from tracelab.rerun.edits import WEIGHTS, Address, Addresses, Edit, OpSite, expression_at
 from tracelab.tensors.nesting import tensors_in
 
 _EDIT = OpInfo("edit", Kind.COMPUTE, qualified="tracelab.edit")
@@ -54,6 +56,8 @@ class CodeEditor(OwnMode):
             if isinstance(edit.target, Tensor):
                 self._outside[id(edit.target)].append(edit)
         self._seen = Counter[OpSite]()
+        self._edits_weights = any(edit.is_of_weights for edit in edits)
+        self._newest: FusedCall | None = None  # Kept only for an edit of weights.
         # By `id`: a tensor that the code still holds, and the one that ops get in its place.
         self._substitutes = {id(old): (old, new) for old, new in copies}
         self._error: Exception | None = None
@@ -66,7 +70,7 @@ class CodeEditor(OwnMode):
 
         def edited() -> Any:
             __tracebackhide__ = True
-            undo.push(vars(self).update, {"_top": None, "_recorder": None})
+            undo.push(vars(self).update, {"_top": None, "_recorder": None, "_newest": None})
             undo.push(internals.remove_mode, self)
             self._top = sys._getframe()
             for module in self._addresses.conditions.modules.values():
@@ -103,19 +107,28 @@ class CodeEditor(OwnMode):
         if info.kind < Kind.IGNORE:
             args, kwargs = self.before_op(args, kwargs, frame)
         result = func(*args, **kwargs)
-        if self.waiting and info.qualified in self._qualified and (made := tensors_in(result)):
-            for at, edits in self._due(self._site(info.qualified, frame)).items():
+        if self.waiting and info.qualified in self._qualified and tensors_in(result):
+            due = self._due(self._site(info.qualified, frame))
+            result = self._edit_weights(due.pop(WEIGHTS, []), result, frame)
+            made = tensors_in(result)
+            for at, edits in due.items():
                 result = self._edit_result(edits, made[at], result, False, frame)
         return result
 
     def before_op(self, args: Args, kwargs: Kwargs, frame: FrameType) -> tuple[Args, Kwargs]:
-        return self._substituted((args, kwargs), frame)  # type: ignore[no-any-return]
+        args, kwargs = self._substituted((args, kwargs), frame)
+        if self._edits_weights and self.waiting:
+            self._newest = FusedCall(args, kwargs, torch.get_rng_state())
+        return args, kwargs
 
     def after_op(self, op: OpRecord, result: Any, written: list[Tensor], frame: FrameType) -> Any:
         if self._recorder and self.waiting and op.qualified in self._qualified and op.outputs:
-            for at, edits in self._due(self._site(op.qualified, frame)).items():
-                for tensor in [*tensors_in(result), *written]:
-                    if self._recorder.value_of(tensor) in op.outputs[at : at + 1]:
+            due = self._due(self._site(op.qualified, frame))
+            values = list(map(self._recorder.value_of, [*tensors_in(result), *written]))
+            result = self._edit_weights(due.pop(WEIGHTS, []), result, frame)
+            for at, edits in due.items():
+                for tensor, value in zip([*tensors_in(result), *written], values, strict=True):
+                    if value in op.outputs[at : at + 1]:
                         is_written = any(tensor is each for each in written)
                         result = self._edit_result(edits, tensor, result, is_written, frame)
                         break
@@ -156,6 +169,26 @@ class CodeEditor(OwnMode):
             self._substitute(tensor, new)
         return replace_tensors(result, lambda each: new if each is tensor else None)
 
+    def _edit_weights(self, edits: list[Edit], result: Any, frame: FrameType) -> Any:
+        """All the edits of one op's weights are one step, which also takes the op's operands."""
+        __tracebackhide__ = True
+        call, made = self._newest, tensors_in(result)
+        if not edits or call is None:
+            return result
+        target = edits[0].target
+        assert isinstance(target, Address)
+
+        def change(weights: Tensor) -> Tensor:
+            return reduce(lambda tensor, edit: edit.apply(tensor), edits, weights)
+
+        def apply(*_: object) -> list[Tensor]:
+            return with_other_weights(target.site.qualified, call, made, change)
+
+        summary = f"{', '.join(edit.summary for edit in edits)}, on the weights"
+        operands = [*made, summary, *tensors_in([call.args, call.kwargs])]
+        new = dict(zip(map(id, made), self._run(edits, _EDIT, apply, operands, frame), strict=True))
+        return replace_tensors(result, lambda old: new.get(id(old)))
+
     def _substitute(self, old: Tensor, new: Tensor) -> None:
         earlier = [held for held, edited in self._substitutes.values() if edited is old]
         self._substitutes |= {id(each): (each, new) for each in (old, *earlier)}
@@ -176,34 +209,38 @@ class CodeEditor(OwnMode):
         self, edits: list[Edit], tensor: Tensor, frame: FrameType, in_place: bool = False
     ) -> Tensor:
         __tracebackhide__ = True
+        info = _EDIT_IN_PLACE if in_place else _EDIT
+        for edit in edits:
+            apply = partial(_apply, edit, in_place)
+            tensor = self._run([edit], info, apply, [tensor, edit.summary], frame)
+        return tensor
+
+    def _run(
+        self, edits: list[Edit], info: OpInfo, apply: Any, operands: list[Any], frame: FrameType
+    ) -> Any:
+        """Call `apply(*operands)`, which makes these edits. In a recording that is one op."""
+        __tracebackhide__ = True
         self.is_in_checkpoint |= any(
             engine.is_in_checkpoint(each.f_globals) for each in _frames(frame, self._top)
         )
-        for edit in edits:
-            self.waiting.remove(edit)
-            try:
-                tensor = self._run_edit(edit, tensor, frame, in_place)
-            except Exception as error:
-                self._error = self._error or error
-                raise
-        return tensor
-
-    def _run_edit(self, edit: Edit, tensor: Tensor, frame: FrameType, in_place: bool) -> Tensor:
-        __tracebackhide__ = True
-        apply = partial(_apply, edit, in_place)
-        if (recorder := self._recorder) is None:
-            return internals.without_modes(CodeEditor, partial(apply, tensor))
-        recorder.editor = None
+        self.waiting = [edit for edit in self.waiting if edit not in edits]
+        recorder = self._recorder
         try:
-            info = _EDIT_IN_PLACE if in_place else _EDIT
-            new: Tensor = recorder.record(info, apply, (tensor, edit.summary), {}, frame)
+            if recorder is None:
+                return internals.without_modes(CodeEditor, partial(apply, *operands))
+            recorder.editor = None
+            new = recorder.record(info, apply, tuple(operands), {}, frame)
+            self.made_at |= dict.fromkeys(edits, len(recorder.writer.run.ops) - 1)
+            return new
+        except Exception as error:
+            self._error = self._error or error
+            raise
         finally:
-            recorder.editor = self
-        self.made_at[edit] = len(recorder.writer.run.ops) - 1
-        return new
+            if recorder:
+                recorder.editor = self
 
 
-def _apply(edit: Edit, in_place: bool, tensor: Tensor, summary: str = "") -> Tensor:
+def _apply(edit: Edit, in_place: bool, tensor: Tensor, summary: str) -> Tensor:
     """`summary` is there only to be shown among the op's arguments."""
     return tensor.copy_(edit.apply(tensor)) if in_place else edit.apply(tensor)
 

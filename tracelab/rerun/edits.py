@@ -15,13 +15,15 @@ from torch import Tensor
 
 from tracelab.capture.repeat.conditions import RunConditions
 from tracelab.facts.describe import dtype_text, op_text, shape_text, value_text
-from tracelab.ops import is_op
-from tracelab.records import CallRecord, EventKind, OpRecord, Stack, ValueRecord
+from tracelab.facts.sequences.fused import weights_shape
+from tracelab.ops import argument, is_op
+from tracelab.records import CallRecord, EventKind, OpRecord, Stack, ValueRecord, leaves
 from tracelab.source.ranges import Listing
 
 Replacement = Callable[[Tensor], Any] | Tensor | Number
 # A file and a range in it. It stays the same for code that is compiled anew from the same text.
 Expression = tuple[str, tuple[int | None, ...]]
+WEIGHTS = -1  # In the place of an output: the weights inside a fused attention op.
 
 
 class OpSite(NamedTuple):
@@ -52,10 +54,15 @@ class Edit:
     target: Address | Tensor
     replacement: Replacement
     name: str  # Of the target, for messages.
+    stack: Stack = None  # Where the trace was, at the moment of the edit.
 
     @property
     def is_in_place(self) -> bool:
         return isinstance(self.target, Address) and self.target.is_in_place
+
+    @property
+    def is_of_weights(self) -> bool:
+        return isinstance(self.target, Address) and self.target.output == WEIGHTS
 
     @property
     def summary(self) -> str:
@@ -102,33 +109,61 @@ class Addresses:
         """Raises ValueError for a value that no second run makes in the same way."""
         run = self.run
         while value.producer is not None and is_op(run.ops[value.producer], "edit"):
-            value = run.ops[value.producer].inputs[0]
+            earlier = run.ops[value.producer]
+            value = earlier.inputs[earlier.outputs.index(value)]
         if value.role == "gradient":
             raise ValueError("A gradient cannot be edited. Edit the value that it belongs to.")
         if value.producer is None and value.index in self.conditions.externals:
-            return Edit(self.conditions.live_tensor(value), replacement, value_text(run, value))
+            return self._edit_from_outside(value, replacement)
         op = run.producer(value)
         if op is None or op not in self._counts or value.role == "number":
             raise ValueError(
                 f"{value_text(run, value)} cannot be edited: tracelab did not see it being made."
             )
+        given = {each.index for each in _arguments(op)}
+        if op.writes and value.earlier not in (None, *given) and value is not op.outputs[0]:
+            raise ValueError(f"{op_text(run, op)} changes this through a view. Edit that view.")
         place = self.site_of(op), self._counts[op], op.outputs.index(value)
-        return Edit(Address(*place, self._is_written_through(value)), replacement, op_text(run, op))
+        address = Address(*place, self._is_written_through(value))
+        return Edit(address, replacement, op_text(run, op), op.stack)
+
+    def edit_of_weights(self, op: OpRecord, replacement: Replacement) -> Edit:
+        """Those inside a fused attention op, before its dropout."""
+        if not weights_shape(op) or op not in self._counts:
+            raise ValueError(f"{op_text(self.run, op)} has no attention weights to edit.")
+        if argument(op, "dropout_p") and op.outputs[0].device.type != "cpu":
+            raise ValueError(
+                "On an accelerator, the dropout inside fused attention cannot be repeated. "
+                "To edit the weights, trace in eval mode."
+            )
+        address = Address(self.site_of(op), self._counts[op], WEIGHTS)
+        return Edit(address, replacement, f"the weights of {op_text(self.run, op)}", op.stack)
 
     def edit_of_call(self, call: CallRecord, replacement: Replacement) -> Edit:
         """Its first output. One that it only passes on is edited for the call's users alone."""
         value, path = call.outputs[0], call.module.path
-        if value.producer is not None and call.start <= value.producer < call.end:
+        if is_made_in(call, value):
             return self.edit(value, replacement)
         if path not in self._ids:
             raise ValueError(f"{path} only passes its input on. Edit that value instead.")
         nth = sum(each.module.path == path for each in self.run.calls[: call.index])
         site = OpSite.of_return(self.conditions.modules[path])
-        return Edit(Address(site, nth, 0), replacement, f"the output of {path}")
+        return Edit(Address(site, nth, 0), replacement, f"the output of {path}", call.stack)
 
     def site_of(self, op: OpRecord) -> OpSite:
         around = (self._ids.get(call.module.path) for call in self.run.enclosing(op.call))
         return OpSite(op.qualified, expression_of(op.stack), next(filter(None, around), None))
+
+    def _edit_from_outside(self, value: ValueRecord, replacement: Replacement) -> Edit:
+        """It is made where an op first takes the tensor, or else where the code returns it."""
+        name = value_text(self.run, value)
+        takers = (op for op in self.run.ops if op.func and value in op.inputs)
+        first = next((op for op in takers if value in _arguments(op)), None)
+        if first is None and value not in self.run.outputs:
+            raise ValueError(
+                f"No op that tracelab sees takes {name}, so an edit of it is never reached."
+            )
+        return Edit(self.conditions.live_tensor(value), replacement, name, first and first.stack)
 
     def _is_written_through(self, value: ValueRecord) -> bool:
         """Whether it is a view, and a later op writes to it or to a view of it."""
@@ -154,6 +189,10 @@ class Addresses:
         return counts
 
 
+def is_made_in(call: CallRecord, value: ValueRecord) -> bool:
+    return value.producer is not None and call.start <= value.producer < call.end
+
+
 def expression_of(stack: Stack) -> Expression | None:
     """None for an op that the traced module ran with no code of the user's around it."""
     if stack is None or not isinstance(stack[0], Listing):
@@ -169,6 +208,11 @@ def expression_at(code: CodeType, offset: int) -> Expression:
 @lru_cache(256)
 def _positions(code: CodeType) -> list[Any]:
     return list(code.co_positions())
+
+
+def _arguments(op: OpRecord) -> list[ValueRecord]:
+    """An op's inputs also have what it reads unasked, such as the base of a view."""
+    return list(leaves([op.args, op.kwargs or {}], ValueRecord))
 
 
 def _dtype_for(number: Any, tensor: Tensor) -> torch.dtype:

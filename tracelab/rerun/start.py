@@ -35,7 +35,7 @@ _LASTING = {
 }
 
 
-def _why_not_again(session: Session) -> str | None:
+def why_not_again(session: Session) -> str | None:
     """Why the code cannot run again, as a message for the user."""
     run, recipe = session.run, session.recipe
     if recipe is None:
@@ -65,7 +65,7 @@ class Rewinder:
     """
 
     def __init__(self, session: Session) -> None:
-        if reason := _why_not_again(session):
+        if reason := why_not_again(session):
             raise RuntimeError(reason)
         if is_traced_by_user():
             raise RuntimeError("A trace is running, and a rerun cannot be a part of it.")

@@ -134,6 +134,17 @@ def recorded(
         yield Rerun(session, result, None, min((editor.made_at[e] for e in edits), default=None))
 
 
+def why_not_made(session: Session, edit: Edit) -> str | None:
+    """What the trace already tells of why a rerun would refuse an edit."""
+    conditions = session.conditions
+    if any(conditions.externals.get(index) is edit.target for index in conditions.unexplained):
+        return f"tracelab did not see where {edit.name} comes from. Edit an op that takes it."
+    has_own_pass = any(each.position is not None for each in session.run.gradients.passes)
+    if has_own_pass and conditions.is_in_checkpoint(edit.stack):
+        return f"{_IN_CHECKPOINT} Trace the forward pass alone."
+    return None
+
+
 def _add_gradients(session: Session, editor: CodeEditor, wants_probe: bool) -> None:
     has_own_pass = bool(session.listener.context.positions)
     if editor.is_in_checkpoint and has_own_pass:

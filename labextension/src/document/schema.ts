@@ -87,8 +87,9 @@ export type NumberArray = v.InferOutput<typeof NumberArray>;
 /** An op's local rule of backpropagation. The dictionaries are keyed by an operand's letter. */
 export const RuleView = v.object({
   forward: v.string(),
-  names: v.record(v.string(), v.nullable(v.string())),
   backward: v.record(v.string(), v.string()),
+  symbols: v.optional(v.record(v.string(), v.string()), {}),
+  steps: v.optional(v.record(v.string(), v.string()), {}),
   numbers: v.optional(v.nullable(v.record(v.string(), NumberArray)), null),
   results: v.optional(v.nullable(v.record(v.string(), NumberArray)), null),
 });
@@ -134,8 +135,6 @@ export const OpView = v.object({
   error: v.optional(v.nullable(v.string()), null),
   rule: v.optional(v.nullable(RuleView), null),
   is_edit: v.optional(v.boolean(), false),
-  attention: v.optional(v.nullable(v.array(count)), null),
-  attention_axes: v.optional(v.array(count), []),
   diff: v.optional(v.nullable(OpDiff), null),
 });
 export type OpView = v.InferOutput<typeof OpView>;
@@ -185,6 +184,7 @@ export const ValueView = v.object({
   grad: v.optional(v.nullable(whole), null),
   deferred: v.optional(v.boolean(), false),
   data: v.optional(v.nullable(v.array(real)), null),
+  is_masked: v.optional(v.boolean(), false),
 });
 export type ValueView = v.InferOutput<typeof ValueView>;
 
@@ -209,6 +209,17 @@ export const CostView = v.pipe(
 );
 export type CostView = v.InferOutput<typeof CostView>;
 
+/** The weights of one attention. Several `ops` are its heads, computed one by one. */
+export const AttentionView = v.object({
+  ops: v.array(count),
+  value: whole,
+  shape: v.array(count),
+  axes: v.array(count),
+  is_derived: v.optional(v.boolean(), false),
+  path: v.optional(v.string(), ""),
+});
+export type AttentionView = v.InferOutput<typeof AttentionView>;
+
 /** A node of the hierarchy. Iteration n of a repeat has the id `<the repeat's id>/<n>`. */
 export const NodeView = v.object({
   kind: v.picklist(["call", "event", "group", "input", "iteration", "op", "output", "repeat", "root"]),
@@ -229,6 +240,7 @@ export const NodeView = v.object({
   idle: v.optional(v.boolean(), false),
   cost: v.optional(v.nullable(CostView), null),
   error: v.optional(v.nullable(real), null),
+  attentions: v.optional(v.array(AttentionView), []),
 });
 export type NodeView = v.InferOutput<typeof NodeView>;
 
@@ -495,27 +507,37 @@ export const SearchRequest = v.object({
 });
 export type SearchRequest = v.InferOutput<typeof SearchRequest>;
 
+/** The tensor that a request is about. */
+export const SubjectRow = v.object({
+  value: whole,
+  call: v.optional(v.nullable(count), null),
+  attention: v.optional(v.array(count), []),
+});
+export type SubjectRow = v.InferOutput<typeof SubjectRow>;
+
 /** Asks for a box of a tensor's elements, with `axes` first. */
 export const SliceRequest = v.object({
   type: v.literal("slice"),
-  value: whole,
+  subject: SubjectRow,
   starts: v.array(count),
   counts: v.array(count),
   axes: v.array(count),
-  attention_of: v.optional(v.nullable(count), null),
 });
 export type SliceRequest = v.InferOutput<typeof SliceRequest>;
 
-export const FirstNanRequest = v.object({
-  type: v.literal("first-nan"),
-  value: whole,
+/** Asks for the first NaN or else inf, or for the first of the largest or smallest numbers. */
+export const FindRequest = v.object({
+  type: v.literal("find"),
+  subject: SubjectRow,
+  wanted: v.picklist(["largest", "non-finite", "smallest"]),
+  is_complex: v.optional(v.boolean(), false),
 });
-export type FirstNanRequest = v.InferOutput<typeof FirstNanRequest>;
+export type FindRequest = v.InferOutput<typeof FindRequest>;
 
 /** Asks for Python code that gives a tensor. */
 export const ExpressionRequest = v.object({
   type: v.literal("expression"),
-  value: whole,
+  subject: SubjectRow,
 });
 export type ExpressionRequest = v.InferOutput<typeof ExpressionRequest>;
 
@@ -533,7 +555,7 @@ export type DiagnoseRequest = v.InferOutput<typeof DiagnoseRequest>;
 
 /** A change to a box of a tensor's elements. With no `counts` it is the whole tensor. */
 export const EditRow = v.object({
-  value: whole,
+  subject: SubjectRow,
   kind: v.picklist(["mean", "noise", "patch", "scale", "zero"]),
   amount: v.optional(v.number(), 1.0),
   source: v.optional(count, 0),
@@ -556,12 +578,12 @@ export const EditCodeRequest = v.object({
 });
 export type EditCodeRequest = v.InferOutput<typeof EditCodeRequest>;
 
-/** Asks which other traces have a tensor in the place of this value. */
-export const PatchSourcesRequest = v.object({
-  type: v.literal("patch-sources"),
-  value: whole,
+/** Asks which edits of a tensor can be made. */
+export const OffersRequest = v.object({
+  type: v.literal("offers"),
+  subject: SubjectRow,
 });
-export type PatchSourcesRequest = v.InferOutput<typeof PatchSourcesRequest>;
+export type OffersRequest = v.InferOutput<typeof OffersRequest>;
 
 /** Asks for each value's gradient × activation, for one element of a value. */
 export const AttributionRequest = v.object({
@@ -600,7 +622,7 @@ export type HistoryRequest = v.InferOutput<typeof HistoryRequest>;
 /** A request as it travels. */
 export const Question = v.object({
   id: v.string(),
-  request: v.union([OpenRequest, RevealRequest, CallsRequest, StatsRequest, SearchRequest, SliceRequest, FirstNanRequest, ExpressionRequest, GraphRequest, DiagnoseRequest, EditRequest, EditCodeRequest, PatchSourcesRequest, AttributionRequest, LossRequest, SamplesRequest, HistoryRequest]),
+  request: v.union([OpenRequest, RevealRequest, CallsRequest, StatsRequest, SearchRequest, SliceRequest, FindRequest, ExpressionRequest, GraphRequest, DiagnoseRequest, EditRequest, EditCodeRequest, OffersRequest, AttributionRequest, LossRequest, SamplesRequest, HistoryRequest]),
   step: v.optional(v.nullable(count), null),
 });
 export type Question = v.InferOutput<typeof Question>;
@@ -640,10 +662,10 @@ export const SliceReply = v.object({
 });
 export type SliceReply = v.InferOutput<typeof SliceReply>;
 
-export const FirstNanReply = v.object({
+export const FindReply = v.object({
   index: v.nullable(v.array(count)),
 });
-export type FirstNanReply = v.InferOutput<typeof FirstNanReply>;
+export type FindReply = v.InferOutput<typeof FindReply>;
 
 export const ExpressionReply = v.object({
   text: v.string(),
@@ -673,10 +695,12 @@ export const PatchSource = v.object({
 });
 export type PatchSource = v.InferOutput<typeof PatchSource>;
 
-export const PatchSourcesReply = v.object({
-  sources: v.array(PatchSource),
+export const OffersReply = v.object({
+  kinds: v.optional(v.array(v.picklist(["mean", "noise", "patch", "scale", "zero"])), []),
+  sources: v.optional(v.array(PatchSource), []),
+  reason: v.optional(v.string(), ""),
 });
-export type PatchSourcesReply = v.InferOutput<typeof PatchSourcesReply>;
+export type OffersReply = v.InferOutput<typeof OffersReply>;
 
 export const AttributionReply = v.object({
   scores: v.record(v.string(), real),
@@ -781,7 +805,7 @@ export const HistoryView = v.object({
 });
 export type HistoryView = v.InferOutput<typeof HistoryView>;
 
-export type Request = OpenRequest | RevealRequest | CallsRequest | StatsRequest | SearchRequest | SliceRequest | FirstNanRequest | ExpressionRequest | GraphRequest | DiagnoseRequest | EditRequest | EditCodeRequest | PatchSourcesRequest | AttributionRequest | LossRequest | SamplesRequest | HistoryRequest;
+export type Request = OpenRequest | RevealRequest | CallsRequest | StatsRequest | SearchRequest | SliceRequest | FindRequest | ExpressionRequest | GraphRequest | DiagnoseRequest | EditRequest | EditCodeRequest | OffersRequest | AttributionRequest | LossRequest | SamplesRequest | HistoryRequest;
 
 export const REPLIES = {
   "open": Tables,
@@ -790,13 +814,13 @@ export const REPLIES = {
   "stats": Tables,
   "search": SearchReply,
   "slice": SliceReply,
-  "first-nan": FirstNanReply,
+  "find": FindReply,
   "expression": ExpressionReply,
   "graph": GraphReply,
   "diagnose": DiagnoseReply,
   "edit": EditReply,
   "edit-code": ExpressionReply,
-  "patch-sources": PatchSourcesReply,
+  "offers": OffersReply,
   "attribution": AttributionReply,
   "loss": LossesView,
   "samples": SamplesView,

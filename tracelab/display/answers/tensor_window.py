@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Iterator
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -38,8 +39,7 @@ def window(
         tensor = narrow(tensor, dim, start, count)
     if tensor.numel() > _MOST_CELLS:
         raise ValueError(f"A window holds at most {_MOST_CELLS:,} elements.")
-    tensor = tensor.dequantize() if tensor.is_quantized else tensor.to_dense()
-    tensor = tensor.abs() if tensor.is_complex() else tensor
+    tensor = _real(tensor.to_dense() if tensor.is_sparse else tensor)
     tensor = tensor.permute([*axes, *(dim for dim in range(tensor.dim()) if dim not in axes)])
     # `numpy` makes a tensor unresizable, so it must get a copy and never the user's own memory.
     return list(tensor.shape), tensor.cpu().to(torch.float64, copy=True).numpy().tobytes()
@@ -52,20 +52,60 @@ def first_non_finite(tensor: Tensor) -> list[int] | None:
         found = first_non_finite(tensor.values())
         return found and [*tensor.indices()[:, found[0]].tolist(), *found[1:]]
     for test in (torch.isnan, torch.isinf):
-        if (index := _first(tensor, test)) is not None:
-            return index
+        for start, part in _chunks(tensor):
+            if (hits := test(part)).any():
+                return _index_of(start + int(hits.byte().argmax()), tensor)
     return None
 
 
-def _first(tensor: Tensor, test: Any) -> list[int] | None:
+def extreme(tensor: Tensor, is_largest: bool) -> list[int] | None:
+    """The index of the first of the largest, or smallest, finite numbers that a window shows."""
+    if tensor.is_sparse:
+        return _extreme_of_sparse(tensor, is_largest)
+    best, found = None, None
+    for start, part in _chunks(tensor):
+        numbers = _real(part).cpu()
+        # A float64 cannot tell large integers apart.
+        numbers = numbers if numbers.dtype == torch.int64 else numbers.double()
+        (places,) = numbers.isfinite().nonzero(as_tuple=True)
+        if len(places):
+            at = int(places[numbers[places].argmax() if is_largest else numbers[places].argmin()])
+            number = numbers[at].item() * (1 if is_largest else -1)
+            if best is None or number > best:
+                best, found = number, _index_of(start + at, tensor)
+    return found
+
+
+def _extreme_of_sparse(tensor: Tensor, is_largest: bool) -> list[int] | None:
+    """Of the zeros that it leaves out, the first stands for all."""
+    stored = tensor.coalesce()
+    rows = stored.indices().mT.cpu().numpy()
+    outer = tuple(tensor.shape[: stored.sparse_dim()])
+    places = numpy.ravel_multi_index(tuple(rows.T), outer)
+    gap, values = int((places == numpy.arange(len(places))).sum()), stored.values()
+    if gap < numpy.prod(outer):
+        rows = numpy.insert(rows, gap, numpy.unravel_index(gap, outer), 0)
+        values = torch.cat([values[:gap], values.new_zeros(1, *values.shape[1:]), values[gap:]])
+    found = extreme(values, is_largest)
+    return found and [*rows[found[0]].tolist(), *found[1:]]
+
+
+def _real(tensor: Tensor) -> Tensor:
+    tensor = as_integers(tensor) if tensor.dtype in RAW_DTYPES else tensor
+    tensor = tensor.dequantize() if tensor.is_quantized else tensor
+    return tensor.abs() if tensor.is_complex() else tensor
+
+
+def _chunks(tensor: Tensor, start: int = 0) -> Iterator[tuple[int, Tensor]]:
+    """Flat stretches of its elements, each with its offset. No large tensor is copied whole."""
     if tensor.numel() <= _CHUNK:
-        hits = test(tensor)
-        if not hits.any():
-            return None
-        return [int(i) for i in torch.unravel_index(hits.flatten().byte().argmax(), tensor.shape)]
-    rows = max(1, _CHUNK * len(tensor) // tensor.numel())
-    for start in range(0, len(tensor), rows):
-        part = tensor[start] if rows == 1 else tensor[start : start + rows]
-        if (index := _first(part, test)) is not None:
-            return [start, *index] if rows == 1 else [start + index[0], *index[1:]]
-    return None
+        yield start, tensor.flatten()
+        return
+    size = tensor.numel() // len(tensor)
+    rows = max(1, _CHUNK // size)
+    for at in range(0, len(tensor), rows):
+        yield from _chunks(tensor[at] if rows == 1 else tensor[at : at + rows], start + at * size)
+
+
+def _index_of(offset: int, tensor: Tensor) -> list[int]:
+    return [int(at) for at in numpy.unravel_index(offset, tensor.shape)]

@@ -8,10 +8,9 @@ from typing import NamedTuple
 
 from tracelab.compat.collector import without_collector
 from tracelab.display.answers import search, tensor_window
-from tracelab.display.answers.expressions import expression_for
 from tracelab.display.answers.reading import reading
+from tracelab.display.answers.subjects import ViewedTensor
 from tracelab.facts.dataflow import Dataflow
-from tracelab.facts.sequences.fused import attention_of
 from tracelab.records import Run
 from tracelab.storage.schema import protocol
 from tracelab.storage.schema.common import Row
@@ -55,19 +54,18 @@ class Answers:
     def answer(self, request: protocol.Request) -> Reply:
         run = self.run
         match request:
-            case protocol.SliceRequest(value=index, starts=starts, counts=counts, axes=axes):
-                if request.attention_of is None:
-                    tensor = tensor_window.readable(run.value(index))
-                else:
-                    tensor = attention_of(run.ops[request.attention_of]).weights
+            case protocol.SliceRequest(subject=row, starts=starts, counts=counts, axes=axes):
+                tensor = ViewedTensor.of(run, row).tensor()
                 shape, data = tensor_window.window(tensor, starts, counts, axes)
                 return Reply(protocol.SliceReply(shape), (data,))
-            case protocol.FirstNanRequest(value=index):
-                tensor = tensor_window.readable(run.value(index))
-                return Reply(protocol.FirstNanReply(tensor_window.first_non_finite(tensor)))
-            case protocol.ExpressionRequest(value=index):
-                text = expression_for(self._get_trace(), run, run.value(index))
-                return Reply(protocol.ExpressionReply(f"{text}.tensor"))
+            case protocol.FindRequest(subject=row, wanted=wanted):
+                tensor = ViewedTensor.of(run, row).tensor()
+                if wanted == "non-finite":
+                    return Reply(protocol.FindReply(tensor_window.first_non_finite(tensor)))
+                return Reply(protocol.FindReply(tensor_window.extreme(tensor, wanted == "largest")))
+            case protocol.ExpressionRequest(subject=row):
+                text = ViewedTensor.of(run, row).expression(self._get_trace())
+                return Reply(protocol.ExpressionReply(text))
             case protocol.SearchRequest(text=text):
                 return Reply(self._search(text))
         if isinstance(request, protocol.ReadingRequest):

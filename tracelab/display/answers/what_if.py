@@ -11,18 +11,19 @@ import numpy
 import torch
 
 from tracelab.capture.session import Session
-from tracelab.differ.alignment import partners
 from tracelab.differ.outcome import Outcome, results_of
 from tracelab.differ.structure import compare_structure
 from tracelab.display.answers import offered_edits
 from tracelab.display.answers.diff import MOST_STRUCTURE, DiffAnswers
-from tracelab.display.answers.expressions import expression_for, variable_for, variable_holding
+from tracelab.display.answers.expressions import variable_for, variable_holding
+from tracelab.display.answers.subjects import ViewedTensor
 from tracelab.display.answers.trace import Answers, Reply
 from tracelab.display.text import diff as diff_text
-from tracelab.facts.describe import count_text, short_name
+from tracelab.facts.describe import count_text
 from tracelab.records import Run, ValueRecord
-from tracelab.rerun.edits import Addresses
-from tracelab.rerun.what_if import Rerun, attribute, rerun
+from tracelab.rerun.edits import Addresses, Edit, Replacement
+from tracelab.rerun.start import why_not_again
+from tracelab.rerun.what_if import Rerun, attribute, rerun, why_not_made
 from tracelab.storage.schema import protocol
 from tracelab.storage.schema.common import to_real
 from tracelab.storage.schema.view import DiffSummary, OutputChange, TraceDocument
@@ -61,40 +62,61 @@ class WhatIf:
                 return Reply(self._rerun(edit))
             case protocol.EditCodeRequest(edit=edit):
                 return Reply(protocol.ExpressionReply(self._code(edit)))
-            case protocol.PatchSourcesRequest(value=index):
-                return Reply(protocol.PatchSourcesReply(self._sources(self.run.value(index))))
+            case protocol.OffersRequest(subject=row):
+                return Reply(self._offers(ViewedTensor.of(self.run, row)))
             case protocol.AttributionRequest(value=index, index=element):
                 scores = attribute(self._session(), self.run.value(index), element)
                 return Reply(protocol.AttributionReply({k: to_real(n) for k, n in scores.items()}))
         return None
 
+    def _offers(self, subject: ViewedTensor) -> protocol.OffersReply:
+        try:
+            self._edit(subject, torch.clone)
+        except ValueError as refusal:
+            return protocol.OffersReply(reason=str(refusal))
+        kinds = offered_edits.kinds_for(subject)
+        sources = self._sources(subject) if "patch" in kinds else []
+        kinds = [kind for kind in kinds if kind != "patch" or sources]
+        reason = "" if kinds else "The explorer edits only dense tensors that have elements."
+        return protocol.OffersReply(kinds, sources, reason)
+
+    def _edit(self, subject: ViewedTensor, function: Replacement) -> Edit:
+        """An offer and its rerun both come this way, so what is offered is not refused."""
+        session = self._session()
+        if reason := why_not_again(session):
+            raise ValueError(reason)
+        edit = subject.edit(Addresses(session.conditions), function)
+        if reason := why_not_made(session, edit):
+            raise ValueError(reason)
+        return edit
+
     def _rerun(self, row: protocol.EditRow) -> protocol.EditReply:
-        session, value = self._session(), self.run.value(row.value)
+        session, subject = self._session(), ViewedTensor.of(self.run, row.subject)
         source = self._source(row)
-        patch = source and partners(self.run, source, [value])[0].tensor
-        edit = Addresses(session.conditions).edit(value, offered_edits.function_of(row, patch))
+        patch = subject.partner(source).tensor() if source else None
+        edit = self._edit(subject, offered_edits.function_of(row, patch, subject.other_shape))
         self._newest = None
         done = rerun(session, [edit])
         self._newest = _EditAnswers(done, self.run, partial(self.traces.trace_of, done.session.run))
         self._count += 1
         title = self._title(source) if source else ""
-        description = offered_edits.description_of(row, short_name(self.run, value), title)
+        description = offered_edits.description_of(row, subject.name, title)
         return protocol.EditReply(self._newest.summary(), self._count, description)
 
     def _code(self, row: protocol.EditRow) -> str:
-        trace, value, patch = self.traces.trace_of(self.run), self.run.value(row.value), None
-        if source := self._source(row):
-            (partner,) = partners(self.run, source, [value])
-            patch = expression_for(self.traces.trace_of(source), source, partner)
-        target = expression_for(trace, self.run, value)
-        return offered_edits.code_of(row, variable_for(trace), target, patch)
+        trace, subject = self.traces.trace_of(self.run), ViewedTensor.of(self.run, row.subject)
+        source = self._source(row)
+        patch = source and subject.partner(source).expression(self.traces.trace_of(source))
+        target, shape = subject.target(trace), subject.other_shape
+        return offered_edits.code_of(row, variable_for(trace), target, patch, shape)
 
-    def _sources(self, value: ValueRecord) -> list[protocol.PatchSource]:
+    def _sources(self, subject: ViewedTensor) -> list[protocol.PatchSource]:
         found = []
         others = [run for run in reversed(self.traces.live_runs()) if run is not self.run]
         for run in others[:_MOST_SOURCES]:
             with suppress(ValueError):
-                if partners(self.run, run, [value])[0].tensor is not None:
+                patch = subject.partner(run).tensor()
+                if is_plain(patch) and torch.can_cast(patch.dtype, subject.value.dtype):
                     found.append(protocol.PatchSource(id(run), self._title(run)))
         return found
 

@@ -10,6 +10,8 @@ from tracelab.storage.schema.common import Count, Real, Row, ValueId
 from tracelab.storage.schema.reading import HistoryView, LossesView, SamplesView
 from tracelab.storage.schema.view import Tables
 
+EditKind: TypeAlias = Literal["zero", "mean", "scale", "noise", "patch"]
+
 
 class OpenRequest(Row, tag="open"):
     """Asks for the children of a node."""
@@ -46,14 +48,21 @@ class SearchReply(Row):
     count: Count  # How many ops and calls match in the whole run.
 
 
+class SubjectRow(Row):
+    """The tensor that a request is about."""
+
+    value: ValueId
+    call: Count | None = None  # The module call whose output it is meant as.
+    attention: list[Count] = []  # The `ops` of an `AttentionView`, which then stands in for it.
+
+
 class SliceRequest(Row, tag="slice"):
     """Asks for a box of a tensor's elements, with `axes` first."""
 
-    value: ValueId
+    subject: SubjectRow
     starts: list[Count]
     counts: list[Count]
     axes: list[Count]
-    attention_of: Count | None = None  # An op. Its derived weights then stand in for the value.
 
 
 class SliceReply(Row):
@@ -62,18 +71,22 @@ class SliceReply(Row):
     shape: list[Count]
 
 
-class FirstNanRequest(Row, tag="first-nan"):
-    value: ValueId
+class FindRequest(Row, tag="find"):
+    """Asks for the first NaN or else inf, or for the first of the largest or smallest numbers."""
+
+    subject: SubjectRow
+    wanted: Literal["non-finite", "largest", "smallest"]
+    is_complex: bool = False  # A file has such a tensor as pairs of reals.
 
 
-class FirstNanReply(Row):
+class FindReply(Row):
     index: list[Count] | None
 
 
 class ExpressionRequest(Row, tag="expression"):
     """Asks for Python code that gives a tensor."""
 
-    value: ValueId
+    subject: SubjectRow
 
 
 class ExpressionReply(Row):
@@ -99,8 +112,8 @@ class DiagnoseReply(Row):
 class EditRow(Row):
     """A change to a box of a tensor's elements. With no `counts` it is the whole tensor."""
 
-    value: ValueId
-    kind: Literal["zero", "mean", "scale", "noise", "patch"]
+    subject: SubjectRow
+    kind: EditKind
     amount: float = 1.0  # The factor, or the noise in standard deviations of the tensor.
     source: Count = 0  # For a patch: the number of a `PatchSource`.
     starts: list[Count] = []
@@ -125,10 +138,10 @@ class EditCodeRequest(Row, tag="edit-code"):
     edit: EditRow
 
 
-class PatchSourcesRequest(Row, tag="patch-sources"):
-    """Asks which other traces have a tensor in the place of this value."""
+class OffersRequest(Row, tag="offers"):
+    """Asks which edits of a tensor can be made."""
 
-    value: ValueId
+    subject: SubjectRow
 
 
 class PatchSource(Row):
@@ -136,8 +149,10 @@ class PatchSource(Row):
     title: str
 
 
-class PatchSourcesReply(Row):
-    sources: list[PatchSource]
+class OffersReply(Row):
+    kinds: list[EditKind] = []
+    sources: list[PatchSource] = []  # The other traces that have a tensor in its place.
+    reason: str = ""  # Why there is no edit at all.
 
 
 class AttributionRequest(Row, tag="attribution"):
@@ -182,13 +197,13 @@ Request: TypeAlias = (
     | StatsRequest
     | SearchRequest
     | SliceRequest
-    | FirstNanRequest
+    | FindRequest
     | ExpressionRequest
     | GraphRequest
     | DiagnoseRequest
     | EditRequest
     | EditCodeRequest
-    | PatchSourcesRequest
+    | OffersRequest
     | AttributionRequest
     | ReadingRequest
 )
@@ -199,13 +214,13 @@ REPLIES: dict[type[Row], type[Row]] = {
     StatsRequest: Tables,
     SearchRequest: SearchReply,
     SliceRequest: SliceReply,
-    FirstNanRequest: FirstNanReply,
+    FindRequest: FindReply,
     ExpressionRequest: ExpressionReply,
     GraphRequest: GraphReply,
     DiagnoseRequest: DiagnoseReply,
     EditRequest: EditReply,
     EditCodeRequest: ExpressionReply,
-    PatchSourcesRequest: PatchSourcesReply,
+    OffersRequest: OffersReply,
     AttributionRequest: AttributionReply,
     LossRequest: LossesView,
     SamplesRequest: SamplesView,

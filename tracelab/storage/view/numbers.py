@@ -6,9 +6,12 @@ import math
 from operator import attrgetter
 from typing import Any
 
+from tracelab.checks.failures.non_finite import carriers_and_masks
+from tracelab.facts.dataflow import Dataflow
 from tracelab.facts.describe import variable_of
 from tracelab.facts.worked_rules import agrees_with_autograd, work_out
-from tracelab.ops.derivatives import rule_for
+from tracelab.ops import Tag, has_tag
+from tracelab.ops.derivatives import DerivativeRule, rule_for
 from tracelab.records import OpRecord, Run, ValueRecord
 from tracelab.storage.schema.common import Real, ValueFields, to_real
 from tracelab.storage.schema.file import ValueRow
@@ -58,8 +61,7 @@ def rule_view(run: Run, op: OpRecord, with_numbers: bool) -> RuleView | None:
     if not rule or not rule.backward:
         return None
     values = {k: v for k, v in rule.operands.items() if isinstance(v, ValueRecord)}
-    names = {letter: variable_of(run, value) for letter, value in values.items()}
-    view = RuleView(rule.forward, names, rule.backward)
+    view = RuleView(rule.forward, rule.backward, _symbols(run, op, rule), dict(rule.steps))
     if not with_numbers or len(run.ops) > TINY_GRAPH:
         return view
     is_small = all(value.numel <= _WORKED_TENSOR for value in [*values.values(), *op.outputs])
@@ -71,6 +73,36 @@ def rule_view(run: Run, op: OpRecord, with_numbers: bool) -> RuleView | None:
             view.numbers = {name: _array(each) for name, each in worked.numbers.items()}
             view.results = {name: _array(each) for name, each in worked.gradients.items()}
     return view
+
+
+def _symbols(run: Run, op: OpRecord, rule: DerivativeRule) -> dict[str, str]:
+    """The user's names, or else those of the inspector's rows. A prime tells namesakes apart."""
+    symbols: dict[str, str] = {}
+    taken: dict[object, str] = {}
+
+    def name(letter: str, owner: object, wanted: str) -> None:
+        while owner not in taken and wanted in taken.values():
+            wanted += "′"
+        symbols[letter] = taken.setdefault(owner, wanted)
+
+    for letter, given in {**rule.operands, "y": op.outputs[0]}.items():
+        if not isinstance(given, ValueRecord):
+            symbols[letter] = f"{given:.4g}" if isinstance(given, float) else str(given)
+        elif letter == "y":
+            name(letter, letter, variable_of(run, given) or "output")
+        else:
+            place = op.inputs.index(given) if len(op.inputs) > 1 else ""
+            name(letter, given, variable_of(run, given) or f"input{place}")
+    for letter in ("g", *(letter for letter, _ in rule.steps)):
+        name(letter, letter, letter)
+    return symbols
+
+
+def masked_among(run: Run, infinite: list[ValueRecord]) -> set[ValueRecord]:
+    """The values whose every inf is a mask's. A loss that a mask has made infinite is none."""
+    forward = [value for value in infinite if value.index >= 0 and value.numel > 1]
+    forward = [value for value in forward if not has_tag(run.producer(value), Tag.LOSS)]
+    return carriers_and_masks(Dataflow(run), forward)[1].intersection(forward)
 
 
 def _array(number: Any) -> NumberArray:

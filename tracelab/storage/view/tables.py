@@ -12,7 +12,7 @@ from tracelab.config import check_metadata
 from tracelab.facts.costs import backward_costs
 from tracelab.facts.describe import argument_text, listing, variable_of
 from tracelab.facts.modules import boundary_grads, parameters_of
-from tracelab.facts.sequences.fused import weights_shape
+from tracelab.facts.sequences.attentions import attentions_of
 from tracelab.hierarchy.nodes import Node, RecordKind
 from tracelab.ops import Tag, has_tag, is_op
 from tracelab.records import CallRecord, EventRecord, ModuleRecord, OpRecord, Run, ValueRecord
@@ -20,15 +20,24 @@ from tracelab.storage.encode import ValueRows, value_row
 from tracelab.storage.schema import view as rows
 from tracelab.storage.schema.common import Real, Span
 from tracelab.storage.sources import SourceTables
+from tracelab.storage.view.attention import attention_view
 from tracelab.storage.view.dimensions import DimensionViews
 from tracelab.storage.view.index import RunIndex
-from tracelab.storage.view.numbers import TINY_GRAPH, own_gradient, rounded, rule_view, value_view
+from tracelab.storage.view.numbers import (
+    TINY_GRAPH,
+    masked_among,
+    own_gradient,
+    rounded,
+    rule_view,
+    value_view,
+)
 from tracelab.tensors.seals import reading_once
 from tracelab.tensors.snapshots import prepare_stats
 
 _MOST_LISTED = 64  # Of the inputs or outputs of one op or call.
 _MOST_DRAWN = 4  # Of the outputs of one node.
 _MOST_UPDATED = 24
+_MOST_ATTENTIONS = 3  # A block offers its own. A whole model leaves that to its blocks.
 
 
 class TableBuilder:
@@ -43,6 +52,7 @@ class TableBuilder:
         self.tables = rows.Tables(sources.files, sources.sites, sources.stacks)
         self.dimensions = DimensionViews(self.run, index.dimension_numbers, self.tables.dimensions)
         self._backward = backward_costs(self.run)
+        self._attentions = attentions_of(self.run)
         self._with_numbers = with_numbers
         self._rules: dict[object, rows.RuleView | None] = {}
         self._values: set[ValueRecord] = set()
@@ -68,6 +78,9 @@ class TableBuilder:
             view = value_view(run, value, known[value.index], self._with_numbers)
             view.axes = self.dimensions.of(value)
             self.tables.values[value.index] = view
+        infinite = [v for v in values if (stats := known[v.index].stats) and stats.inf]
+        for value in masked_among(run, infinite):
+            self.tables.values[value.index].is_masked = True
         return self.tables
 
     def open(self, node: Node) -> list[Node]:
@@ -111,6 +124,10 @@ class TableBuilder:
             idle=tree.flow.is_idle(node),
             cost=self._cost(node),
         )
+        if node.kind in ("op", "call", "group"):
+            found = self._attentions.within(node.ops, _MOST_ATTENTIONS)
+            row.attentions = [attention_view(run, self.dimensions, ops) for ops in found]
+            self._values.update(run.values[each.value] for each in row.attentions)
         if node.kind == "op":
             row.outputs = self._op(op := tree.ops[node.ops.start]).outputs[:_MOST_DRAWN]
             row.minor = has_tag(op, Tag.KEEPS_NUMBERS)
@@ -178,10 +195,7 @@ class TableBuilder:
             opaque=op.opaque,
             error=op.error,
             is_edit=is_op(op, "edit"),
-            attention=weights_shape(op),
         )
-        if row.attention:
-            row.attention_axes = self.dimensions.of_attention(op)
         if run.gradients.passes:
             self._add_backward(op, row)
         return row
@@ -208,8 +222,9 @@ class TableBuilder:
         """Without numbers, a rule is the same each time that a loop comes round."""
         if self._with_numbers and len(self.run.ops) <= TINY_GRAPH:
             return rule_view(self.run, op, with_numbers=True)
-        operands = [(value.shape, value.dtype, value.requires_grad) for value in op.inputs]
-        key = op.qualified, op.opaque, arguments, len(op.outputs), *operands
+        operands = [(v.shape, v.dtype, v.requires_grad, op.inputs.index(v)) for v in op.inputs[:8]]
+        results = [variable_of(self.run, value) for value in op.outputs[:1]]
+        key = op.qualified, op.opaque, arguments, len(op.outputs), *operands, *results
         if key not in self._rules:
             self._rules[key] = rule_view(self.run, op, with_numbers=False)
         return self._rules[key]
