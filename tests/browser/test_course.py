@@ -163,11 +163,10 @@ def follow_gpt2(lesson):
     expect(sums).to_have_count(outside + 2)
     lesson.module("transformer.h.0.attn").click()
     expect(lesson.root.get_by_role("button", name="What if…")).to_be_visible()
-    lesson.says("type `scaled_dot` into **Search**", "**View attention weights**")
-    lesson.root.get_by_role("combobox", name="Search").fill("scaled_dot")
-    expect(lesson.root.get_by_role("option", name="scaled_dot").first).to_be_visible()
-    lesson.nb.page.keyboard.press("Enter")
+    lesson.says("click `attn`, and then **View attention weights**", "Click the name of a head")
     lesson.press("View attention weights")
+    expect(lesson.panel("tensor").locator("canvas")).to_have_count(12)
+    lesson.panel("tensor").locator("figcaption button").nth(3).click()
     expect(lesson.root.locator('[data-labels="rows"]').first).to_contain_text("red fox blue")
 
 

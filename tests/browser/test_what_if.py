@@ -65,3 +65,77 @@ def test_what_if_and_attention(open_notebook):
     index, _, rest = root.locator("[data-readout]").text_content().partition(" = ")
     assert rest.endswith('" cat" → "<b>a</b>"')
     assert float(rest.split()[0]) == pytest.approx(nb.ask(f"a.ops[0].attention(){index}.item()"))
+
+
+SHORTCUT = """import torch
+from torch import nn
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.shortcut = nn.Embedding(9, 24), nn.Identity()
+        self.attention = nn.MultiheadAttention(24, 12, batch_first=True)
+    def forward(self, ids):
+        x = self.table(ids)
+        return self.shortcut(x) + self.attention(x, x, x)[0]
+def hooked(module, hook):
+    with module.register_forward_hook(hook):
+        return block(ids)
+block, ids = Block(), torch.randint(0, 9, (2, 20))"""
+
+
+def test_a_shortcut_a_head_and_token_ids(open_notebook):
+    nb = open_notebook([f"{LOAD}\n{SHORTCUT}", "t = %trace -o block(ids)"])
+    nb.evaluate("app.shell.expandLeft()")
+    nb.run(0, 1)
+    root = nb.explorer(1)
+    viewer, form = root.locator('[data-panel="tensor"]'), root.locator('[data-panel="what-if"]')
+
+    def press(name, within=root):
+        within.get_by_role("button", name=name).first.click()
+
+    def copied(name):
+        press(name)
+        expect(root).to_contain_text("Copied")
+        return nb.page.evaluate("navigator.clipboard.readText()")
+
+    def run_and_repeat():
+        press("Run again")
+        nb.ask(f"exec({copied('Copy as code')!r}, globals())")
+        press("Back to the trace")
+
+    for is_in_viewer in (False, True):
+        root.locator('[data-module="shortcut"]').first.dispatch_event("click")
+        if is_in_viewer:
+            root.locator('[data-panel="forward"]').get_by_text("View").click()
+        press("What if…", viewer if is_in_viewer else root)
+        run_and_repeat()
+        assert nb.ask("edited.output.equal(hooked(block.shortcut, lambda m, a, y: 0 * y))")
+
+    root.locator('[data-module="table"]').first.dispatch_event("click")
+    press("View input")
+    press("What if…", viewer)
+    expect(form.get_by_label("Edit", exact=True).locator("option")).to_have_text(
+        ["zero", "patch from"]
+    )
+
+    root.locator('[data-module="attention"]').first.dispatch_event("click")
+    press("View attention weights")
+    press("What if…", viewer)
+    expect(form.get_by_label("Part to edit")).to_have_value("the whole tensor")
+    expect(viewer.locator("canvas")).to_have_count(12)
+    for each in (viewer, viewer.locator(".tl-panels")):
+        assert (
+            each.evaluate("e => e.scrollHeight + e.scrollWidth - e.clientHeight - e.clientWidth")
+            == 0
+        )
+    head = viewer.locator("canvas").nth(7)
+    head.hover()
+    place = head.bounding_box()
+    head.click()
+    expect(form.get_by_label("Part to edit")).to_have_value("this head, in every sample")
+    assert head.bounding_box() == place
+    weights = "block.attention(*[block.table(ids)] * 3, average_attn_weights=False)[1]"
+    assert nb.ask(f"{copied('Copy expression')}.equal({weights})")
+    run_and_repeat()
+    nb.ask("block.attention.out_proj.weight.data[:, 14:16].zero_().numel()")
+    assert nb.ask("edited.output.allclose(block(ids), atol=1e-6)")

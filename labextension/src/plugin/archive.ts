@@ -65,17 +65,16 @@ export class TraceArchive implements Channel {
   }
 
   async send(request: Request, step?: number): Promise<RawReply> {
-    if (request.type !== "slice" && request.type !== "first-nan")
+    if (request.type !== "slice" && request.type !== "find")
       throw new Error("That needs a kernel. Open the file with tracelab.load.");
     // A watch has its failing step's tensors at the top, and each spike's in a folder of its own.
     const folder = `spikes/${step}/`;
     const isSpike = Object.keys(this.entries).some((name) => name.startsWith(folder));
-    const name = `${isSpike ? folder : ""}tensors/${request.value}.safetensors`;
+    const name = `${isSpike ? folder : ""}tensors/${request.subject.value}.safetensors`;
     if (this.last?.name !== name)
       this.last = { name, tensor: new StoredTensor(await this.member(name)) };
     const { tensor } = this.last;
-    if (request.type === "first-nan")
-      return { json: { index: tensor.firstNonFinite() }, buffers: [] };
+    if (request.type === "find") return { json: { index: tensor.find(request) }, buffers: [] };
     const { shape, data } = tensor.window(request.starts, request.counts, request.axes);
     return { json: { shape }, buffers: [new DataView(data.buffer)] };
   }

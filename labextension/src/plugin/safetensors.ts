@@ -1,6 +1,7 @@
 /** Reads the elements of one dense tensor in the safetensors format. */
 import * as v from "valibot";
 import { check } from "../document/check";
+import type { FindRequest } from "../document/schema";
 
 const count = v.pipe(v.number(), v.integer(), v.minValue(0));
 const Header = v.object({
@@ -38,9 +39,16 @@ const READERS: Record<string, (data: DataView, at: number) => number> = {
   BOOL: (data, at) => data.getUint8(at),
 };
 
+const MERITS: Record<FindRequest["wanted"], (number: number) => number> = {
+  largest: (number) => (Number.isFinite(number) ? number : -Infinity),
+  smallest: (number) => (Number.isFinite(number) ? -number : -Infinity),
+  "non-finite": (number) => (Number.isFinite(number) ? -Infinity : Number(Number.isNaN(number))),
+};
+
 export class StoredTensor {
   private readonly shape: number[];
   private readonly element: (at: number) => number;
+  private readonly magnitude = (at: number) => Math.hypot(this.element(at), this.element(at + 1));
 
   constructor(member: ArrayBuffer) {
     const length = Number(new DataView(member).getBigUint64(0, true));
@@ -66,25 +74,21 @@ export class StoredTensor {
       const steps = Array.from({ length: count }, (_, at) => (start + at) * stride);
       offsets = offsets.flatMap((offset) => steps.map((step) => offset + step));
     }
-    const magnitude = (at: number) => Math.hypot(this.element(at), this.element(at + 1));
-    return { shape, data: Float64Array.from(offsets, isComplex ? magnitude : this.element) };
+    return { shape, data: Float64Array.from(offsets, isComplex ? this.magnitude : this.element) };
   }
 
-  /** The index of the first NaN, or if there is none, of the first inf. */
-  firstNonFinite(): number[] | null {
-    let found: number | undefined;
-    for (let at = 0, size = product(this.shape); at < size; at++) {
-      const number = this.element(at);
-      if (Number.isNaN(number)) return this.indexOf(at);
-      if (!Number.isFinite(number)) found ??= at;
+  /** The index of the first element that is most like what is wanted, if any is like it at all. */
+  find({ wanted, is_complex }: FindRequest): number[] | null {
+    const [read, step] = is_complex ? [this.magnitude, 2] : [this.element, 1];
+    let [best, found] = [-Infinity, -1];
+    for (let at = 0, size = product(this.shape); at < size; at += step) {
+      const merit = MERITS[wanted](read(at));
+      if (merit > best) [best, found] = [merit, at];
     }
-    return found === undefined ? null : this.indexOf(found);
-  }
-
-  private indexOf(at: number): number[] {
-    return this.shape.map(
-      (size, dim) => Math.floor(at / product(this.shape.slice(dim + 1))) % size,
+    const index = this.shape.map(
+      (size, dim) => Math.floor(found / product(this.shape.slice(dim + 1))) % size,
     );
+    return found < 0 ? null : index.slice(0, is_complex ? -1 : undefined);
   }
 }
 

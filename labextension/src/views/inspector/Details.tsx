@@ -1,4 +1,4 @@
-/** One node. Its expression, output, grad_output and grad_input come first, and need no scrolling. */
+/** One node. What a reader most likely wants of it comes first, and needs no scrolling. */
 import { useState } from "preact/hooks";
 import { lengthOf, lookup, type Doc, type Node, type Op } from "../../document/document";
 import { numel, plural } from "../../format";
@@ -12,12 +12,14 @@ import { Source } from "../source/Source";
 import { Comparison } from "../verdict/Comparison";
 import { FindingCard, Headlines } from "../verdict/Findings";
 import { WhatIf, WhatIfButton } from "../whatif/WhatIf";
+import { Attentions } from "./Attentions";
 import { EventFacts } from "./EventFacts";
 import { AutogradNodes, Gradients } from "./Gradients";
 import { LocalRule } from "./LocalRule";
 import { rowsOf } from "./rows";
 import { Values } from "./Values";
 
+const SMALL_RUN = 60;
 const OPAQUE: Record<string, string> = {
   function: "A custom autograd.Function. Its gradient comes from its own backward.",
   script: "A TorchScript call as a whole. The ops before it are read from its graph.",
@@ -42,6 +44,9 @@ export function Details({ node }: { node: Node }) {
   const scalar = event?.kind === "backward" ? rows.inputs[0]?.id : edited;
   const value = lookup(doc.values, scalar);
   const isScalar = value && numel(value) === 1 && value.dtype.includes("float");
+  // In a small run, or on a walk through the backward pass, the rule is what a learner has come for.
+  const isRuleFirst = doc.totals.ops <= SMALL_RUN || store.state.turn !== undefined;
+  const rule = op?.rule && <LocalRule rule={op.rule} mayBroadcast={mayBroadcast(doc, op)} />;
   const inside = doc.findings.filter((each) => {
     const target = targetOf(each);
     return target && covers(node, target);
@@ -60,7 +65,8 @@ export function Details({ node }: { node: Node }) {
         (op || call || event || places.length > 0) && <Source places={places} />
       )}
       {op?.is_edit && <p class="tl-remark">A rerun has edited this value.</p>}
-      {op?.attention && isLive && <Attention op={op} node={node} />}
+      <Attentions attentions={node.attentions} />
+      {isRuleFirst && rule}
       {event && <EventFacts event={event} />}
       <section data-panel="forward">
         <Values
@@ -93,8 +99,10 @@ export function Details({ node }: { node: Node }) {
       {edited !== undefined && (
         <WhatIfButton isOpen={isAsking} onClick={() => setAsking(!isAsking)} />
       )}
-      {isAsking && edited !== undefined && <WhatIf value={edited} />}
-      {op?.rule && <LocalRule rule={op.rule} mayBroadcast={mayBroadcast(doc, op)} />}
+      {isAsking && edited !== undefined && (
+        <WhatIf subject={{ value: edited, call: rows.outputs[0]?.call ?? null, attention: [] }} />
+      )}
+      {!isRuleFirst && rule}
       {op?.opaque && <p class="tl-remark">{OPAQUE[op.opaque]}</p>}
       <section data-panel="inputs">
         <Values title="inputs" rows={rows.inputs} unlisted={op?.more_inputs} />
@@ -104,24 +112,6 @@ export function Details({ node }: { node: Node }) {
       {op && <AutogradNodes op={op} />}
       {call && <Facts facts={call.metadata} name="metadata" />}
     </>
-  );
-}
-
-function Attention({ op, node }: { op: Op; node: Node }) {
-  const store = useStore();
-  const pane = {
-    value: op.outputs[0] ?? 0,
-    title: "attention weights",
-    hasExpression: false,
-    attention: { op: node.ops.start, shape: op.attention ?? [], axes: op.attention_axes },
-  };
-  return (
-    <p>
-      <button class="tl-link" onClick={() => store.set({ pane })}>
-        View attention weights
-      </button>{" "}
-      <span class="tl-quiet">derived</span>
-    </p>
   );
 }
 

@@ -52,7 +52,8 @@ export function Values({ rows, unlisted = 0, most = 8, ...list }: Props) {
 
 type CardProps = { row: Row } & Pick<Props, "title" | "areGradients" | "hasExpression">;
 
-function Card({ row: { name, id, remark }, title, areGradients, hasExpression = true }: CardProps) {
+function Card({ row, title, areGradients, hasExpression = true }: CardProps) {
+  const { name, id, call, remark } = row;
   const store = useStore();
   const { doc, showStatistics } = store.state;
   const value = lookup(doc.values, id);
@@ -74,6 +75,7 @@ function Card({ row: { name, id, remark }, title, areGradients, hasExpression = 
   const heading = `${store.node ? nameOf(doc, store.node) : ""}: ${what}`;
   const pane = {
     value: id,
+    call,
     title: areGradients ? `${heading} (${title})` : heading,
     hasExpression,
   };
@@ -97,7 +99,13 @@ function Card({ row: { name, id, remark }, title, areGradients, hasExpression = 
       </div>
       {isNamed && <p class="tl-quiet tl-small tl-named-shape">{shape}</p>}
       {data && !isScalar && data.length <= 8 && <code class="tl-data">{formatData(data)}</code>}
-      {stats && stats.nan + stats.inf > 0 && (
+      {stats && value.is_masked && (
+        <p class="tl-quiet tl-small" data-masked>
+          A mask has put inf in {stats.inf.toLocaleString("en")} of{" "}
+          {numel(value).toLocaleString("en")}. The statistics leave them out.
+        </p>
+      )}
+      {stats && stats.nan + stats.inf > 0 && !value.is_masked && (
         <p class="tl-remark tl-error">
           {stats.nan.toLocaleString("en")} NaN and {stats.inf.toLocaleString("en")} inf. The
           statistics leave them out.

@@ -5,6 +5,8 @@ import { callOf, eventOf, opOf } from "../../graph/tree";
 export interface Row {
   name: string;
   id: number | null | undefined;
+  /** The module call whose output it is. An edit of it is for that call's users alone. */
+  call?: number;
   /** Why there is no tensor, or what to know about it. */
   remark?: string;
 }
@@ -40,6 +42,7 @@ export function rowsOf(doc: Doc, node: Node): Rows {
   const inputs = named(given, event?.kind === "backward" ? "loss" : "input", call?.input_names);
   const batch = event?.kind === "fetch" ? event.values : undefined;
   const outputs = named(op?.outputs ?? call?.outputs ?? batch ?? node.outputs, "output");
+  if (call) for (const row of outputs) row.call = node.calls?.start;
   const parameters = call?.parameters.map(({ name, value }) => ({ name, id: value })) ?? [];
 
   const identity = ({ id }: Row) => lookup(doc.values, id)?.same_as ?? id;

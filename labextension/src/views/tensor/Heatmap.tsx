@@ -1,21 +1,21 @@
 /** A matrix as colours, with its numbers in the cells when it is small. */
 import { useLayoutEffect, useRef } from "preact/hooks";
 import { formatNumber } from "../../format";
-import { diverging } from "./colours";
+import { channelsOf, diverging } from "./colours";
+import type { Layout, Size } from "./layout";
 
-const MOST_ROWS = 16;
-const MOST_COLUMNS = 10;
-const MOST_LABELS = 48;
-const LABEL_PIXELS = 12;
+type Cell = [row: number, column: number];
 
 interface Props {
   data: Float64Array;
   columns: number;
-  /** The longest side, in pixels. */
-  room: number;
+  layout: Layout;
   /** The magnitude that gets the strongest colour. */
   limit: number;
-  cursor?: [number, number];
+  /** Whether its inf are those of a mask. */
+  isMasked: boolean;
+  cursor?: Cell;
+  picked?: Cell;
   rowLabels?: string[];
   columnLabels?: string[];
   onCursor(row: number, column: number): void;
@@ -24,7 +24,7 @@ interface Props {
 }
 
 export function Heatmap(props: Props) {
-  const { data, columns, limit, cursor, rowLabels, columnLabels, onCursor, onPick } = props;
+  const { data, columns, layout, cursor, rowLabels, columnLabels, onCursor, onPick } = props;
   const rows = data.length / columns;
 
   function onKeyDown(event: KeyboardEvent) {
@@ -46,27 +46,10 @@ export function Heatmap(props: Props) {
       aria-label={`${rows} by ${columns} values`}
       onKeyDown={onKeyDown}
     >
-      {rows > MOST_ROWS || columns > MOST_COLUMNS ? (
-        <Painted {...props} />
+      {layout.cell && !layout.hasNumbers ? (
+        <Painted {...props} cell={layout.cell} />
       ) : (
-        <div class="tl-cells" style={{ gridTemplateColumns: `repeat(${columns}, 1fr)` }}>
-          {Array.from(data, (number, at) => {
-            const [row, column] = [Math.floor(at / columns), at % columns];
-            return (
-              <span
-                class={cursor?.[0] === row && cursor[1] === column ? "tl-cursor" : ""}
-                style={{
-                  background: diverging(number, limit),
-                  color: Number.isNaN(number) ? "white" : "black",
-                }}
-                onPointerEnter={() => onCursor(row, column)}
-                onClick={() => onPick(row, column)}
-              >
-                {formatNumber(number, 3)}
-              </span>
-            );
-          })}
-        </div>
+        <Numbered {...props} />
       )}
     </div>
   );
@@ -81,46 +64,83 @@ export function Heatmap(props: Props) {
   );
 }
 
-/** The names along one side. Where there are too many, only the cursor's readout has them. */
 function Labels({ labels = [], direction }: { labels?: string[]; direction: string }) {
   return (
     <div class={`tl-labels tl-labels-${direction}`} data-labels={direction}>
-      {labels.length <= MOST_LABELS && labels.map((label) => <span title={label}>{label}</span>)}
+      {labels.map((label) => (
+        <span title={label}>{label}</span>
+      ))}
     </div>
   );
 }
 
-const roomFor = (labels?: string[]) => (labels && labels.length <= MOST_LABELS ? LABEL_PIXELS : 0);
+function Numbered({ data, columns, layout: { cell }, limit, isMasked, ...pointing }: Props) {
+  return (
+    <div
+      class={cell ? "tl-cells tl-tight" : "tl-cells"}
+      style={{
+        gridTemplateColumns: `repeat(${columns}, ${cell ? `${cell.width}px` : "1fr"})`,
+        gridAutoRows: cell && `${cell.height}px`,
+      }}
+    >
+      {Array.from(data, (number, at) => {
+        const [row, column] = [Math.floor(at / columns), at % columns];
+        const marks = MARKS.filter((mark) => pointing[mark]?.join() === [row, column].join());
+        return (
+          <span
+            class={marks.map((mark) => `tl-${mark}`).join(" ")}
+            style={{
+              background: diverging(number, limit, isMasked),
+              color: Number.isNaN(number) ? "white" : "black",
+            }}
+            onPointerEnter={() => pointing.onCursor(row, column)}
+            onClick={() => pointing.onPick(row, column)}
+          >
+            {formatNumber(number, cell ? 2 : 3)}
+          </span>
+        );
+      })}
+    </div>
+  );
+}
 
-function Painted({ data, columns, room, limit, cursor, onCursor, onPick, ...labels }: Props) {
+const MARKS = ["cursor", "picked"] as const;
+
+function Painted({ data, columns, cell, limit, isMasked, ...pointing }: Props & { cell: Size }) {
   const canvas = useRef<HTMLCanvasElement>(null);
+  const pointed = useRef<Cell>();
   const rows = data.length / columns;
-  const side = Math.max(Math.min(Math.floor(room / Math.max(rows, columns)), 28), 1);
-  const [width, height] = [
-    Math.max(side, Math.floor(24 / columns), 2 * Number(rows < 64), roomFor(labels.columnLabels)),
-    Math.max(side, Math.min(Math.floor(128 / rows), 16), roomFor(labels.rowLabels)),
-  ];
-  const cellAt = ({ offsetX, offsetY }: MouseEvent): [number, number] => [
-    Math.min(Math.floor(offsetY / height), rows - 1),
-    Math.min(Math.floor(offsetX / width), columns - 1),
-  ];
+  const [width, height] = [Math.ceil(cell.width), Math.ceil(cell.height)];
+
+  // A click's coordinates are rounded, and the pointer's are not. So a click takes this cell.
+  function point({ clientX, clientY, currentTarget }: PointerEvent) {
+    const box = (currentTarget as Element).getBoundingClientRect();
+    const among = (count: number, share: number) =>
+      Math.min(Math.max(Math.floor(share * count), 0), count - 1);
+    pointed.current = [
+      among(rows, (clientY - box.top) / box.height),
+      among(columns, (clientX - box.left) / box.width),
+    ];
+    pointing.onCursor(...pointed.current);
+  }
+
   useLayoutEffect(() => {
     const paint = canvas.current?.getContext("2d");
     if (!paint) return;
-    const cells = Array.from(data, (number, at) => ({
-      number,
-      x: (at % columns) * width,
-      y: Math.floor(at / columns) * height,
-    }));
-    for (const { number, x, y } of cells) {
-      paint.fillStyle = diverging(number, limit);
-      paint.fillRect(x, y, width, height);
-    }
+    const image = new ImageData(columns, rows);
+    const odd: number[] = [];
+    image.data.fill(255);
+    data.forEach((number, at) => {
+      image.data.set(channelsOf(number, limit, isMasked), 4 * at);
+      if (!isMasked && !Number.isFinite(number)) odd.push(at);
+    });
+    paint.putImageData(image, 0, 0);
+    paint.imageSmoothingEnabled = false;
+    paint.drawImage(paint.canvas, 0, 0, columns, rows, 0, 0, columns * width, rows * height);
     // One NaN among thousands of pixels would be missed, so the first few get a larger sign.
-    for (const { number, x, y } of cells
-      .filter(({ number }) => !Number.isFinite(number))
-      .slice(0, 200)) {
-      const [left, top] = [x + width / 2 - 3, y + height / 2 - 3];
+    for (const at of odd.slice(0, 200)) {
+      const [number, row, column] = [data[at], Math.floor(at / columns), at % columns];
+      const [left, top] = [(column + 0.5) * width - 3, (row + 0.5) * height - 3];
       paint.strokeStyle = Number.isNaN(number) && width > 6 ? "white" : "black";
       if (Number.isNaN(number)) paint.stroke(new Path2D(`M${left} ${top}l6 6m0 -6l-6 6`));
       else if (width > 6) paint.strokeRect(left, top, 6, 6);
@@ -132,21 +152,16 @@ function Painted({ data, columns, room, limit, cursor, onCursor, onPick, ...labe
         ref={canvas}
         width={columns * width}
         height={rows * height}
-        onPointerMove={(event) => onCursor(...cellAt(event))}
-        onClick={(event) => onPick(...cellAt(event))}
+        style={{ width: columns * cell.width, height: rows * cell.height }}
+        onPointerMove={point}
+        onPointerDown={point}
+        onClick={() => pointed.current && pointing.onPick(...pointed.current)}
       />
-      {cursor && (
-        <span
-          class="tl-cursor"
-          style={{
-            position: "absolute",
-            top: cursor[0] * height,
-            left: cursor[1] * width,
-            width,
-            height,
-          }}
-        />
-      )}
+      {MARKS.map((mark) => {
+        const at = pointing[mark];
+        const place = at && { top: at[0] * cell.height, left: at[1] * cell.width, ...cell };
+        return place && <span class={`tl-${mark}`} style={place} />;
+      })}
     </>
   );
 }

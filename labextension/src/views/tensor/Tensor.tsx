@@ -1,46 +1,53 @@
 /** The tensor viewer. It fetches only the window that it shows. */
 import { useEffect, useMemo, useRef, useState } from "preact/hooks";
-import { FORMS, axesOf, labelsOf } from "../../document/axes";
-import type { Request } from "../../document/schema";
+import { axesOf, labelsOf } from "../../document/axes";
+import type { FindRequest, Request } from "../../document/schema";
 import { formatNumber, numel } from "../../format";
 import { useStore } from "../../state/context";
 import { PATIENCE_MS, WAITING, type TensorPane } from "../../state/store";
 import { copy } from "../clipboard";
 import { Shape } from "../Shape";
+import { regionsOf, withinOneHead } from "../whatif/regions";
 import { WhatIf, WhatIfButton } from "../whatif/WhatIf";
 import { diverging, fullLimit, robustLimit } from "./colours";
+import { Sides, Sliders, nameOfAxis } from "./Controls";
+import { Jump } from "./Jump";
 import { Panels, type Window } from "./Panels";
-import { assign, defaultAxes, regionsOf, windowAround, windowCounts } from "./slices";
+import { attentionAxes, defaultAxes, isInside, windowAround, windowCounts } from "./slices";
 
-export function Tensor({ value: id, title, hasExpression, attention }: TensorPane) {
+export function Tensor({ value: id, call, title, hasExpression, attention }: TensorPane) {
   const store = useStore();
   const { doc } = store.state;
   const own = doc.values[id];
   const value =
     own && attention ? { ...own, shape: attention.shape, axes: attention.axes, stats: null } : own;
-  const isForward = id >= 0 && !attention;
-  const [picked, setPicked] = useState<number[]>();
+  const subject = { value: id, call: call ?? null, attention: attention?.ops ?? [] };
+  const [clicked, setPicked] = useState<number[]>();
   const [isAsking, setAsking] = useState(false);
   const shape = value?.shape.map((size) => size ?? 0) ?? [];
   const dims = value ? axesOf(doc, value) : [];
-  const names = dims.map(({ name, role }, dim) => name ?? role ?? `dim ${dim}`);
   const roles = dims.map(({ role }) => role);
-  const [axes, setAxes] = useState(defaultAxes(shape, roles));
+  const firstAxes = (attention ? attentionAxes : defaultAxes)(shape, roles);
+  const [axes, setAxes] = useState(firstAxes);
   const [wanted, setWanted] = useState(shape.map(() => 0));
   const [window, setWindow] = useState<Window>();
   const [cursor, setCursor] = useState<number[]>();
   const [message, setMessage] = useState("");
   const [isWaiting, setWaiting] = useState(false);
-  const [isRobust, setRobust] = useState(true);
+  // Among few keys the largest weights are the point. Among many they would wash out the rest.
+  const [isRobust, setRobust] = useState(!attention || (shape[firstAxes.columns ?? 0] ?? 0) > 32);
   const [isPerPanel, setPerPanel] = useState(false);
   const close = useRef<HTMLButtonElement>(null);
-  const counts = windowCounts(shape, axes);
+  const showsHeads = roles[axes.panels ?? -1] === "heads";
+  const counts = windowCounts(shape, axes, showsHeads);
   const starts = wanted.map((start, dim) =>
     Math.max(Math.min(start, (shape[dim] ?? 0) - (counts[dim] ?? 1)), 0),
   );
 
+  // An edit is never of a cell that has gone out of sight.
+  const picked = clicked && isInside(clicked, { starts, counts }) ? clicked : undefined;
   // A value that an op handed on untouched has the tensor of the one that it got.
-  const stored = value?.same_as ?? id;
+  const stored = { ...subject, value: value?.same_as ?? id };
 
   async function ask<Asked extends Request>(request: Asked) {
     const waiting = setTimeout(() => setWaiting(true), PATIENCE_MS);
@@ -61,8 +68,7 @@ export function Tensor({ value: id, title, hasExpression, attention }: TensorPan
       return setMessage("The tensor is empty.");
     let isCurrent = true;
     const order = [axes.panels, axes.rows, axes.columns].filter((dim) => dim !== undefined);
-    const box = { starts, counts, axes: order, attention_of: attention?.op ?? null };
-    void ask({ type: "slice", value: stored, ...box }).then((reply) => {
+    void ask({ type: "slice", subject: stored, starts, counts, axes: order }).then((reply) => {
       const bytes = reply?.buffers[0];
       if (!bytes || !isCurrent) return;
       const data = new Float64Array(
@@ -73,15 +79,41 @@ export function Tensor({ value: id, title, hasExpression, attention }: TensorPan
     return () => void (isCurrent = false);
   }, [starts.join(), axes]);
 
-  async function findNaN() {
-    const index = (await ask({ type: "first-nan", value: stored }))?.row.index;
-    if (!index) return;
-    setWanted(windowAround(index, shape, counts));
+  function goTo(index: number[]) {
+    if (!isInside(index, { starts, counts })) setWanted(windowAround(index, shape, counts));
     setCursor(index);
+    setPicked(index);
+    setMessage("");
+  }
+
+  async function find(wanted: FindRequest["wanted"]) {
+    const is_complex = Boolean(value?.dtype.includes("complex"));
+    const reply = await ask({ type: "find", subject: stored, wanted, is_complex });
+    if (reply?.row.index) goTo(reply.row.index);
+    else if (reply) setMessage("The tensor has no finite number.");
+  }
+
+  function enlarge(place: number) {
+    setWanted(starts.with(axes.panels ?? 0, place));
+    setAxes({ ...axes, panels: undefined });
+  }
+
+  function whatIf() {
+    const regions = regionsOf(shape, roles, { starts, counts, axes }, picked);
+    if (subject.attention.length < 2) return <WhatIf subject={subject} regions={regions} />;
+    // Heads that the code computes one by one are edited one by one.
+    const heads = roles.indexOf("heads");
+    const head = picked?.[heads];
+    return (
+      <WhatIf
+        subject={{ ...subject, attention: subject.attention.slice(head ?? 0, (head ?? 0) + 1) }}
+        regions={withinOneHead(regions, heads, head)}
+      />
+    );
   }
 
   async function copyExpression() {
-    const text = (await ask({ type: "expression", value: id }))?.row.text;
+    const text = (await ask({ type: "expression", subject }))?.row.text;
     if (!text) return;
     setMessage(`${await copy(text)}: ${text}`);
   }
@@ -89,7 +121,8 @@ export function Tensor({ value: id, title, hasExpression, attention }: TensorPan
   const limitOf = isRobust ? robustLimit : fullLimit;
   const limit = useMemo(() => (window ? limitOf(window.data) : 0), [window, isRobust]);
   if (!value) return null;
-  const { stats } = value;
+  const canAttribute =
+    id >= 0 && !attention && doc.can_rerun && store.kernel?.isLive && value.dtype.includes("float");
   const hasPanels = (window?.counts[window.axes.panels ?? -1] ?? 1) > 1;
   const ownLimit = isPerPanel && hasPanels ? limitOf : undefined;
   return (
@@ -104,77 +137,31 @@ export function Tensor({ value: id, title, hasExpression, attention }: TensorPan
         <span class="tl-quiet">
           {value.dtype} {value.dtype.includes("complex") && "(magnitudes)"}
         </span>
-        {stats && stats.nan + stats.inf > 0 && (
-          <button onClick={findNaN}>First {stats.nan ? "NaN" : "inf"}</button>
-        )}
         {hasExpression && store.kernel?.isLive && (
           <button onClick={copyExpression}>Copy expression</button>
         )}
-        {isForward && <WhatIfButton isOpen={isAsking} onClick={() => setAsking(!isAsking)} />}
+        {id >= 0 && <WhatIfButton isOpen={isAsking} onClick={() => setAsking(!isAsking)} />}
         <button ref={close} onClick={() => store.set({ pane: "graph" })}>
           Close
         </button>
       </div>
       <p class="tl-quiet tl-named-shape">
         <Shape value={value} form="long" />
+        {attention?.is_derived && (
+          <span title="The fused op keeps no weights. These come from its queries, keys and mask.">
+            . Derived, before dropout.
+          </span>
+        )}
       </p>
-      {attention && (
-        <p class="tl-remark">
-          Derived: the fused op keeps no weights, so these are computed from its queries, keys and
-          mask. Each row is a query.
-        </p>
-      )}
-      {isAsking && (
-        <WhatIf value={id} regions={regionsOf(shape, { starts, counts, axes }, picked)} />
-      )}
-      {isForward && doc.can_rerun && store.kernel?.isLive && (picked ?? !shape.length) && (
-        <p>
-          <button onClick={() => store.attribute(id, picked ?? [], title)}>
-            Colour by gradient × activation for [{picked?.join(", ")}]
-          </button>
-        </p>
-      )}
       <div class="tl-controls tl-wrap">
-        {shape.length > 1 &&
-          (["rows", "columns", "panels"] as const).slice(0, shape.length).map((role) => (
-            <label>
-              {role === "panels" ? "side by side" : role}{" "}
-              <select
-                value={axes[role] ?? ""}
-                onChange={({ currentTarget: { value } }) =>
-                  setAxes(assign(axes, role, value ? Number(value) : undefined))
-                }
-              >
-                <option value="">none</option>
-                {dims.map((axis, dim) => (
-                  <option value={dim}>
-                    {axis.short ? `${dim}: ${FORMS.long(axis)}` : `dim ${dim} (${shape[dim]})`}
-                  </option>
-                ))}
-              </select>
-            </label>
-          ))}
-        {shape.map((size, dim) => {
-          const [start = 0, count = 1] = [starts[dim], counts[dim]];
-          return (
-            size > count && (
-              <label title={`dim ${dim}: ${roles[dim] ?? "no known role"}`}>
-                {names[dim]}{" "}
-                <input
-                  type="range"
-                  min={0}
-                  max={size - count}
-                  value={start}
-                  onInput={({ currentTarget }) =>
-                    setWanted(starts.with(dim, currentTarget.valueAsNumber))
-                  }
-                />{" "}
-                <code>{count > 1 ? `${start}:${start + count}` : start}</code>
-              </label>
-            )
-          );
-        })}
+        {!attention && <Sides dims={dims} axes={axes} onChange={setAxes} />}
+        <Sliders dims={dims} starts={starts} counts={counts} onChange={setWanted} />
+        {axes.panels === undefined && firstAxes.panels !== undefined && (
+          <button onClick={() => setAxes(firstAxes)}>Back to all</button>
+        )}
+        <Jump value={value} shape={shape} onIndex={goTo} onFind={find} onMistake={setMessage} />
       </div>
+      {isAsking && whatIf()}
       {isWaiting && (
         <p class="tl-remark tl-warning" data-waiting>
           {store.kernel?.isLive ? WAITING : "Reading the file…"}{" "}
@@ -187,11 +174,15 @@ export function Tensor({ value: id, title, hasExpression, attention }: TensorPan
           limit={limit}
           ownLimit={ownLimit}
           cursor={cursor}
-          names={names}
+          picked={picked}
+          names={dims.map(nameOfAxis)}
           labels={labelsOf(doc, dims)}
           onCursor={setCursor}
           onPick={setPicked}
+          onEnlarge={enlarge}
           isSingle={value.dtype !== "float64"}
+          isMasked={value.is_masked}
+          isFitted={Boolean(attention) || roles[window.axes.panels ?? -1] === "heads"}
         />
       )}
       <div class="tl-controls tl-wrap" data-scale>
@@ -214,10 +205,23 @@ export function Tensor({ value: id, title, hasExpression, attention }: TensorPan
           </label>
         )}
       </div>
-      <span class="tl-quiet tl-small">
-        The scale is this window's. Beyond it a cell is violet or pink. NaN is a black ×, and inf is
-        green.
-      </span>
+      {!attention && (
+        <span class="tl-quiet tl-small">
+          The scale is this window's. Beyond it a cell is violet or pink.{" "}
+          {value.is_masked ? "A mask's inf is grey." : "NaN is a black ×, and inf is green."}
+        </span>
+      )}
+      {canAttribute && (
+        <div>
+          <button
+            disabled={!picked && shape.length > 0}
+            onClick={() => store.attribute(id, picked ?? [], title)}
+          >
+            Colour by gradient × activation for{" "}
+            {picked || !shape.length ? `[${picked?.join(", ") ?? ""}]` : "a cell that you click"}
+          </button>
+        </div>
+      )}
       <code role="status">{message}</code>
     </div>
   );

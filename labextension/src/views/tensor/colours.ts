@@ -3,14 +3,21 @@
 const OUTLIER = 5; // Times the magnitude that nine in ten elements stay below.
 const MASKED = -1e4; // Attention masks add this, or something lower still.
 
-/** Blue through white to red, and violet or pink beyond the limit. Black text reads on all. */
-export function diverging(number: number, limit: number): string {
-  if (!Number.isFinite(number)) return Number.isNaN(number) ? "rgb(0,0,0)" : "rgb(0,200,90)";
-  if (Math.abs(number) > limit) return number < 0 ? "rgb(112,112,232)" : "rgb(226,62,132)";
+/**
+ * Blue through white to red, and violet or pink beyond the limit. Black text reads on all.
+ * What a mask hides is grey, since nothing is wrong with it.
+ */
+export function channelsOf(number: number, limit: number, isMasked = false): number[] {
+  if (Number.isNaN(number)) return [0, 0, 0];
+  if (!Number.isFinite(number)) return isMasked ? [205, 205, 205] : [0, 200, 90];
+  if (Math.abs(number) > limit) return number < 0 ? [112, 112, 232] : [226, 62, 132];
   const strength = limit ? Math.abs(number) / limit : 0;
   const end = number < 0 ? [62, 134, 224] : [232, 82, 62];
-  return `rgb(${end.map((channel) => Math.round(250 + (channel - 250) * strength)).join()})`;
+  return end.map((channel) => Math.round(250 + (channel - 250) * strength));
 }
+
+export const diverging = (number: number, limit: number, isMasked = false) =>
+  `rgb(${channelsOf(number, limit, isMasked).join()})`;
 
 export function fullLimit(data: Float64Array): number {
   return data.reduce((most, n) => (Number.isFinite(n) ? Math.max(most, Math.abs(n)) : most), 0);

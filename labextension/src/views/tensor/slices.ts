@@ -1,4 +1,5 @@
 /** Which part of a tensor the viewer shows. */
+import { plural } from "../../format";
 
 export interface Axes {
   rows?: number;
@@ -7,8 +8,15 @@ export interface Axes {
   panels?: number;
 }
 
+/** For each dimension, where a part begins and how many entries it has. */
+export interface Box {
+  starts: number[];
+  counts: number[];
+}
+
 const MOST_SIDE = 256;
 const MOST_PANELS = 16;
+const MOST_HEADS = 128;
 const MOST_CELLS = 2 ** 18;
 
 // What a reader wants along a heatmap's sides, most wanted first. "" is an axis without a role.
@@ -53,16 +61,31 @@ export function assign(axes: Axes, role: keyof Axes, dim: number | undefined): A
   return { ...axes, ...(other && { [other]: axes[role] }), [role]: dim };
 }
 
-/** How many entries of each dimension fit in one window. */
-export function windowCounts(shape: number[], { rows, columns, panels }: Axes): number[] {
+/** The first view of attention weights: the heads side by side, each as queries × keys. */
+export function attentionAxes(shape: number[], roles: (string | null)[]): Axes {
+  const panels = roles.includes("heads") ? roles.indexOf("heads") : shape.length - 3;
+  if (panels < 0) return defaultAxes(shape, roles);
+  const [columns, rows] = [...shape.keys()].filter((dim) => dim !== panels).reverse();
+  return { rows, columns, panels };
+}
+
+/** How many entries of each dimension fit in one window. To hold all heads, each gets smaller. */
+export function windowCounts(shape: number[], axes: Axes, hasAllPanels = false): number[] {
+  const panels = Math.min(shape[axes.panels ?? -1] ?? 1, hasAllPanels ? MOST_HEADS : MOST_PANELS);
+  const side = Math.min(MOST_SIDE, hasAllPanels ? Math.sqrt(MOST_CELLS / panels) : Infinity);
   const counts = shape.map((size, dim) =>
-    dim === rows || dim === columns ? Math.min(size, MOST_SIDE) : 1,
+    dim === axes.rows || dim === axes.columns ? Math.min(size, Math.floor(side)) : 1,
   );
   const cells = counts.reduce((product, count) => product * count, 1);
-  if (panels !== undefined)
-    counts[panels] = Math.min(shape[panels] ?? 1, MOST_PANELS, Math.floor(MOST_CELLS / cells));
+  if (axes.panels !== undefined)
+    counts[axes.panels] = Math.min(panels, Math.floor(MOST_CELLS / cells));
   return counts;
 }
+
+export const isInside = (index: number[], { starts, counts }: Box) =>
+  index.every(
+    (at, dim) => at >= (starts[dim] ?? 0) && at < (starts[dim] ?? 0) + (counts[dim] ?? 1),
+  );
 
 /** The start of a window that holds an element. */
 export function windowAround(index: number[], shape: number[], counts: number[]): number[] {
@@ -72,24 +95,17 @@ export function windowAround(index: number[], shape: number[], counts: number[])
   });
 }
 
-/** The parts that an edit can be limited to: the window, and those around a clicked element. */
-export function regionsOf(
-  shape: number[],
-  { starts, counts, axes }: { starts: number[]; counts: number[]; axes: Axes },
-  picked?: number[],
-) {
-  const around = (name: string, ...whole: (number | undefined)[]) => ({
-    name: `the clicked ${name}`,
-    starts: shape.map((_, dim) => (whole.includes(dim) ? 0 : (picked?.[dim] ?? 0))),
-    counts: shape.map((size, dim) => (whole.includes(dim) ? size : 1)),
+/** Reads `1, -2` or `[1, -2]` as Python does. Throws an error that says what is wrong. */
+export function parseIndex(text: string, shape: number[]): number[] {
+  const parts = text.split(/[\s,[\]()]+/).filter(Boolean);
+  if (parts.length !== shape.length || !parts.every((part) => /^-?\d+$/.test(part))) {
+    const last = shape.map((size) => size - 1).join(", ");
+    throw new Error(`Type ${plural(shape.length, "whole number")}, such as ${last}.`);
+  }
+  return shape.map((size, dim) => {
+    const at = Number(parts[dim]);
+    if (at < -size || at >= size)
+      throw new Error(`${parts[dim]} is out of range for dim ${dim}, of size ${size}.`);
+    return (at + size) % size;
   });
-  const isPart = counts.some((count, dim) => count !== shape[dim]);
-  return [
-    ...(isPart ? [{ name: "the slice in view", starts, counts }] : []),
-    ...(picked && axes.panels !== undefined ? [around("panel", axes.rows, axes.columns)] : []),
-    ...(picked && axes.rows !== undefined
-      ? [around("row", axes.columns), around("column", axes.rows)]
-      : []),
-    ...(picked ? [around("element")] : []),
-  ];
 }

@@ -1,13 +1,8 @@
 /** The form that chooses an edit of one value, and runs the code again with it. */
 import { useEffect, useState } from "preact/hooks";
-import type { EditRow, PatchSource } from "../../document/schema";
+import type { EditRow, OffersReply, SubjectRow } from "../../document/schema";
 import { useStore } from "../../state/context";
-
-export interface Region {
-  name: string;
-  starts: number[];
-  counts: number[];
-}
+import { WHOLE, type Region } from "./regions";
 
 const KINDS: Record<EditRow["kind"], string> = {
   zero: "zero",
@@ -16,7 +11,6 @@ const KINDS: Record<EditRow["kind"], string> = {
   noise: "add noise of",
   patch: "patch from",
 };
-const WHOLE: Region = { name: "the whole tensor", starts: [], counts: [] };
 
 export function WhatIfButton({ isOpen, onClick }: { isOpen: boolean; onClick(): void }) {
   const store = useStore();
@@ -28,31 +22,51 @@ export function WhatIfButton({ isOpen, onClick }: { isOpen: boolean; onClick(): 
   );
 }
 
-/** `regions` are the parts of the tensor that can be edited by themselves. */
-export function WhatIf({ value, regions = [] }: { value: number; regions?: Region[] }) {
+interface Props {
+  subject: SubjectRow;
+  /** The parts of the tensor to choose from. With none, a cell must be clicked first. */
+  regions?: Region[];
+}
+
+/** It offers only the edits that the kernel says it can make. */
+export function WhatIf(props: Props) {
   const store = useStore();
-  const [kind, setKind] = useState<EditRow["kind"]>("zero");
+  const [offers, setOffers] = useState<OffersReply>();
+  useEffect(() => {
+    let isCurrent = true;
+    void store
+      .ask({ type: "offers", subject: props.subject })
+      .then((reply) => isCurrent && setOffers(reply));
+    return () => void (isCurrent = false);
+  }, [JSON.stringify(props.subject)]);
+  if (offers?.kinds.length) return <Form {...props} offers={offers} />;
+  return (
+    <p class="tl-quiet tl-what-if" data-panel="what-if">
+      {offers?.reason}
+    </p>
+  );
+}
+
+function Form({ subject, regions, offers: { kinds, sources } }: Props & { offers: OffersReply }) {
+  const store = useStore();
+  const [chosen, setKind] = useState<EditRow["kind"]>();
   const [amounts, setAmounts] = useState({ scale: 2, noise: 1 });
   const [regionName, setRegion] = useState<string>();
-  const [sources, setSources] = useState<PatchSource[]>();
   const [source, setSource] = useState<number>();
   const [isRunning, setRunning] = useState(false);
-  const choices = [...regions, WHOLE];
-  const region = choices.find(({ name }) => name === regionName) ?? choices[0] ?? WHOLE;
+  const kind = kinds.find((each) => each === chosen) ?? kinds[0] ?? "zero";
+  const region = regions ? (regions.find(({ name }) => name === regionName) ?? regions[0]) : WHOLE;
   const hasAmount = kind === "scale" || kind === "noise";
-  useEffect(() => {
-    if (kind !== "patch") return;
-    void store.ask({ type: "patch-sources", value }).then((reply) => setSources(reply?.sources));
-  }, [kind, value]);
 
   async function run(event: Event) {
     event.preventDefault();
+    if (!region) return;
     setRunning(true);
     await store.rerun({
-      value,
+      subject,
       kind,
       amount: hasAmount ? amounts[kind] : 1,
-      source: source ?? sources?.[0]?.number ?? 0,
+      source: source ?? sources[0]?.number ?? 0,
       starts: region.starts,
       counts: region.counts,
     });
@@ -66,8 +80,8 @@ export function WhatIf({ value, regions = [] }: { value: number; regions?: Regio
         value={kind}
         onChange={({ currentTarget }) => setKind(currentTarget.value as EditRow["kind"])}
       >
-        {Object.entries(KINDS).map(([key, label]) => (
-          <option value={key}>{label}</option>
+        {kinds.map((each) => (
+          <option value={each}>{KINDS[each]}</option>
         ))}
       </select>
       {hasAmount && (
@@ -85,29 +99,31 @@ export function WhatIf({ value, regions = [] }: { value: number; regions?: Regio
           {kind === "noise" && " std"}
         </label>
       )}
-      {kind === "patch" && Boolean(sources?.length) && (
+      {kind === "patch" && (
         <select
           aria-label="Trace to patch from"
           onChange={({ currentTarget }) => setSource(Number(currentTarget.value))}
         >
-          {sources?.map(({ number, title }) => (
+          {sources.map(({ number, title }) => (
             <option value={number}>{title}</option>
           ))}
         </select>
       )}
-      {kind === "patch" && sources?.length === 0 && <i>No other live trace has this tensor.</i>}
-      {regions.length > 0 && (
+      {regions && (
         <select
+          class="tl-region"
           aria-label="Part to edit"
-          value={region.name}
+          title="Click a cell for its head, row or column"
+          value={region?.name}
           onChange={({ currentTarget }) => setRegion(currentTarget.value)}
         >
-          {choices.map(({ name }) => (
+          {regions.map(({ name }) => (
             <option>{name}</option>
           ))}
+          {!region && <option>click a cell of a head</option>}
         </select>
       )}
-      <button type="submit" disabled={isRunning || (kind === "patch" && !sources?.length)}>
+      <button type="submit" disabled={isRunning || !region}>
         {isRunning ? "Running…" : "Run again"}
       </button>
     </form>
