@@ -302,3 +302,23 @@ def test_break_enters_pdb_in_the_users_frame(tmp_path, condition, commands, prin
     output = subprocess.check_output([*forked_python(), script], input=commands, text=True)
     assert output.count("tracelab stopped after") == 1
     assert f"(Pdb) {printed}" in output and "ran 4 ops" in output
+
+
+@pytest.mark.parametrize(
+    "pick",
+    [
+        lambda scores: scores.argmax(-1),
+        lambda scores: scores.max(-1).indices,
+        lambda scores: scores.softmax(-1).topk(2).indices,
+        lambda scores: scores.argsort(-1)[:, 0],
+    ],
+)
+def test_nan_scores_are_found_although_the_picked_index_hides_them(pick):
+    def alarms_of(model, x):
+        t = tracelab.trace(lambda: pick(model(x)), backward=False)
+        return [(f.kind, f.op.name) for f in t.findings if f.severity != "note"]
+
+    layer, x = nn.Linear(4, 6), torch.randn(3, 4)
+    assert alarms_of(lambda x: layer(x).sqrt(), x) == [("non-finite", "sqrt")]
+    assert alarms_of(lambda x: layer(x).masked_fill(torch.eye(3, 6) > 0, -math.inf), x) == []
+    assert alarms_of(lambda x: x, x.masked_fill(x > 1, math.nan)) == []

@@ -5,8 +5,8 @@ import shutil
 import nbformat
 import pytest
 from kernel import forked_kernels
-from test_static_form import picture_in
 from nbclient import NotebookClient
+from test_static_form import picture_in
 
 from tracelab.display.widget import MIME
 

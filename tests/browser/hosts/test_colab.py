@@ -1,4 +1,4 @@
-"""A stand-in for Colab, whose page is not public. See `colab/` for what it takes from the real one."""
+"""A stand-in for Colab, whose page is not public. `colab/` says what it takes from the real one."""
 
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer

@@ -1,4 +1,4 @@
-"""The real VS Code, as code-server serves it, with the real widget manager of its Jupyter extension.
+"""The real VS Code, as code-server serves it, with the widget manager of its Jupyter extension.
 
 The rest of that extension is not to be had here, so the small one in `vscode/` stands in for it.
 """

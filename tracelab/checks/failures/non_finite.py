@@ -18,7 +18,7 @@ from tracelab.checks.failures.domains import (
 from tracelab.checks.registry import check
 from tracelab.checks.report import Findings, range_text, report
 from tracelab.facts.dataflow import Dataflow
-from tracelab.facts.describe import count_text, role_and_name, shape_text, value_text
+from tracelab.facts.describe import count_text, is_float, role_and_name, shape_text, value_text
 from tracelab.facts.loop.training import is_scaled
 from tracelab.ops import Tag, data_inputs, has_tag, operand
 from tracelab.records import (
@@ -75,7 +75,7 @@ def first_non_finite(flow: Dataflow) -> Findings:
         yield from found
         if any(finding.severity == "error" for finding in found):
             return
-    yield from _in_forward(flow, [*run.losses, *run.outputs])
+    yield from _in_forward(flow, [*run.losses, *run.outputs]) or _before_a_choice(flow)
 
 
 def has_infinite_argument(op: OpRecord) -> bool:
@@ -121,14 +121,33 @@ def carriers_and_masks(
     return carriers, masks
 
 
-def _in_forward(flow: Dataflow, ends: Sequence[ValueRecord]) -> list[FindingRecord]:
+def _before_a_choice(flow: Dataflow) -> list[FindingRecord]:
+    """An index that is picked among NaN scores looks like any other, as a generated token does."""
+    choices = {
+        scores: op
+        for op in flow.tagged(Tag.DISCRETE, Tag.REDUCTION)
+        if not all(map(is_float, op.outputs))
+        if has_tag(op, Tag.DISCRETE) or len(op.outputs) > 1  # As `max` gives values and indices.
+        for scores in filter(is_float, data_inputs(op))
+    }
+    spoiled = [scores for scores in non_finite(choices) if _stats(scores).nan]
+    # NaN in plain data often stands for a missing value, and is sorted to the end on purpose.
+    computed = flow.downstream(flow.parameter_uses) if spoiled else set()
+    for scores in filter(computed.__contains__, spoiled):
+        return _in_forward(flow, [scores], f"the scores that {choices[scores].name} picks from")
+    return []
+
+
+def _in_forward(
+    flow: Dataflow, ends: Sequence[ValueRecord], other_end: str = "the output"
+) -> list[FindingRecord]:
     harmed = non_finite(dict.fromkeys(ends))
     carriers, masks = carriers_and_masks(flow, harmed)
     found: dict[ValueRecord, FindingRecord] = {}
     for end in harmed:
         if end in masks and end.numel > 1:
             continue  # Masked logits are meant to hold -inf.
-        value, reached = end, "the loss" if end in flow.run.losses else "the output"
+        value, reached = end, "the loss" if end in flow.run.losses else other_end
         while op := flow.producer(value):
             sources = [v for v in carriers.get(value, []) if v not in masks]
             if not sources and (value in masks or not has_tag(op, *_TAKES_MASKS)):
