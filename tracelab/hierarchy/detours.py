@@ -9,6 +9,7 @@ from __future__ import annotations
 import re
 from bisect import bisect_left
 from collections import defaultdict
+from collections.abc import Sequence
 from functools import cached_property
 from itertools import takewhile
 from typing import TypeAlias
@@ -97,7 +98,7 @@ class Detours:
             self._run.enclosing(actor.call if isinstance(actor, OpRecord) else actor.parent)
         )
 
-    def _calls_between(self, detour: _Actor, reader: _Actor) -> list[CallRecord]:
+    def _calls_between(self, detour: _Actor, reader: _Actor) -> Sequence[CallRecord]:
         calls = self._run.calls
         start, stop = (
             bisect_left(calls, at, key=lambda call: call.start)
