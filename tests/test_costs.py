@@ -256,3 +256,13 @@ def test_running_out_of_memory_lists_the_largest_holders():
     assert "and 3 more like it; 768 KB was made by repeat" in finding.message
     assert [each.text for each in finding.related] == ["model(x)", "x.repeat(3, 1)"]
     assert "tracelab.profile" in finding.fix
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_a_frozen_weight_does_not_move_without_numbers_either(device):
+    layer = nn.Linear(4, 4, device=device)
+    layer.weight.requires_grad_(False)
+    with tracelab.record() as t:
+        layer(torch.ones(4, device=device)).sum().backward()
+        torch.optim.SGD(layer.parameters()).step()
+    assert t.steps[0].updates[0].moved == ["bias"]

@@ -472,3 +472,51 @@ def test_what_an_op_wrote_before_it_raised_shows_in_later_ops(size, indices):
     assert_bit_equal([-op.inputs[0].tensor for op in t.ops[-2:]], function())
     assert t.ops[1].outputs[0].tensor.eq(2).all()
     assert ("partial setitem" in [op.name for op in t.ops]) == bool(t.output[0][0] == -5)
+
+
+@pytest.mark.parametrize("size", [6, 140])
+@pytest.mark.parametrize("kind", ["method", "fused", "data", "numpy", "pointer", "parameter"])
+def test_a_write_in_a_backward_hook(kind, size):
+    def run(look):
+        given = torch.linspace(-1, 1, size * size).view(size, size)
+        held, leaf = [given + 1, outside], torch.ones(1, requires_grad=True)
+        leaf.register_hook(lambda _: [WRITES[kind](each) for each in held] and None)
+        for _ in range(2):
+            list(map(look, held))
+            (leaf * 2).backward()
+
+    expected, outside = [], torch.ones(size, size)
+    run(lambda x: expected.append(x.clone()))
+    outside = torch.ones(size, size)
+    t = tracelab.trace(run, (torch.signbit,))
+    assert_bit_equal([op.inputs[0].tensor for op in t.ops if op.name == "signbit"], expected)
+
+
+class InExtension(torch.optim.Optimizer):
+    """Like apex's and DeepSpeed's, it writes with no op and no new version."""
+
+    def step(self):
+        for weight in self.param_groups[0]["params"]:
+            if not self.state[weight]:
+                self.state[weight]["sum"] = torch.zeros_like(weight)
+            hidden_poke(weight), hidden_poke(self.state[weight]["sum"])
+
+
+@pytest.mark.parametrize("size", [4, 140])
+def test_an_optimizer_in_an_extension(size):
+    layer, expected = nn.Linear(size, size), []
+    optimizer = InExtension([layer.bias, layer.weight], {})
+    with tracelab.record() as t:
+        for _ in range(3):
+            layer(torch.ones(size)).sum().backward()
+            optimizer.step()
+            for x in (layer.bias, optimizer.state[layer.weight]["sum"]):
+                x.signbit()
+                with torch._C.DisableTorchFunction():
+                    expected.append(x.detach().clone())
+    values = [op.inputs[0] for op in t.ops if op.name == "signbit"]
+    assert_bit_equal([value.tensor for value in values[::2]], expected[::2])
+    for value, then in zip(values, expected, strict=True):
+        assert_old_or_none(value, then)
+    for op in (op for op in t.ops if op.name == "zeros_like"):
+        assert_old_or_none(op.outputs[0], torch.zeros(op.outputs[0].shape))

@@ -34,13 +34,14 @@ class Baseline:
     def __init__(self, parameter: Tensor, is_whole: bool = False) -> None:
         self.parameter = parameter
         # A quantised weight's stored numbers show whether it moved, and not how far.
-        self.is_encoded = _elements(parameter).dtype != parameter.dtype
+        self.is_encoded = (elements := _elements(parameter)).dtype != parameter.dtype
+        self.has_numbers = _can_be_read(elements)
         self.positions = None if is_whole else _positions(parameter)
         self.before = self.read().clone()
 
     def read(self) -> Tensor:
         elements = _elements(self.parameter)
-        if is_freed(elements) or elements.is_meta:  # No change can be measured, or ruled out.
+        if not _can_be_read(elements):  # No change can be measured, or ruled out.
             return torch.tensor(math.nan, device="cpu")
         picked = elements if self.positions is None else _pick(elements, self.positions)
         return picked.float() if self.is_encoded else picked
@@ -62,6 +63,10 @@ def changes_since(baselines: Sequence[Baseline]) -> list[WeightChange]:
         scale = math.sqrt(baseline.parameter.numel() / max(difference.numel(), 1))
         changes.append(WeightChange(moved, relative, share, scale * moved_by, scale * size))
     return changes
+
+
+def _can_be_read(elements: Tensor) -> bool:
+    return not (is_freed(elements) or elements.is_meta)
 
 
 def _positions(parameter: Tensor) -> Tensor | None:

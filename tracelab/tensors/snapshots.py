@@ -71,6 +71,11 @@ class Snapshot:
     def give_up(self, reason: str) -> None:
         self.data, self.seal, self.reason = None, None, reason
 
+    def give_up_if_unsealed(self) -> None:
+        """The memory that it was taken from has been written to. Only a seal would show that."""
+        if self.data is not None and self.seal is None and not self.has_moved:
+            self.give_up(_CHANGED)
+
     def stats(self) -> Stats | None:
         if self.summary is None:
             summarise_all([self])

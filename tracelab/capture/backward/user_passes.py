@@ -5,9 +5,11 @@ from __future__ import annotations
 import sys
 from typing import Any
 
+from tracelab.capture.backward import hook_writes
 from tracelab.capture.backward.listener import Listener
 from tracelab.capture.forward.recorder import Recorder
 from tracelab.capture.holders import note_holders
+from tracelab.capture.patching import patches
 from tracelab.compat import torch_internals as internals
 from tracelab.ops import Kind, OpInfo
 from tracelab.records import Args, EventKind, Kwargs, PassRecord, ValueRecord
@@ -27,6 +29,8 @@ def run_user_pass(
     with writer, internals.no_torch_function():
         if not is_inner:
             recorder.events.end()
+        if not recorder.is_background:  # A watch's pass may run compiled code.
+            patches.hold(recorder, *hook_writes.PATCHES)
         roots = tensors_in(args[0])
         losses = [recorder.origins.entry(root).value for root in roots]
         listener.hook([internals.unwrapped(root).grad_fn for root in roots])

@@ -241,16 +241,27 @@ def _show_ops() -> Recorder | None:
 
 def _add_hidden_ops(recorder: Recorder, running: _RunningUpdate) -> None:
     """One op that writes to the weights stands for them all."""
-    tracker = recorder.tracker
-    stepped = (p for p in parameters_of(running.optimizer) if p.grad is not None)
-    found = [(p, entry) for p in stepped if (entry := tracker.find(p))]
-    if recorder.is_background and found:
-        op = tracker.add_unseen_op("step", [entry.value for _, entry in found], None)
-        op.grad_enabled = False
-        for parameter, entry in found:
-            tracker.log_write(parameter, entry, op)
-        for parameter, entry in found:
-            tracker.add_version(parameter, entry, op)
+    if recorder.is_background:
+        stepped = [p for p in parameters_of(running.optimizer) if p.grad is not None]
+        recorder.tracker.add_past_write("step", stepped, None)
+
+
+def _measure_changes(recorder: Recorder, running: _RunningUpdate) -> None:
+    """An optimizer in a C++ extension, such as apex's, moves the weights with no op at all."""
+    changes = changes_since([each.baseline for each in running.parameters])
+    unseen = []
+    for (record, baseline), change in zip(running.parameters, changes, strict=True):
+        record.moved, record.relative_change = change.moved, change.relative
+        record.changed_share = change.share
+        entry = recorder.tracker.current(baseline.parameter)
+        if change.moved and entry and entry.value.original is record.value:
+            if baseline.has_numbers:
+                unseen.append(baseline.parameter)
+            else:
+                record.moved = False
+    if unseen and not (recorder.is_background or recorder.writer.run.truncated):
+        written = [*unseen, *state_of(running.optimizer)]
+        recorder.tracker.add_past_write("unseen write", written, "unknown")
 
 
 def _run_closure(
@@ -294,10 +305,7 @@ def _after_step(_: Any, optimizer: Optimizer, args: Args, kwargs: Kwargs) -> Non
         assert event is not None
         _add_hidden_ops(recorder, running)
         records = [each.record for each in running.parameters]
-        changes = changes_since([each.baseline for each in running.parameters])
-        for record, change in zip(records, changes, strict=True):
-            record.moved, record.relative_change = change.moved, change.relative
-            record.changed_share = change.share
+        _measure_changes(recorder, running)
         event.update = UpdateRecord(type(optimizer).__name__, learning_rates(optimizer), records)
         event.update.made_at = _origins.get(optimizer)
         event.update.state = None if recorder.is_background else _describe_state(recorder, running)

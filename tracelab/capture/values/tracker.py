@@ -288,6 +288,18 @@ class Tracker:
         for other, part in self._sharers(tensor, entry) if self._containers else ():
             other.log(LoggedWrite(op.index, part, None))
 
+    def add_past_write(self, name: str, written: list[Tensor], opaque: str | None) -> None:
+        """One op for writes that nothing announced, so what was not copied before them is lost."""
+        if found := [(tensor, entry) for tensor in written if (entry := self.find(tensor))]:
+            op = self.add_unseen_op(name, [entry.value for _, entry in found], opaque)
+            op.grad_enabled = False
+            for tensor, entry in found:
+                for snapshot in entry.storage.snapshots:
+                    snapshot.give_up_if_unsealed()
+                self.log_write(tensor, entry, op)
+            for tensor, entry in found:
+                self.add_version(tensor, entry, op)
+
     def expose(self, entry: Entry) -> None:
         """From now on another library can write to this memory."""
         self.exposure.open(entry.storage, "numpy")
@@ -299,6 +311,8 @@ class Tracker:
         """The code has the address of a tensor's memory, as it needs to launch a Triton kernel."""
         if entry := self.find(tensor):
             self.exposure.open(entry.storage, "unknown")
+        elif (address := address_of(tensor)) and (storage := self.storage_at(address)):
+            self.exposure.open(storage, "unknown")  # It is an alias that no recorded op made.
 
     def note_node_read(self, tensor: Tensor) -> None:
         """The code has asked for a tensor's `grad_fn`, or has printed it."""
