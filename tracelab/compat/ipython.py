@@ -14,6 +14,8 @@ from typing import Any, NamedTuple
 
 # IPython 9's autoreload compiles an edited method inside a class of this name.
 AUTORELOAD_CLASS = "__autoreload_class__"
+# The `open` that IPython gives to cells calls this, and not the one in `builtins`.
+OPEN_IN_CELLS = "IPython.core.interactiveshell", "io_open"
 _CELL_MAGIC = re.compile(r"\s*%%(\w+).*\n")
 _TIME_MAGIC = re.compile(r"[ \t]*(?:[\w, ]+=\s*)?%time\s+(?:--no-raise-error\s+)?(.+)")
 

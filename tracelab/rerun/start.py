@@ -96,6 +96,7 @@ class Rewinder:
     @contextmanager
     def prepared(self) -> Iterator[None]:
         undo, barrier, conditions = Undo(), WriteBarrier(self._present), self.conditions
+        self._files = barrier.files
         try:
             barrier.start(undo)
             self._present.rewind(self._changes, self._flags, self._kept_numbers())
@@ -111,6 +112,10 @@ class Rewinder:
             ) from None
         finally:
             undo.after(lambda: None)
+
+    def keep_later_files(self) -> None:
+        """Call it inside `prepared`, once the code has ended. Files that are written later stay."""
+        self._files.threads = ()
 
     def editor(self, edits: Sequence[Edit]) -> CodeEditor:
         """For one run inside `prepared`. It also makes the edits that the trace itself has."""

@@ -52,6 +52,7 @@ class Sweeper:
             return self._number(result)
 
     def _number(self, output: Any) -> Tensor:
+        self.rewinder.keep_later_files()
         found = self.metric(output)
         if not isinstance(found, Tensor | int | float) or torch.as_tensor(found).numel() != 1:
             shape = getattr(found, "shape", None)

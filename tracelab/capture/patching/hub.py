@@ -1,4 +1,4 @@
-"""The table of every change that tracelab makes to torch, each with its reason.
+"""The table of every change that tracelab makes to torch and Python, each with its reason.
 
 A place in torch is patched once, however many want to hear of it, and only while somebody does.
 The recorder, a watch, a rerun and the drivers of scripts all subscribe here:
@@ -12,6 +12,9 @@ subscribed meanwhile, so a handler can start a recording that sees the very call
 
 from __future__ import annotations
 
+import builtins
+import io
+import os
 import sys
 from collections.abc import Callable, Iterable
 from types import FrameType
@@ -38,7 +41,7 @@ from tracelab.capture.patching.patches import (
     Wrap,
     WrapBody,
 )
-from tracelab.compat import collectives, compiler, engine
+from tracelab.compat import collectives, compiler, engine, ipython
 from tracelab.compat import torch_internals as internals
 
 
@@ -175,7 +178,7 @@ TENSOR_BACKWARD = Signal("A watch or a script's driver may have no mode.", Wrap(
 AUTOGRAD_BACKWARD = Signal(TENSOR_BACKWARD.reason, Wrap(torch.autograd, "backward"))
 AUTOGRAD_GRAD = Signal(TENSOR_BACKWARD.reason, Wrap(torch.autograd, "grad"))
 
-# Backward passes that must leave nothing behind.
+# Backward passes, and code that must leave nothing behind.
 ENGINE = Signal(
     "Every pass goes through it, also one that a hook or a checkpoint starts.",
     Wrap(torch.autograd, engine.RUN_ENGINE),
@@ -187,6 +190,20 @@ FUNCTION_BACKWARD = Signal(
 SAVED_TENSORS = Signal(
     "Such a backward may write to what its forward saved.",
     Wrap(engine.FunctionContext, "saved_tensors", "property"),
+)
+OPEN_FILE = Signal(
+    "Code that runs again may overwrite a file. A notebook has an `open` of its own.",
+    *(Wrap(owner, "open") for owner in (builtins, io)),
+    find=_if_imported(*ipython.OPEN_IN_CELLS),
+)
+WRITE_FILE = Signal(
+    "These overwrite the file that their second argument names, without `open`.",
+    WrapBody(torch.save),
+    find=_if_imported("safetensors.torch", "serialize_file"),
+)
+MOVE_FILE = Signal(
+    "A careful writer fills a new file, and then moves it over the old one.",
+    *(Wrap(os, name) for name in ("replace", "rename")),
 )
 
 # The compiler.

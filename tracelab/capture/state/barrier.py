@@ -15,6 +15,7 @@ from tracelab.capture.interception import KEEP_FAST_PATHS
 from tracelab.capture.patching import hub, patches
 from tracelab.capture.patching.patches import Level
 from tracelab.capture.patching.undo import Undo
+from tracelab.capture.state.files import SavedFiles
 from tracelab.capture.state.keeper import State
 from tracelab.compat import compiler, hooks
 from tracelab.compat import torch_internals as internals
@@ -41,9 +42,11 @@ class WriteBarrier(OwnMode):
         self._with_own_grad: set[int] = set()
         self._undo = Undo()
         self._threads = {threading.get_ident()}  # Autograd runs hooks on a thread for each device.
+        self.files = SavedFiles(self._threads)
 
     def start(self, undo: Undo) -> None:
-        """When `undo` runs, the barrier ends and the state is restored."""
+        """When `undo` runs, the barrier ends, and the state and the files are restored."""
+        undo.push(self.files.restore)
         undo.push(self.state.restore)
         undo.push(self._undo.run)
         undo.push(patches.release, self)
@@ -53,6 +56,7 @@ class WriteBarrier(OwnMode):
             *KEEP_FAST_PATHS,
             *hub.ENGINE.to(self._run_pass, Level.RERUN),
             *hub.BEFORE_UPDATE.to(self._refuse_update, Level.RERUN),
+            *self.files.patches(),
             *[hub.FORCE_EAGER] * compiler.is_compiler_loaded(),
         )
         if self._is_alone:
