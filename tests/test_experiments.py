@@ -2,6 +2,7 @@
 
 import copy
 import random
+import threading
 
 import pytest
 import torch
@@ -149,3 +150,27 @@ def test_a_view_of_a_tensor_that_is_written_to_does_not_crash_them():
     layer = nn.Linear(4, 4)
     t = tracelab.trace(lambda x: fill(x, layer), torch.rand(3, 4), diagnose=True)
     assert "whether samples mix" in str(t)
+
+
+def test_what_another_thread_draws_during_the_experiments_stays_drawn(monkeypatch):
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.RReLU(), nn.Dropout()), torch.ones(3, 4)
+    drawn, store = [], RunInterpreter.store
+
+    def draw():
+        drawn.append((random.random(), torch.rand(()).item()))
+
+    def between_two_ops(*args):
+        (other := threading.Thread(target=draw)).start()
+        other.join()
+        store(*args)
+
+    monkeypatch.setattr(RunInterpreter, "store", between_two_ops)
+    random.seed(0), torch.manual_seed(0)
+    tracelab.trace(model, x, diagnose=True)
+    draw()
+    found, drawn[:] = list(drawn), []
+    random.seed(0), torch.manual_seed(0)
+    model(x)
+    for _ in found:
+        draw()
+    assert len(found) > 1 and found == drawn

@@ -14,7 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tracelab.capture.patching.undo import Undo
 from tracelab.capture.repeat.conditions import GRAD, entered
+from tracelab.capture.state.keeper import devices_in_use, random_state
 from tracelab.checks.experiments.stand_ins import function_for
 from tracelab.errors import message_of
 from tracelab.facts.dataflow import Dataflow
@@ -39,10 +41,7 @@ def is_repeatable(flow: Dataflow, value: ValueRecord) -> bool:
 
 
 class Repetition(RunInterpreter):
-    """Runs `ops` with dropout off. What they do not make is loaded from the trace.
-
-    An op that the catalogue does not know may draw random numbers, so the caller keeps that state.
-    """
+    """Runs `ops` with dropout off. What they do not make is loaded from the trace."""
 
     has_graph = False
 
@@ -69,7 +68,7 @@ class Repetition(RunInterpreter):
         elif op and op.func and not op.writes and not is_sealed(op) and len(op.outputs) == 1:
             # An embedding is made anew, so that it fits the version of its table that is left.
             if (tensor is None and is_draw(op)) or has_tag(op, Tag.EMBEDDING):
-                tensor = op.func(*self.fetch_all(op.args), **self.fetch_all(op.kwargs or {}))
+                tensor = _call(op, *self.fetch_all((op.args, op.kwargs or {})))
         if tensor is None:
             why = absence_of(value) or "It is no plain tensor."
             raise CannotRepeat(f"{value_text(run, value)} is missing. {why.rstrip('.')}")
@@ -86,7 +85,7 @@ class Repetition(RunInterpreter):
             results = [self._bridged(op, value) for value in op.outputs if value.earlier is None]
             return results[0] if op.unpacked is None and results else results
         with entered(self.modes_of(op) | {GRAD: self.has_graph}):
-            return function_for(op)(*args, **kwargs)
+            return _call(op, args, kwargs)
 
     def _bridged(self, op: OpRecord, made: ValueRecord) -> Tensor:
         """The result that was recorded, as if it came from each operand without any mixing.
@@ -99,18 +98,32 @@ class Repetition(RunInterpreter):
                 pairs = zip(given.shape, result.shape, strict=False)
                 shared = [size for size, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)]
                 # Equal factors would cancel in a norm before the op.
-                zeros = ((given - given.detach()) * torch.rand_like(given)).reshape(*shared, -1)
+                factors = _noise(given.shape).to(given)
+                zeros = ((given - given.detach()) * factors).reshape(*shared, -1)
                 if shared or given.numel() == 1:
                     ones = [1] * (result.dim() - len(shared))
                     result = result + zeros.sum(-1).view([*shared, *ones]).to(result.dtype)
         return result
 
 
+def _call(op: OpRecord, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Only an op that may draw has the generators rewound, since other threads draw from them."""
+    function, undo = function_for(op), Undo()
+    if function is op.func and has_tag(op, Tag.MAY_DRAW):
+        for part in random_state(devices_in_use(), [*args, *kwargs.values()]):
+            undo.push(part.restore)
+    return undo.after(lambda: function(*args, **kwargs))
+
+
 def _blank(value: ValueRecord) -> Tensor:
     """Any numbers will do for a result of floats that the trace no longer has."""
     if not value.dtype.is_floating_point or None in value.shape:
         raise CannotRepeat(f"a result of indices is missing. {str(absence_of(value)).rstrip('.')}")
-    return torch.rand([size or 0 for size in value.shape], dtype=value.dtype, device=value.device)
+    return _noise([size or 0 for size in value.shape]).to(value.device, value.dtype)
+
+
+def _noise(shape: Sequence[int]) -> Tensor:
+    return torch.rand(shape, generator=torch.Generator().manual_seed(0), device="cpu")
 
 
 @contextmanager

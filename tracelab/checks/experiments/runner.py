@@ -8,7 +8,6 @@ from __future__ import annotations
 import torch
 
 from tracelab.capture.patching.undo import Undo
-from tracelab.capture.state.keeper import State
 from tracelab.checks.experiments.questions import ExperimentSetup
 from tracelab.checks.registry import built_in_checks, declare_kind
 from tracelab.checks.report import completed, is_whole
@@ -61,7 +60,6 @@ def _run_experiments(run: Run, is_asked_for: bool) -> Experiments:
     setup = ExperimentSetup(Dataflow(run), results, undo)
 
     def run_checks() -> None:
-        undo.push(State().restore)
         for each in built_in_checks("experiment"):
             asked = len(results.tested)
             try:
