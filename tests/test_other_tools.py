@@ -111,3 +111,16 @@ def test_weights_can_be_swapped_after_a_trace(monkeypatch):
         t = tracelab.trace(lambda x: model(x) * len(model[0].bias), X)
     model.double()
     assert model[1].weight.dtype == torch.float64 and t.ops[1].outputs[0].tensor is not None
+
+
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_weights_can_be_swapped_although_the_trace_holds_their_graph(is_frozen, monkeypatch):
+    monkeypatch.setattr(torch.__future__, "_swap_module_params_on_conversion", True)
+    model, x = nn.Linear(4, 4).requires_grad_(not is_frozen), X.clone().requires_grad_()
+    expected = torch.autograd.grad((model(x) * model.bias).sum(), x)[0], model.weight.double()
+    expected = [each.detach() for each in expected]
+    t = tracelab.trace(lambda x: {"loss": (model(x) * model.bias).sum()}, x, backward=False)
+    model.double()
+    assert model.weight.equal(expected[1]) and not vars(model.weight)
+    t.backward()
+    assert t.inputs[0].grad.tensor.equal(expected[0])

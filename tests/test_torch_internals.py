@@ -473,3 +473,15 @@ def test_the_profiler_reports_marks_nodes_and_each_block():
     assert ("node", engine.node_number(y.grad_fn)) in [event[:2] for event in events]
     assert [each.data_ptr() for each in saved] == [address] * (torch.__version__ >= "2.7")
     assert not profiler.is_profiling()
+
+
+def test_a_swap_asks_the_tensor_for_its_count_of_uses():
+    weight, other = nn.Parameter(torch.ones(2)), nn.Parameter(torch.zeros(2))
+    loss = weight.square().sum()
+    with pytest.raises(RuntimeError, match="use_count"):
+        torch.utils.swap_tensors(weight, other)
+    with internals.as_if_in_no_graph(weight, other):
+        torch.utils.swap_tensors(weight, other)
+    assert not weight.any() and vars(weight) == vars(other) == {}
+    with pytest.raises(RuntimeError, match="poisoned"):
+        loss.backward()

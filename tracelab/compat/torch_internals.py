@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial, wraps
 from operator import attrgetter
 from types import CellType, CodeType, FunctionType
@@ -45,6 +46,21 @@ def set_version(tensor: Tensor, version: int) -> None:
         _C._autograd._unsafe_set_version_counter([tensor], [version])
     except TypeError:  # torch 2.6 takes one tensor.
         _C._autograd._unsafe_set_version_counter(tensor, version)
+
+
+@contextmanager
+def as_if_in_no_graph(weight: Tensor, other: Tensor) -> Iterator[None]:
+    """Lets `swap_tensors` go on although a graph has saved the weight. That keeps the old numbers.
+
+    A count of 2 has torch see to it that a backward pass into the old weight raises.
+    """
+    count = 2 if weight.requires_grad and weight.is_leaf else 1
+    try:
+        vars(weight)["_use_count"] = lambda: count
+        yield
+    finally:
+        for tensor in (weight, other):  # They have swapped their attributes too.
+            vars(tensor).pop("_use_count", None)
 
 
 def unobserved(function: Callable[P, T]) -> Callable[P, T]:

@@ -1,14 +1,16 @@
 """Weights whose tensor is replaced while the model runs.
 
 `model.to(...)` swaps the contents of weights such as FSDP2's and torchao's with new tensors. torch
-refuses that for a tensor with a weak reference, so tracelab's own references are left out of that
-test. accelerate's offloading brings each module's weights to the device for one call.
+refuses that for a tensor with a weak reference, or one that a graph has saved. So tracelab's own
+references and graphs are left out of that test. accelerate's offloading brings each module's
+weights to the device for one call.
 """
 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Collection
+from contextlib import nullcontext
 from types import FunctionType, SimpleNamespace
 from typing import Any
 
@@ -28,6 +30,8 @@ _swap = FunctionType(
     _SWAP.__code__,
     _SWAP.__globals__ | {"weakref": SimpleNamespace(getweakrefs=references_of_others)},
 )
+# For each finished trace, the `id` of each tensor from outside, which its graph may have saved.
+_traced: weakref.WeakKeyDictionary[object, set[int]] = weakref.WeakKeyDictionary()
 
 
 def _swap_tensors(original: Any, /, t1: Tensor, t2: Tensor) -> None:
@@ -36,14 +40,15 @@ def _swap_tensors(original: Any, /, t1: Tensor, t2: Tensor) -> None:
         recorder.newest_result.result = None  # Its graph may have saved the weight.
         for tensor in (t1, t2):  # Each is a new value from here on.
             recorder.tracker.forget(tensor)
-    with no_torch_function():
+    is_traced = any(id(t1) in weights for weights in list(_traced.values()))
+    with no_torch_function(), internals.as_if_in_no_graph(t1, t2) if is_traced else nullcontext():
         _swap(t1, t2)
 
 
-def allow_while_alive(holder: object, weights: Iterable[Tensor]) -> None:
+def allow_while_alive(holder: object, weights: Collection[Tensor]) -> None:
     """A finished trace still refers to its weights, so the patch stays if torch swaps those."""
     if torch.__future__.get_swap_module_params_on_conversion() or any(map(is_wrapper, weights)):
-        key = object()
+        key, _traced[holder] = object(), set(map(id, weights))
         weakref.finalize(holder, patches.release, key).atexit = False
         patches.hold(key, *ALLOW_SWAPS)
 
