@@ -145,6 +145,29 @@ def test_a_label_always_names_the_position_that_its_numbers_came_from():
     assert named > 8
 
 
+ORDER = torch.tensor([1, 0, 3, 2])
+PICKS = {
+    "list": lambda x: x[:, [1, 0, 3, 2]],
+    "given": lambda x: x[:, ORDER],
+    "counted down": lambda x: x.index_select(1, torch.arange(3, -1, -1)),
+    "rolled": lambda x: x[:, torch.arange(4).roll(1)],
+    "gather": lambda x: x.gather(1, 3 - x.long()),
+    "take_along_dim": lambda x: x.take_along_dim(3 - x.long(), 1),
+    "in order": lambda x: x[:, torch.arange(4)],
+}
+
+
+@pytest.mark.parametrize("name", PICKS)
+def test_positions_that_an_index_puts_in_another_order_have_no_labels(name):
+    def run(x):
+        attend(x)
+        return (picked := PICKS[name](x)), picked + x
+
+    t = tracelab.trace(run, torch.arange(4.0)[:, None].repeat(2, 1, 3), labels=WORDS)
+    is_in_order = t.output[0][0, :, 0].tolist() == list(ALL)
+    assert labels_of(t, t.ops[-1].inputs[0])[1] == (ALL if is_in_order else None)
+
+
 def test_a_causal_attention_has_the_labels_on_its_keys_too():
     q, k, v = torch.randn(3, 4, 4, 4, 4)
     t = tracelab.trace(F.scaled_dot_product_attention, (q, k, v), {"is_causal": True}, labels=WORDS)

@@ -10,12 +10,24 @@ from tracelab.facts.axes.contractions import contraction_of
 from tracelab.facts.axes.positions import dims_after, offset_along
 from tracelab.facts.cache import per_revision
 from tracelab.facts.describe import is_float
+from tracelab.facts.numbers import dense
 from tracelab.ops import Tag, has_tag, is_op
+from tracelab.ops.catalogue import index_parts
 from tracelab.ops.patterns.pattern import dims_of, pattern_of
 from tracelab.records import Dimension, OpRecord, Run, ValueRecord
 
 # After these, a position along an axis can hold what was at another.
-_MOVING = ("getitem", "narrow", "index_select", "gather", "flip", "roll", "pad", "sort")
+_MOVING = (
+    "getitem",
+    "narrow",
+    "index_select",
+    "gather",
+    "take_along_dim",
+    "flip",
+    "roll",
+    "pad",
+    "sort",
+)
 AxisKey: TypeAlias = tuple[int, ...]  # The identities of a dimension's factors.
 Stretches: TypeAlias = dict[AxisKey, range | None]  # The labels along each axis, by their indices.
 
@@ -78,10 +90,10 @@ class LabelledAxis:
             del carried[self._key]  # A moved copy is mixed back into the sequence.
         if op.inputs and op.outputs and op.outputs[0].shape and is_op(op, *_MOVING):
             given, made = op.inputs[0], op.outputs[0]
-            reordered, after = _reordered(run, op), self._axes.of(made)
+            after = self._axes.of(made)
             for dim, whole in ((d, each) for d, each in enumerate(self.along(given)) if each):
                 start = offset_along(op, given, dim, made)
-                if dim in reordered or (start or 0) < 0:
+                if dim in _reordered(op) or (start or 0) < 0:
                     carried[_key(after[min(dim, len(after) - 1)])] = None
                 elif start is not None:
                     for at in dims_after(op, given, [dim], made):
@@ -108,13 +120,21 @@ def _worked_on(run: Run) -> Iterator[ValueRecord]:
     yield from (*run.inputs, *run.outputs)
 
 
-def _reordered(run: Run, op: OpRecord) -> list[int]:
+def _reordered(op: OpRecord) -> list[int]:
     """The dimensions of its operand that an op puts in another order."""
     rank = len(op.inputs[0].shape)
     if is_op(op, "flip", "roll", "sort"):
         dims = dims_of(op, rank, "dim" if is_op(op, "sort") else "dims") or list(range(rank))
     else:
         lookups = pattern.lookups if (pattern := pattern_of(op)) else ()
-        is_shuffle = (is_op(run.producer(v), "randperm", "argsort", "sort") for v, _ in lookups)
-        dims = [at for _, at in lookups if isinstance(at, int)] if any(is_shuffle) else []
+        sizes = op.inputs[0].shape
+        dims = [at for v, at in lookups if isinstance(at, int) and not _counts_to(v, sizes[at])]
+        if is_op(op, "getitem") and any(isinstance(p, list | tuple) for p in index_parts(op)):
+            dims += [d for d in range(rank) if not dims_after(op, op.inputs[0], [d], op.outputs[0])]
     return [dim % rank for dim in dims]
+
+
+def _counts_to(index: ValueRecord, size: int | None) -> bool:
+    """Whether it is known to hold 0, 1, 2 and so on, and so leaves each position in its place."""
+    numbers = dense(index) if index.numel == size else None
+    return numbers is not None and numbers.flatten().tolist() == list(range(index.numel))
