@@ -6,6 +6,7 @@ The oracle is the place from which each `nn.Module.__init__` was really called.
 import importlib.util
 import inspect
 import itertools
+import sys
 
 import pytest
 import torch
@@ -102,6 +103,22 @@ def test_a_layer_keeps_its_mark_where_only_one_constructor_fits(marks):
         *["nn.GELU()", "nn.Dropout(0.1)", "nn.ReLU()", "nn.Dropout(0.5)"]
     ]
     assert all(marks("Net(n)", "model.body.append(nn.ReLU())").values())
+
+
+@pytest.mark.parametrize(
+    "call", ["surgery.renew(model)", "from surgery import outer; outer(model)"]
+)
+def test_a_layer_that_a_function_in_another_file_put_in(marks, call, tmp_path, monkeypatch):
+    (tmp_path / "surgery.py").write_text(
+        "from torch import nn\n"
+        "def renew(net): net.head = nn.Linear(4, 4)\n"
+        "def outer(net): renew(net)\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    try:
+        assert marks("Net(n)", f"import surgery; {call}")["body.0"]
+    finally:
+        del sys.modules["surgery"]
 
 
 def test_a_layer_that_unseen_code_put_in_after_a_trace_has_no_mark():

@@ -8,9 +8,11 @@ from __future__ import annotations
 
 import ast
 import re
-from functools import cached_property
-from types import CodeType
-from typing import NamedTuple
+import sys
+from collections.abc import Iterator
+from functools import cached_property, lru_cache
+from types import CodeType, FunctionType, ModuleType
+from typing import Any, NamedTuple
 
 from tracelab.compat import marimo
 from tracelab.records import SourceRange
@@ -26,7 +28,7 @@ from tracelab.source.scopes import (
     last_name,
     unchained,
 )
-from tracelab.source.texts import Source, ipython_cells, marimo_cells, span_of
+from tracelab.source.texts import Source, ipython_cells, is_installed, marimo_cells, span_of
 from tracelab.source.traits import Traits
 
 
@@ -181,7 +183,8 @@ class Definition:
         sources = {each[0] for each in self._initialisers} | {each[0] for each in self._places}
         for _, scope, _ in scopes:  # It grows by the helpers that its scopes call.
             called = index_of(scope).calls.keys() - {"__init__", "forward"}
-            helpers = ((s, f) for s in sources for name in called for f in s.functions_named(name))
+            helpers = [(s, f) for s in sources for name in called for f in s.functions_named(name)]
+            helpers += [each for each in _imported(called) if each[0] not in sources]
             scopes += [(s, f, None) for s, f in helpers if all(f is not each[1] for each in scopes)]
         return [
             (change, source, scope, steps)
@@ -287,6 +290,24 @@ class Definition:
     def _only_constructor(self, source: Source, scope: ast.AST) -> _Found | None:
         calls = index_of(scope).calls.get(self.cls.__name__, [])
         return self._resolve(_Found(source, scope, calls[0])) if len(calls) == 1 else None
+
+
+def _imported(names: set[str]) -> Iterator[tuple[Source, ast.AST]]:
+    """The functions of these names in the user's own files."""
+    for namespace in _own_namespaces(len(sys.modules)):
+        for name in sorted(names & namespace.keys()):
+            item = namespace[name]
+            if type(item) is FunctionType and item.__globals__ is namespace:
+                if match := listing_of(item.__code__, namespace).match:
+                    yield match.source, match.source.definition_of(match.code)
+
+
+@lru_cache(maxsize=1)
+def _own_namespaces(module_count: int) -> list[dict[str, Any]]:
+    """The count is the key of the cache, so that a new import is noticed."""
+    modules = (m for name, m in list(sys.modules.items()) if name.partition(".")[0] != "tracelab")
+    namespaces = (vars(module) for module in modules if type(module) is ModuleType)
+    return [n for n in namespaces if type(f := n.get("__file__")) is str and not is_installed(f)]
 
 
 def _followed(found: _Found) -> _Found:
