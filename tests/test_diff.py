@@ -302,6 +302,15 @@ def test_returned_python_numbers_are_compared(first, second, differ, match, tmp_
     assert ("as output[1]" in str(diff)) == differ and "not compared" not in str(diff)
 
 
+@pytest.mark.parametrize(
+    ("first", "second"), [("cat", "dog"), (X.numpy(), -X.numpy()), (X.numpy(), X.numpy().ravel())]
+)
+def test_outputs_with_other_strings_or_arrays_are_not_called_equal(first, second):
+    a, b, c = (tracelab.trace(lambda x, n=n: (x.exp(), n), X) for n in (first, first, second))
+    assert "The outputs are equal" in str(a.diff(b))
+    assert "The outputs are equal" not in str(a.diff(c)) and "differ: output[1]" in str(a.diff(c))
+
+
 def test_a_number_that_was_read_out_blames_the_op_that_changed_it():
     a, b = (tracelab.trace(lambda x, by=by: (x * by).sum().item(), X) for by in (2, 3))
     assert a.diff(b).first[0].name == "mul" and "The outputs differ" in str(a.diff(b))

@@ -12,7 +12,7 @@ from tracelab.differ.outcome import Comparison, Outcome, results_of
 from tracelab.differ.precision import coarsest, round_off
 from tracelab.facts.describe import listing, op_text, shape_text, value_text
 from tracelab.records import Run, ValueRecord
-from tracelab.tensors.nesting import MOST_NUMBERS
+from tracelab.tensors.nesting import CHECKSUM, MOST_NUMBERS
 
 _BARE = "output"  # The name of a tensor that is returned in no container.
 
@@ -104,6 +104,16 @@ def compare_numbers(
 ) -> None:
     """Add to the outcome what the Python numbers show that the two runs return."""
     own, other = ({_as_key(k): v for k, v in run.output_numbers.items()} for run in (a, b))
+    own_sums, other_sums = (
+        {k: each.pop(k) for k in list(each) if each[k].startswith(CHECKSUM)}
+        for each in (own, other)
+    )
+    # Two arrays with other checksums may still agree within round-off.
+    if unequal := [k for k in own_sums | other_sums if own_sums.get(k) != other_sums.get(k)]:
+        outcome.is_partial = True
+        outcome.notes.append(
+            f"Strings and arrays are not compared, and these may differ: {listing(unequal)}."
+        )
     limit = round_off(coarsest([*a.values, *b.values])) if rtol is None and own else rtol or 0
     errors = {k: _number_error(own[k], other[k], limit, atol or 0) for k in own if k in other}
     if (name := next((k for k in errors if errors[k]), None)) and not outcome.outputs.differs:
@@ -114,7 +124,7 @@ def compare_numbers(
     for which, run, numbers in (("first", a, own), ("second", b, other)):
         # An old file has no numbers, but its last op shows that it may have returned some.
         may_lack = not numbers and run.signature and run.ops and run.ops[-1].result is not None
-        if may_lack or len(numbers) >= MOST_NUMBERS or numbers.keys() - errors.keys():
+        if may_lack or len(run.output_numbers) >= MOST_NUMBERS or numbers.keys() - errors.keys():
             outcome.is_partial = True
             outcome.notes.append(
                 f"The {which} run may return Python numbers that were not compared."

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import zlib
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -14,6 +15,7 @@ from torch import Tensor
 ATOMS = frozenset({int, float, bool, str, bytes, type(None)})
 SEQUENCES = (list, tuple, deque)
 MOST_NUMBERS = 1000  # A run records no more of the Python numbers that it returns.
+CHECKSUM = "#"
 
 
 def children(obj: Any) -> Iterable[tuple[Any, Any]] | None:
@@ -89,10 +91,21 @@ def result_tensors(result: Any) -> list[Tensor]:
 
 
 def numbers_in(obj: Any, name: str, around: tuple[int, ...] = ()) -> Iterator[tuple[str, str]]:
-    """The name and the text of each Python or NumPy number. Any file can hold those."""
+    """The name and the text of each Python or NumPy number. Any file can hold those.
+
+    A string or an array gives `CHECKSUM` and the checksum of its contents.
+    """
     obj = obj.item() if isinstance(obj, numpy.number | numpy.bool_) else obj
     if type(obj) in (bool, float) or (type(obj) is int and obj.bit_length() < 1024):
         yield name, repr(obj)
+    elif isinstance(obj, str | bytes | numpy.ndarray):
+        yield name, f"{CHECKSUM}{zlib.crc32(_bytes_of(obj))}"
     for key, item in (id(obj) not in around and children(obj)) or ():
         if not isinstance(item, Tensor):
             yield from numbers_in(item, name + accessor(obj, key), (*around, id(obj)))
+
+
+def _bytes_of(obj: str | bytes | numpy.ndarray[Any, Any]) -> bytes:
+    if isinstance(obj, numpy.ndarray):
+        return f"{obj.dtype}{obj.shape}".encode() + numpy.ndarray.tobytes(obj)
+    return str.encode(obj, errors="surrogatepass") if isinstance(obj, str) else obj
