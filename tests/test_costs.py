@@ -179,11 +179,27 @@ def test_a_tensor_counts_once_for_the_first_op_that_saved_it():
 
 
 @needs_saved
+def test_what_a_function_keeps_as_an_attribute_counts_as_held():
+    class Exp(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.slope = x.exp()
+            return x.exp()
+
+        @staticmethod
+        def backward(ctx, grad):
+            return ctx.slope * grad
+
+    x = torch.ones(100, requires_grad=True)
+    assert tracelab.trace(Exp.apply, x).ops[0].held_bytes == x.nbytes
+
+
+@needs_saved
 @pytest.mark.parametrize("is_reentrant", [True, False])
 def test_a_checkpointed_block_holds_none_of_its_own_results(is_reentrant):
     block, x = MODELS["mlp"](), torch.ones(4, 16, requires_grad=True)
     t = tracelab.trace(lambda: checkpoint(block, x, use_reentrant=is_reentrant).sum().backward())
-    assert t.calls[0].held_bytes == 0
+    assert t.calls[0].held_bytes == is_reentrant * torch.get_rng_state().nbytes
 
 
 @needs_saved

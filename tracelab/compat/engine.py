@@ -162,6 +162,10 @@ def saved_by(node: Any) -> list[Tensor]:
         for each in saved if type(saved) is tuple else (saved,):
             if each is not None and isinstance(data := each.data, Tensor):
                 found.append(data)
+    if isinstance(node, FunctionContext):  # `ctx.x = x` holds a tensor too.
+        for item in vars(node).values():
+            items = item if type(item) in (tuple, list) else (item,)
+            found += [each for each in items if issubclass(type(each), Tensor)]
     return found
 
 
