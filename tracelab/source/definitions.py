@@ -294,7 +294,8 @@ class Definition:
 
 def _imported(names: set[str]) -> Iterator[tuple[Source, ast.AST]]:
     """The functions of these names in the user's own files."""
-    for namespace in _own_namespaces(len(sys.modules)):
+    modules = _own_module_names(len(sys.modules), next(reversed(sys.modules)))
+    for namespace in map(_namespace_of, modules):
         for name in sorted(names & namespace.keys()):
             item = namespace[name]
             if type(item) is FunctionType and item.__globals__ is namespace:
@@ -302,12 +303,24 @@ def _imported(names: set[str]) -> Iterator[tuple[Source, ast.AST]]:
                     yield match.source, match.source.definition_of(match.code)
 
 
+_own_modules: list[str] = []
+_known_modules: set[str] = set()
+
+
 @lru_cache(maxsize=1)
-def _own_namespaces(module_count: int) -> list[dict[str, Any]]:
-    """The count is the key of the cache, so that a new import is noticed."""
-    modules = (m for name, m in list(sys.modules.items()) if name.partition(".")[0] != "tracelab")
-    namespaces = (vars(module) for module in modules if type(module) is ModuleType)
-    return [n for n in namespaces if type(f := n.get("__file__")) is str and not is_installed(f)]
+def _own_module_names(count: int, newest: str) -> list[str]:
+    """The imported files that are neither installed nor tracelab's. An import changes the key."""
+    for name in sorted(sys.modules.keys() - _known_modules):
+        _known_modules.add(name)
+        file = _namespace_of(name).get("__file__")
+        if type(file) is str and not is_installed(file) and name.partition(".")[0] != "tracelab":
+            _own_modules.append(name)
+    return _own_modules
+
+
+def _namespace_of(name: str) -> dict[str, Any]:
+    """Any other kind of module may import something when it is asked."""
+    return vars(module) if type(module := sys.modules.get(name)) is ModuleType else {}
 
 
 def _followed(found: _Found) -> _Found:
