@@ -243,11 +243,13 @@ def test_awaited_code_runs_on_the_loop_of_the_other_cells(kernel):
     assert "cannot run again" in kernel.text("t.rerun({t.ops[0]: 0})", raises="RuntimeError")
 
 
-def test_what_an_older_explorer_asks_during_an_await_is_not_recorded(kernel):
+def test_what_an_earlier_output_asks_during_an_await_is_not_recorded(kernel):
     (output,) = contents(kernel.run("%trace torch.ones(300, 300).exp()"), "display_data")
     widget = output["data"]["application/vnd.jupyter.widget-view+json"]["model_id"]
-    kernel.run("import asyncio")
-    request = {"type": "slice", "value": 1, "starts": [0, 0], "counts": [2, 2], "axes": [0, 1]}
+    kernel.run("import asyncio, ipywidgets")
+    line = kernel.value(f"ipywidgets.widgets.widget._instances[{widget!r}].line")
+    box = {"starts": [0, 0], "counts": [2, 2], "axes": [0, 1]}
+    request = {"type": "slice", "subject": {"value": 1}, **box}
     data = {"method": "custom", "content": {"id": "asked", "request": request}}
     client, cell = (
         kernel.client,
@@ -256,7 +258,7 @@ def test_what_an_older_explorer_asks_during_an_await_is_not_recorded(kernel):
     client.execute(cell)
     while client.get_iopub_msg(timeout=60)["msg_type"] != "stream":
         pass
-    client.shell_channel.send(client.session.msg("comm_msg", {"comm_id": widget, "data": data}))
+    client.shell_channel.send(client.session.msg("comm_msg", {"comm_id": line, "data": data}))
     while "asked" not in str(answer := client.get_iopub_msg(timeout=60)["content"]):
         pass
     client.get_shell_msg(timeout=60)

@@ -71,3 +71,11 @@ def test_an_old_file_that_the_code_moves_is_not_lost(tmp_path):
 
     tracelab.trace(run, torch.ones(3, requires_grad=True))
     assert "newer" in [each.read_text() for each in tmp_path.iterdir()]
+
+
+def test_a_dataset_that_numpy_maps_for_writing_is_not_rewritten(tmp_path):
+    numpy.ones(4, "float32").tofile(path := tmp_path / "data.bin")
+    t = tracelab.trace(lambda: torch.tensor(numpy.memmap(path, "float32").tolist()).sin())
+    before = path.stat().st_ctime_ns
+    t.rerun({t.ops[-1]: 0.0})
+    assert path.stat().st_ctime_ns == before

@@ -36,9 +36,7 @@ def lit_nodes(root):
 
 def test_pointing_at_an_axis_lights_it_and_no_other_of_its_size(page, export):
     root = export(tracelab.trace(Pooling(), torch.randn(4, 4, 4)))
-    expect(root.locator(".tl-edge text").filter(has_text="rows")).to_have_text(
-        "rows: batch*seq 16 × feat 4"
-    )
+    expect(root.locator(".tl-edge text", has_text="*")).to_have_text("batch*seq 16 × feat 4")
     root.locator(".tl-op", has_text="unflatten").click()
     shape = root.locator('[data-panel="forward"] .tl-named-shape')
     expect(shape).to_have_text("batch 4 × sequence 4 × features 4")

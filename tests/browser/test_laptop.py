@@ -99,7 +99,9 @@ def test_the_selection_follows_into_the_next_token(show, gpt):
     root.get_by_role("option").filter(has_text="call 2 of 5").first.click()
     expect(root.locator(".tl-subtitle")).to_contain_text("call 2 of 5")
     settle(root)
-    root.get_by_role("button", name="Next iteration").first.dispatch_event("click")
+    tokens = root.get_by_label(re.compile("^Iteration of (?!GPT2Block)"))
+    tokens.fill("1")
+    tokens.press("Enter")
     expect(root.locator(".tl-subtitle")).to_contain_text("call 3 of 5")
     expect(root.locator("h3")).to_have_text("transformer.h.3.attn")
     selected = root.locator('[aria-current="true"]')
@@ -155,9 +157,9 @@ def test_a_finding_selects_its_event_and_leads_to_its_places(show):
     expect(root.get_by_label("Iteration of step")).to_have_value("1")
 
 
-def test_a_page_without_scripts_has_the_report_and_the_picture(browser, tmp_path):
+def test_a_page_without_scripts_has_the_verdict_and_the_picture(browser, tmp_path):
     with browser.new_context(java_script_enabled=False) as context:
         page = context.new_page()
         page.goto(training_trace().to_html(tmp_path / "trace.html").as_uri())
-        assert "3 steps" in page.locator("pre").inner_text()
+        assert "Nothing found" in page.locator(".tracelab-static").inner_text()
         assert page.locator("img").bounding_box()["height"] > 100

@@ -159,7 +159,7 @@ def test_a_big_trace_a_busy_kernel_and_an_interrupt(open_notebook, server):
     nb.evaluate("await panel.sessionContext.shutdown()")
     root = nb.load().explorer(1)
     root.get_by_role("combobox", name="Search").fill("1499")
-    expect(root.locator("[data-tally]")).to_contain_text("No match in the saved summary")
+    expect(root.locator("[data-tally]")).to_contain_text("1 match in the saved summary")
     root.get_by_role("button", name="Table").click()
     expect(root.locator('[data-panel="table"]')).to_contain_text("of 1,502 module calls")
 

@@ -24,7 +24,7 @@ class Detours:
     """A detour is an op or a call that gives back the very tensor that it got."""
 
     def __init__(self, run: Run, ops: list[OpRecord]) -> None:
-        self._run, self._ops = run, ops
+        self._run, self._run_ops = run, ops
         self._by_name: dict[tuple[Site, Site], bool] = {}
 
     def as_read(self, value: ValueRecord, reader: _Actor) -> ValueRecord:
@@ -32,7 +32,7 @@ class Detours:
         for _ in range(_LONGEST_CHAIN):
             if value.same_as is None or value.producer is None:
                 return value
-            if self._takes(detour := self._ops[value.producer], value, reader):
+            if self._takes(detour := self._run_ops[value.producer], value, reader):
                 return value
             given = (each for each in detour.inputs if each.original is value.original)
             value = next(given, value.original)
@@ -68,7 +68,7 @@ class Detours:
 
     def _takes_by_name(self, detour: _Actor, reader: _Actor, given: Site, read: Site) -> bool:
         first, last = _source_at(given), _source_at(read)
-        between = self._ops[_end_of(detour) : _start_of(reader)][: _FARTHEST + 1]
+        between = self._run_ops[_end_of(detour) : _start_of(reader)][: _FARTHEST + 1]
         if not first or not last or last.line < first.line or len(between) > _FARTHEST:
             return True
         actors: list[_Actor] = [*between, *self._calls_between(detour, reader)]
@@ -115,7 +115,7 @@ class Detours:
     def _readers(self) -> dict[ValueRecord, list[OpRecord]]:
         handed = {v for call in self._run.calls if call.start == call.end for v in call.outputs}
         found = defaultdict(list)
-        for op in self._ops:
+        for op in self._run_ops:
             for value in op.inputs:
                 if value.same_as or value in handed:
                     found[value].append(op)

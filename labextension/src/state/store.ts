@@ -186,6 +186,12 @@ export class Store {
     this.set({ folded, isFirstPicture: false, attention: { id: ids[0] ?? "", action: "show" } });
   }
 
+  showBookkeeping(showIdle: boolean): void {
+    const { doc } = this.state;
+    const idle = Object.keys(doc.nodes).filter((id) => showIdle && doc.nodes[id]?.idle);
+    this.set({ showIdle, folded: this.foldedWithout(idle), isFirstPicture: false });
+  }
+
   private foldedWithout(ids: string[]): ReadonlySet<string> {
     const { folded } = this.state;
     return ids.some((id) => folded.has(id))

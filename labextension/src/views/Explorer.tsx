@@ -51,8 +51,11 @@ export function Explorer({ source, kernel, host, banner, fullSize }: Props) {
 
   // If the focused element goes away or is disabled, the keys must not fall to the notebook.
   const focused = element.current && rootOf(element.current).activeElement;
-  const hadFocus = Boolean(focused && element.current?.contains(focused));
+  // An edited run and its trace take each other's place, and the button that did it goes away.
+  const takesOver = useRef(Boolean(banner));
+  const hadFocus = takesOver.current || Boolean(focused && element.current?.contains(focused));
   useLayoutEffect(() => {
+    takesOver.current = Boolean(scenario);
     if (hadFocus && (document.activeElement === document.body || focused?.matches(":disabled")))
       element.current?.focus({ preventScroll: true });
   });

@@ -18,7 +18,8 @@ class SavedFiles:
     """Copies each old file just before one of `threads` overwrites it.
 
     New files stay, since a compiler's cache or a download may have made them. So do lines that
-    are appended to a file, since other programs may append theirs.
+    are appended to a file, since other programs may append theirs. A file that is opened with "r+"
+    is left alone: NumPy maps a dataset that way by default, and only reads it.
     """
 
     def __init__(self, threads: Container[int]) -> None:
@@ -46,7 +47,7 @@ class SavedFiles:
     def _open(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
         mode = args[1] if len(args) > 1 else kwargs.get("mode")
-        if isinstance(mode, str) and "a" not in mode and not set("wx+").isdisjoint(mode):
+        if isinstance(mode, str) and ("w" in mode or "x" in mode):
             self._save(args[0] if args else kwargs.get("file"))
         return original(*args, **kwargs)
 

@@ -146,7 +146,7 @@ export function Graph({ isCovered }: { isCovered: boolean }) {
             <input
               type="checkbox"
               checked={showIdle}
-              onChange={() => store.set({ showIdle: !showIdle })}
+              onChange={() => store.showBookkeeping(!showIdle)}
             />{" "}
             Bookkeeping
           </label>
