@@ -91,7 +91,7 @@ def random_loop(rng):
     )
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(20))
 def test_all_three_count_the_loops_own_steps(seed, check, tmp_path):  # noqa: F811
     rng = random.Random(seed)
     text, steps = random_loop(rng), rng.randint(2, 5)

@@ -67,18 +67,31 @@ def follow_the_quick_start(lesson):
     lesson.show("model", "trace")
     lesson.says("**Click** the `tanh` node", "**Go to source**", "**View**", "**Play**")
     lesson.node("tanh").click()
-    expect(lesson.panel("source").locator("mark")).to_have_text("torch.tanh(self.mix(h))")
+    expect(lesson.panel("source").locator("mark")).to_have_text("torch.tanh(mixed)")
     expect(lesson.root.get_by_role("button", name="Go to source")).to_be_visible()
     expect(lesson.panel("gradients")).to_contain_text(re.compile("grad_output.*grad_input"))
+    lesson.says("such as `batch 12`")
+    lesson.panel("forward").get_by_text("batch 12").hover()
+    expect(lesson.module("head")).to_have_class(re.compile("tl-on-axis"))
     lesson.view_output()
     lesson.press("Play")
     lesson.press("Pause")
-    lesson.show("step")
-    lesson.colour_by("gradient norm")
     lesson.show("bug-trace")
     lesson.says("Click **An example of this mistake**")
     lesson.root.get_by_text("An example of this mistake").click()
     expect(lesson.root.locator(".tl-example ins")).to_contain_text("zero_grad()")
+    lesson.show("train", "loss-trace")
+    lesson.says("Click **Look at the loss**", "Sample 7 has the label `owl`", "says `dog`")
+    lesson.press("Look at the loss")
+    worst = lesson.root.locator("[data-sample]").first
+    expect(worst).to_contain_text(re.compile("sample 7.*label.*owl.*prediction.*dog"))
+    lesson.show("memory-trace")
+    lesson.says("Click **Memory**", "Click a row")
+    lesson.press("Memory:")
+    lesson.root.locator(".tl-costs tr", has_text="saved for backward").locator(
+        "button"
+    ).first.click()
+    expect(lesson.panel("source").locator("mark")).to_contain_text("(")
 
 
 def follow_the_graph(lesson):

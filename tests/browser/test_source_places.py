@@ -1,5 +1,9 @@
 """Where the user lands: in a file that was edited, and below a trace that failed."""
 
+import pytest
+from cells import LOAD
+from cells import MODEL as SMALL_MODEL
+from lab import settle
 from playwright.sync_api import expect
 
 MODEL = """import torch
@@ -57,3 +61,15 @@ def test_after_shift_enter_on_a_failing_trace_the_cause_is_in_sight(open_noteboo
     expect(cause).to_contain_text("nn.Linear(9, 2)")
     nb.page.keyboard.type("x")  # JupyterLab then scrolls past the traceback, to the next cell.
     expect(cause).to_be_in_viewport(ratio=0.9)
+
+
+@pytest.mark.matrix
+def test_after_shift_enter_on_a_silent_bug_the_finding_is_in_sight(open_notebook):
+    bug = "%%trace\n" + "#\n" * 20 + "(model(x)[:, :1] - x[:, 0]).square().mean()"
+    nb = open_notebook([f"{LOAD}\n{SMALL_MODEL}", bug, *["1"] * 12])
+    nb.run(0)
+    nb.activate(1)
+    nb.command("notebook:run-cell-and-select-next")
+    settle(root := nb.cell(1).locator("[data-tracelab]"))
+    for part in ("[data-finding]", '[data-panel="finding"] mark', ".tl-pane"):
+        expect(root.locator(part).first).to_be_in_viewport(ratio=1)

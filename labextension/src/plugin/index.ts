@@ -10,6 +10,7 @@ import { IRenderMimeRegistry } from "@jupyterlab/rendermime";
 import { ISettingRegistry } from "@jupyterlab/settingregistry";
 import { MIME, registry } from "../kernel/transport";
 import { NotebookLinks, preferences } from "./cells";
+import { landOnExplorers } from "./landing";
 import { SidePanel } from "./panel";
 import { OutputWidget, loadExplorer, outputs } from "./renderer";
 import { NoContentFactory, ViewerFactory } from "./viewer";
@@ -124,6 +125,7 @@ const plugin: JupyterFrontEndPlugin<void> = {
     restorer: ILayoutRestorer | null,
   ) {
     renderOutputs(app, rendermime, notebooks);
+    landOnExplorers();
     addSidePanel(app, notebooks);
     addFileViewer(app, restorer);
     void addSettings(app, settings);
