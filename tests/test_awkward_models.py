@@ -89,7 +89,7 @@ def test_replay_gives_eagers_result(name):
     torch.manual_seed(1)
     t = tracelab.trace(model, args, kwargs)
     if name in NOT_FROZEN:
-        with pytest.raises(tracelab.ReplayError, match="pinned by"):
+        with pytest.raises(tracelab.ReplayError, match="recorded ops depend on"):
             t.to_fx()
     torch.manual_seed(2)
     expected = twin(*twin_args, **twin_kwargs)

@@ -24,7 +24,7 @@ def frozen(function, args, **options):
 
 def refused(cause):
     """A ReplayError that names this cause, and a line of this file."""
-    return pytest.raises(ReplayError, match=rf"pinned by .*test_fx\.py:\d+.*{cause}")
+    return pytest.raises(ReplayError, match=rf"ops depend on .*test_fx\.py:\d+.*{cause}")
 
 
 def test_other_shapes_and_dtypes_with_the_models_present_weights():
@@ -153,7 +153,7 @@ def test_shape_arithmetic_inside_torch_is_followed_or_pinned():
     try:
         assert torch.equal(t.to_fx()(NEW), function(NEW))
     except ReplayError as error:
-        assert "pinned by" in str(error)
+        assert "recorded ops depend on" in str(error)
 
 
 def test_a_symbol_that_outlives_its_trace_acts_as_a_number():

@@ -61,7 +61,7 @@ def _refuse_if_unrepeatable(conditions: RunConditions) -> None:
         elif isinstance((op.kwargs or {}).get("generator"), torch.Generator):
             reason = "draws from a generator of its own, which the code may have seeded"
         elif spec_of(op).kind is Kind.GET_GRAD:
-            reason = "reads .grad, and a replay runs no backward pass"
+            reason = "reads .grad, and the program of to_fx runs no backward pass"
         elif op.opaque not in (None, "function", "script") or op.func is None:
             reason = HIDDEN_BY[op.opaque or "unknown"]
         elif not op.inputs and spec_of(op).kind is Kind.IMPORT:
@@ -72,7 +72,7 @@ def _refuse_if_unrepeatable(conditions: RunConditions) -> None:
             guards.refuse(where(op.stack), f"{op.name} {reason}", "")
     for note in run.notes:
         if note.kind == "unseen" and note.source:
-            raise ReplayError(f"The trace is pinned by {note.source}. {note.message}")
+            raise ReplayError(f"The recorded ops depend on {note.source}. {note.message}")
     if state := _state_left_behind(run):
         guards.refuse(
             where(state.stack),

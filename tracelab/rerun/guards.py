@@ -31,7 +31,7 @@ def where(stack: Stack) -> str:
 
 
 def refuse(where: str, reason: str, fix: str) -> NoReturn:
-    raise ReplayError(f"The trace is pinned by {where}: {reason}. {fix}".rstrip())
+    raise ReplayError(f"The recorded ops depend on {where}: {reason}. {fix}".rstrip())
 
 
 def expect(found: Any, recorded: Any, what: str, where: str, fix: str) -> None:
@@ -74,7 +74,9 @@ def expect_untouched(
 def expect_no_gradient(where: str) -> None:
     """A hook on a tensor from outside would outlive the replay, so a replay puts none there."""
     if torch.is_grad_enabled():
-        reason = "it puts a hook on an input or a parameter, which a replay cannot repeat"
+        reason = (
+            "it puts a hook on an input or a parameter, which the program of to_fx cannot repeat"
+        )
         refuse(where, reason, "Replay under torch.no_grad(), or register the hook outside.")
 
 
@@ -88,7 +90,7 @@ def _run_hook(hook: Callable[[Tensor], Any], where: str, grad: Tensor | None) ->
     if grad is not None:
         version, result = version_of(grad), hook(grad)
         if (result is not None and result is not grad) or version_of(grad) != version:
-            reason = "its hook changes a gradient, which a replay cannot repeat"
+            reason = "its hook changes a gradient, which the program of to_fx cannot repeat"
             refuse(where, reason, "Run the code itself to get gradients.")
 
 
@@ -99,7 +101,7 @@ def retain_grad(tensor: Tensor) -> None:
 
 def forbid_backward(tensor: Tensor, module: str, where: str) -> None:
     def hook(_: Tensor) -> None:
-        reason = f"{module} has a backward hook, which a replay does not run"
+        reason = f"{module} has a backward hook, which the program of to_fx does not run"
         refuse(where, reason, "Run the code itself to get gradients.")
 
     if tensor.grad_fn is not None:
