@@ -51,7 +51,6 @@ def test_each_output_is_live_in_an_iframe_of_its_own(page, site, theme):
     assert_trace_is_live(trace.locator("[data-tracelab]"))
     assert_watch_is_live(watch.locator("[data-tracelab]"))
     assert_has_theme(trace.locator("[data-tracelab]"), theme)
-    page.screenshot(path=f"/tmp/hosts-tools/colab-{theme}.png")  # SHOT
 
     # Without the explorer's code, as in a notebook that was saved, the static form shows.
     run(CLOSE_BUNDLE)

@@ -60,9 +60,5 @@ def test_a_saved_notebook_is_static_and_goes_live_when_it_runs(browser, server, 
         assert_trace_is_live(trace := outputs.locator("[data-tracelab]", has_text="broadcast"))
         for theme in each_theme():
             assert_has_theme(trace, theme)
-            page.screenshot(
-                path=f"/tmp/hosts-tools/{theme}.png",
-                clip={"x": 0, "y": 400, "width": 1366, "height": 1900},
-            )  # SHOT
         for wrapper in outputs.locator(".cell-output-ipywidget-background:has(.tl)").all():
             expect(wrapper).to_have_css("background-color", "rgba(0, 0, 0, 0)")

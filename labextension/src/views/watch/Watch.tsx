@@ -70,7 +70,8 @@ export function Watch({ doc, channel, host }: { doc: WatchDoc } & Omit<Options, 
         {doc.course && <Curves course={doc.course} failure={failure} onOpen={open} />}
         <Modules doc={doc} onOpen={open} />
         <p role="status" class="tl-quiet">
-          {message || (traced.length > 0 && "A click on a plot or a finding opens that step's graph.")}
+          {message ||
+            (traced.length > 0 && "A click on a plot or a finding opens that step's graph.")}
         </p>
       </div>
       {opened && (

@@ -21,7 +21,7 @@ export async function activate() {
     const future = kernel.requestExecute({ code: cell.document.getText(), allow_stdin: true });
     future.onIOPub = async ({ header, content }) => {
       const id = content.transient?.display_id;
-      if (header.msg_type === "display_data") {
+      if (["display_data", "execute_result"].includes(header.msg_type)) {
         outputs.set(id, new NotebookCellOutput(itemsOf(content.data)));
         await execution.appendOutput(outputs.get(id));
       } else if (header.msg_type === "update_display_data")
