@@ -187,6 +187,16 @@ def test_with_json_a_scripts_output_goes_to_stderr(command, tmp_path):
         assert (finding.source.file, finding.source.line) == (str(tmp_path / "train.py"), 7)
 
 
+def test_check_saves_the_words_of_a_scripts_classes(tmp_path, monkeypatch, capfd):
+    monkeypatch.chdir(tmp_path)
+    loss = "torch.nn.functional.cross_entropy(model(torch.randn(3, 2)), torch.tensor([0, 1, 1]))"
+    script = SCRIPT.replace("model(torch.ones(3, 2)).square().mean()", loss)
+    (tmp_path / "train.py").write_text("names = ['cat', 'dog']" + script.replace("2, 1)", "2, 2)"))
+    assert main("check train.py --labels names -o out".split()) == 1
+    assert main("show out --loss".split()) == 0
+    assert re.search(r"label\s+dog", capfd.readouterr().out)
+
+
 def test_two_watch_files_and_one_step_of_a_watch(tmp_path, capsys):
     for name, rate in (("a", 0.1), ("b", 0.2)):
         torch.manual_seed(0)

@@ -76,6 +76,26 @@ def test_results_are_named_after_their_variables():
     ]
 
 
+def test_each_item_of_a_tuple_has_its_own_target():
+    def function(x, holder):
+        a, b = x.sin(), x.cos()
+        q, k, v = x @ x, x.neg().exp(), torch.add(x, other=2)
+        c, _, n, e = x.abs(), x.log(), len("ab"), x.tan()
+        holder.item, f = x.sqrt(), x.sinh()
+        pair = x.cosh(), x.tanh()
+        g, h = x.relu() + 1, (x.floor()
+            .ceil())  # fmt: skip
+        return a, b, q, k, v, c, n, e, f, pair, g, h
+
+    run = tracelab.trace(function, (torch.ones(2), nn.Module()))._run
+    names = {op.name: variable_of(run, op.outputs[0]) for op in run.ops if op.name != "add"}
+    assert {op: name for op, name in names.items() if name and op != "sinh"} == {
+        **{"sin": "a", "cos": "b", "matmul": "q", "exp": "k"},
+        **{"abs": "c", "tan": "e", "ceil": "h"},
+    }
+    assert [variable_of(run, op.outputs[0]) for op in run.ops if op.name == "add"] == ["v", "g"]
+
+
 def test_code_that_pytest_rewrote_keeps_its_ranges():
     x = torch.ones(2)
     with tracelab.record() as t:

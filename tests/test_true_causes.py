@@ -533,3 +533,36 @@ for step in range(9):
 """)
     assert (code == 1) == ("samples-mix" in output) == is_found
     assert not re.search(r"Traceback|\[exception\]|\[unused\]", output)
+
+
+def refuse_nan(p):
+    assert not p.isnan().any()
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda p: torch.distributions.Categorical(logits=p),
+        lambda p: torch.distributions.Normal(p, 1.0),
+        lambda p: torch.multinomial(p, 1),
+        lambda p: F.binary_cross_entropy(p, torch.ones_like(p)),
+        refuse_nan,
+    ],
+)
+def test_a_nan_that_makes_the_code_raise_is_marked_where_it_began(use):
+    with pytest.raises((ValueError, RuntimeError, AssertionError)):
+        tracelab.trace(lambda x: use((x.sqrt() + 1).sigmoid()), torch.randn(8, 4))
+    raised, began = tracelab.last().findings
+    assert (began.kind, began.source.text) == ("non-finite", "x.sqrt()")
+    assert "sqrt makes" in raised.message and [r.text for r in raised.related] == ["x.sqrt()"]
+
+
+def test_a_nan_that_was_handled_is_not_blamed_for_a_later_exception():
+    def run(x):
+        if (root := x.sqrt()).isnan().any():
+            root = root.nan_to_num()
+        return {}["missing"]
+
+    with pytest.raises(KeyError):
+        tracelab.trace(run, torch.randn(8, 4))
+    assert [finding.kind for finding in tracelab.last().findings] == ["exception"]

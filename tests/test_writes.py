@@ -520,3 +520,12 @@ def test_an_optimizer_in_an_extension(size):
         assert_old_or_none(value, then)
     for op in (op for op in t.ops if op.name == "zeros_like"):
         assert_old_or_none(op.outputs[0], torch.zeros(op.outputs[0].shape))
+
+
+def test_an_op_that_writes_to_many_arguments_lists_them_in_their_order():
+    weight, grad, mean, square = (torch.full((2,), float(n)) for n in range(1, 5))
+    options = {"lr": 0.0, "beta1": 1.0 - 1e-9, "beta2": 1.0 - 1e-9, "weight_decay": 0.0, "eps": 1.0}
+    with tracelab.record() as t:
+        lists = [weight], [grad], [mean], [square], [], [torch.ones(())]
+        torch._fused_adamw_(*lists, **options, amsgrad=False, maximize=False)
+    assert [value.tensor[0].item() for value in t.ops[-1].outputs] == pytest.approx([1, 2, 3, 4])

@@ -30,7 +30,8 @@ from tracelab.records import (
 from tracelab.tensors.store import give_up_failed_devices
 
 STILL_RUNNING = 2**62  # The `end` of a call that has not returned. It is later than any op.
-_OF_LATER_PASSES = {"gradients", "failures", "notes", "failed_devices", "truncated", "labels"}
+_OF_LATER_PASSES = {"gradients", "failures", "notes", "failed_devices", "truncated"}
+_OF_LATER_PASSES |= {"labels", "vocabulary"}  # Words can be given once the code has run.
 
 
 class Suspension:

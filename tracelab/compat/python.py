@@ -13,6 +13,7 @@ import struct
 import sys
 from collections.abc import Iterator, Mapping
 from functools import cached_property
+from itertools import dropwhile, islice, takewhile
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -48,6 +49,7 @@ class Instruction(NamedTuple):
     successors: tuple[int, ...]  # Indices. For a condition: where it holds, and where it does not.
 
 
+_LONGEST_TUPLE = 100  # Instructions.
 _VARIABLE = re.compile(r"(LOAD|STORE|DELETE)_(?:FAST|NAME|DEREF|GLOBAL|CLOSURE|CLASSDEREF)")
 _CONDITION = re.compile(r"POP_JUMP_(?:FORWARD_|BACKWARD_)?IF_(TRUE|FALSE|NONE|NOT_NONE)")
 _GOTO = ("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_BACKWARD_NO_INTERRUPT")
@@ -121,11 +123,35 @@ class Bytecode:
         first = next(path)
         following = first if first.name == "UNPACK_SEQUENCE" else next(path, first)
         if following.name != "UNPACK_SEQUENCE":
-            return (following.argument,) if following.name == "STORE" else ()
+            is_stored = following.name == "STORE"
+            return (following.argument,) if is_stored else self._stored_in_tuple(first, following)
         stores = [next(path, following) for _ in range(following.argument)]
         if not all(store.name in _STORES for store in stores):
             return ()
         return tuple(store.argument or "_" for store in stores)
+
+    def _stored_in_tuple(self, own: Instruction, following: Instruction) -> tuple[str, ...]:
+        """The target of one item of `q, k, v = f(x), g(x), h(x)`."""
+        path = self._path_from(self.index_at(own.offset))
+        ahead = list(islice(path, 1, _LONGEST_TUPLE))
+        # The later items stand after this one in the text. The targets and the tuple begin before.
+        end = own.span[2:] if own.span else (0, 0)
+        rest = list(dropwhile(lambda each: each.span and each.span[:2] >= end, ahead))
+        is_packed = [each.name for each in rest[:2]] == ["BUILD_TUPLE", "UNPACK_SEQUENCE"]
+        stores = list(takewhile(lambda each: each.name in _STORES, rest[2 * is_packed :]))
+        if not stores or following.name in ("LOAD_ATTR", "LOAD_METHOD"):
+            return ()
+        between = [each for each in self._raw if own.offset < each.offset < rest[0].offset]
+        if any(each.opcode in _JUMPS for each in between):
+            return ()
+        later = sum(dis.stack_effect(each.opcode, each.arg) for each in between)
+        at = rest[0].argument - 1 - later if is_packed else later
+        is_item = 0 <= at < len(stores) and (is_packed or later > 0)
+        return (stores[at].argument or "_",) if is_item else ()
+
+    @cached_property
+    def _raw(self) -> list[dis.Instruction]:
+        return list(dis.get_instructions(self.code))
 
     def is_dropped(self, offset: int) -> bool:
         """Whether the result of the instruction at `offset` is thrown away at once."""

@@ -37,14 +37,17 @@ def arguments_for(parameters: Iterable[Slot], args: Args, kwargs: Kwargs) -> lis
     return tensors_in(given)
 
 
-def by_schema(overloads: list[Schema]) -> tuple[set[Slot], set[Slot]]:
-    """The parameters that a call writes to, and those that only some of its overloads write to."""
+def by_schema(overloads: list[Schema]) -> tuple[list[Slot], list[Slot]]:
+    """The parameters that a call writes to, and those that only some of its overloads write to.
+
+    They come in the schema's order, which is then that of an op's outputs in every process.
+    """
     every = [each for overload in overloads for each in overload.arguments]
-    written = {(each.name, each.position) for each in every if each.is_written}
+    written = dict.fromkeys((each.name, each.position) for each in every if each.is_written)
     names = {each.name for each in every if not each.is_written}
     positions = {each.position for each in every if not each.is_written} - {None}
-    sure = {(name, at) for name, at in written if name not in names and at not in positions}
-    return sure, written - sure
+    sure = [(name, at) for name, at in written if name not in names and at not in positions]
+    return sure, [slot for slot in written if slot not in sure]
 
 
 def written_by_keyword(entry: CatalogueEntry, args: Args, kwargs: Kwargs) -> list[Tensor]:

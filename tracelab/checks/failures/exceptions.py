@@ -9,6 +9,7 @@ from functools import partial
 from tracelab.checks.failures.holders import holders_text
 from tracelab.checks.failures.keys import refused_keys
 from tracelab.checks.failures.mismatches import mismatch_of
+from tracelab.checks.failures.non_finite import behind_exception
 from tracelab.checks.failures.reduction import unfinished_reduction
 from tracelab.checks.registry import check
 from tracelab.checks.report import Findings, capital, first_and_last, report, sized
@@ -87,7 +88,9 @@ def exception(flow: Dataflow) -> Findings:
         elif found := refused_keys(failure) or unfinished_reduction(flow.run, failure):
             yield found
         elif failure.during == "forward":
-            yield _in_op(flow, failure, op) if op else _in_python(flow, failure)
+            found = _in_op(flow, failure, op) if op else _in_python(flow, failure)
+            is_explained = found.fix or (op and mismatch_of(flow, op))
+            yield found if is_explained else _with_nan(flow, failure, found)
         else:
             found = _old_graph(flow, failure) or _second_pass(flow, failure, op)
             found = found or (op and _overwritten(flow, op, failure))
@@ -182,6 +185,14 @@ def _in_python(flow: Dataflow, failure: Failure) -> FindingRecord:
     made = call.module.definition if call and is_torchs else None
     places = (Place(made, "the layer's constructor"),) if made else ()
     return replace(found, source=failure.source, places=places + found.places)
+
+
+def _with_nan(flow: Dataflow, failure: Failure, found: FindingRecord) -> FindingRecord:
+    """Where no cause is known, a NaN in the operands says more than the origin of their shapes."""
+    for began in behind_exception(flow, failure)[:1]:
+        places = (Place(began.source, "where the NaN begins"),) if began.source else ()
+        return replace(found, evidence=began.headline, places=places)
+    return found
 
 
 def _why_no_graph(flow: Dataflow) -> tuple[str, str]:

@@ -19,10 +19,12 @@ from tracelab.checks.registry import check
 from tracelab.checks.report import Findings, range_text, report
 from tracelab.facts.dataflow import Dataflow
 from tracelab.facts.describe import count_text, is_float, role_and_name, shape_text, value_text
+from tracelab.facts.endings import errors_of
 from tracelab.facts.loop.training import is_scaled
 from tracelab.ops import Tag, data_inputs, has_tag, operand
 from tracelab.records import (
     EventKind,
+    Failure,
     FindingRecord,
     NodeRecord,
     OpRecord,
@@ -75,7 +77,28 @@ def first_non_finite(flow: Dataflow) -> Findings:
         yield from found
         if any(finding.severity == "error" for finding in found):
             return
-    yield from _in_forward(flow, [*run.losses, *run.outputs]) or _before_a_choice(flow)
+    refused = [found for failure in errors_of(run) for found in behind_exception(flow, failure)]
+    yield from _in_forward(flow, [*run.losses, *run.outputs]) or refused or _before_a_choice(flow)
+
+
+def behind_exception(flow: Dataflow, failure: Failure) -> list[FindingRecord]:
+    """Where the NaN began that an op refused, or that code tested just before it raised."""
+    if failure.during != "forward" or failure.is_out_of_memory or flow.run.failed_devices:
+        return []
+    last = flow.run.ops[-1 if failure.op is None else failure.op] if flow.run.ops else None
+    if last is None or (failure.op is None and not has_tag(last, Tag.READS_OUT)):
+        return []
+    # A test makes booleans of the numbers, and reduces those to one.
+    tested = flow.upstream(
+        data_inputs(last), lambda op, made: data_inputs(op) * (not is_float(made))
+    )
+    spoiled = [v for v in non_finite(sorted(tested, key=lambda v: v.index)) if _stats(v).nan]
+    end = (
+        "the last value that was read before the exception"
+        if failure.op is None
+        else f"{last.name}, which raised"
+    )
+    return _in_forward(flow, spoiled, end)
 
 
 def has_infinite_argument(op: OpRecord) -> bool:

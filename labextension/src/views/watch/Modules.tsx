@@ -85,9 +85,15 @@ export function Modules({ doc, onOpen }: Props) {
   const axis = rounded(scale);
   const stepTicks = entryTicks(doc.steps.map(String), 5);
   const failure = doc.failure_step;
-  const samplesBefore = doc.steps.filter((step) => step < (failure ?? 0)).length;
+  const samplesBefore = doc.steps.filter((step) => step <= (failure ?? 0)).length;
+  // A sample stands in the middle of its column, and the failure between two of them.
+  const [before = 0, after = before + doc.every] = doc.steps.slice(Math.max(samplesBefore - 1, 0));
+  const across = Math.min(
+    Math.max(samplesBefore, 1) - 0.5 + ((failure ?? 0) - before) / (after - before),
+    doc.steps.length,
+  );
   const failureLine = (height: number) =>
-    failure !== null && <path class="tl-failure-line" d={`M${samplesBefore} 0V${height}`} />;
+    failure !== null && <path class="tl-failure-line" d={`M${Math.max(across, 0)} 0V${height}`} />;
   const failureKey = failure !== null && <Key mark="failure">step {failure} failed</Key>;
   return (
     <>
