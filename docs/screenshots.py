@@ -127,8 +127,9 @@ def take_all(nb):
     root.get_by_label("Fold views").check()
     root.get_by_label("Colour by").select_option("gradient")
     settle(root)
-    root.locator('[data-module="transformer.h.0"]').dblclick()
-    root.locator('[data-module="transformer.h.0.attn"]').click()
+    root.get_by_role("combobox", name="Search").fill("transformer.h.0.attn")
+    nb.page.keyboard.press("Enter")
+    settle(root)
     root.get_by_role("button", name="Fit").click()
     take(8, "distilgpt2")
 
