@@ -323,6 +323,59 @@ def test_loops_are_counted_by_line():
     assert sync.source.text == "row.sum().item()" and "300 times" in sync.message
 
 
+@pytest.fixture(scope="module")
+def library(tmp_path_factory):
+    """A trainer that is installed, so none of its lines is the user's."""
+    (folder := tmp_path_factory.mktemp("env") / "site-packages").mkdir()
+    (folder / "trainer.py").write_text(
+        "import time\n"
+        "def backward(loss): loss.backward()\n"
+        "def update(optimizer): optimizer.step()\n"
+        "def log(): time.sleep(0.03)\n"
+    )
+    return runpy.run_path(str(folder / "trainer.py"))
+
+
+def test_backward_and_update_through_a_library_are_not_the_callers_python(library):
+    model, x = nn.Linear(1024, 1024), torch.randn(256, 1024)
+    optimizer = torch.optim.Adam(model.parameters())
+
+    def step():
+        library["backward"](model(x).sum())
+        library["update"](optimizer)
+
+    p = tracelab.profile(step)
+    linear = next(each for each in p.expressions if each.name == "linear")
+    assert linear.share * p.seconds > (p.phases["forward"] + p.phases["backward"]) * 0.7
+    assert "Python" not in {each.name for each in p.expressions}
+
+
+def test_a_call_that_runs_the_whole_step_is_not_its_slow_line(library):
+    assert tracelab.profile(library["log"]).findings[0].source.text == "time.sleep(0.03)"
+
+
+@pytest.mark.parametrize(
+    ("count", "said"),
+    [
+        (lambda step: 50 * (step == 4), None),
+        (lambda step: 50 if step in (3, 4) else 2, None),
+        (lambda step: 10 + step, "14 times in one step. In 5 steps it ran from 11 to 21 times"),
+    ],
+)
+def test_a_count_of_one_step_is_not_given_for_each(count, said):
+    x, steps = torch.ones(()), iter(range(12))
+    p = tracelab.profile(lambda: [x.item() for _ in range(count(next(steps)))])
+    syncs = [" ".join(each.message.split()) for each in p.findings if each.kind == "host-sync"]
+    assert [said in each for each in syncs] == [True] * bool(said)
+    assert [each.calls for each in p.expressions] == [count(6)] * bool(count(6))
+
+
+def test_what_grows_in_every_other_step_does_not_grow_with_each():
+    kept, steps = [], iter(range(12))
+    p = tracelab.profile(lambda: next(steps) % 2 and kept.append(torch.ones(2048)))
+    assert "grows by 8 KB with some steps" in p.findings[0].message
+
+
 @pytest.mark.parametrize("fake", [False, True])
 def test_meta_and_fake_tensors_give_an_estimate_that_says_so(fake):
     truth = allocator_peak(lambda: costly_steps.perceptron(2000))

@@ -34,6 +34,7 @@ class StackSample(NamedTuple):
     time: float
     site: Site
     line: int
+    users_site: Site | None  # The innermost of the user's own code.
     phase: Phase  # By the stack alone.
     is_for_node: bool  # In a backward pass: it is a Function's backward, or a checkpoint.
 
@@ -52,6 +53,8 @@ class StepClock(StepFollower):
         self.samples: list[StackSample] = []
         self.lead: list[Phase] = []  # For each moment before the model began: whose it is.
         self.own: set[int] = set()  # The moments in which only the clock worked.
+        self.callers: dict[int, Site | None] = {}  # For a phase's moment: the user's call into it.
+        self._around: set[Site | None] = set()  # The calls within which the step began.
         self._is_leading = sees_ops
         self._device = device
         self._tick: Any = perf_counter if device.type != "cuda" else partial(_event_on, device)
@@ -64,6 +67,7 @@ class StepClock(StepFollower):
         with self.following():
             try:
                 if self._sees_ops:
+                    self._around = set(map(self.site_at, _users_frames(sys._getframe())))
                     sampler.start()
                 self.pause()
                 yield
@@ -90,6 +94,9 @@ class StepClock(StepFollower):
                 phase = "forward"
             self._is_leading = phase != "forward" and moment.name != "compiled"
             self.lead += [phase] * self._is_leading
+        if moment.phase and self._sees_ops:
+            caller = next(_users_frames(sys._getframe(1)), None)
+            self.callers[len(self.moments)] = self.site_at(caller)
         self.moments.append(moment)
         self.host_times.append(perf_counter())
         self.times.append(self._tick())
@@ -114,19 +121,34 @@ class StepClock(StepFollower):
             synchronize(self._device)
 
     def _sample(self, is_over: threading.Event) -> None:
-        """A library's inside is of no use, so the sample is of the user's call into it."""
+        """A sample is of the user's call into a library, unless that call runs the whole step.
+
+        So in a trainer's `fit()` it is of the trainer's own line.
+        """
         while not is_over.wait(_SAMPLE_SECONDS):
             if self._is_in_op:  # The frames would keep an op's arguments alive for no gain.
                 continue
             now, frame = perf_counter(), sys._current_frames().get(self._thread)
-            phase = _phase_by_stack(frame)
-            while frame and not _is_the_users(frame):
-                frame = frame.f_back
+            phase, users = _phase_by_stack(frame), next(_users_frames(frame), None)
+            users_site = self.site_at(users)
+            if users_site in self._around:
+                while frame and is_hidden(frame):
+                    frame = frame.f_back
+            else:
+                frame = users
             if frame and (site := self.site_at(frame)):
                 self.samples.append(
-                    StackSample(now, site, frame.f_lineno, phase, _is_for_node(frame))
+                    StackSample(now, site, frame.f_lineno, users_site, phase, _is_for_node(frame))
                 )
-            del frame
+            del frame, users
+
+
+def _users_frames(frame: FrameType | None) -> Iterator[FrameType]:
+    """The innermost comes first."""
+    while frame:
+        if _is_the_users(frame):
+            yield frame
+        frame = frame.f_back
 
 
 def _is_the_users(frame: FrameType) -> bool:

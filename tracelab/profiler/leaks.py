@@ -61,14 +61,26 @@ def leaks_in(run: Run, levels: Levels, first_nodes: list[int]) -> Iterator[LeakR
             None if maker is None else ops[maker],
             _statement_that_keeps(family, [each for each in (source, *places) if each]),
             is_trained,
+            has_graph or _is_every_step(levels, blocks, ends),
         )
+
+
+def _is_every_step(levels: Levels, blocks: list[Allocation], ends: list[int]) -> bool:
+    """Whether each step left a block. The newest may still count for a local variable."""
+    makers = {_maker(levels, each) for each in blocks if each.origin}
+    newest = [e for e in levels.blocks if e.born > ends[-2] and _maker(levels, e) in makers]
+    return all(
+        any(start < each.born <= end < each.died for each in (*blocks, *newest))
+        for start, end in pairwise(ends)
+    )
+
+
+def _maker(levels: Levels, block: Allocation) -> object:
+    return block.origin and levels.ledger.moments[levels.moment_behind(block.origin)].site
 
 
 def _by_family(levels: Levels, census: Census) -> dict[str, list[Allocation]]:
     """A block that came and went between two censuses counts with the survivor from its op."""
-
-    def maker(block: Allocation) -> object:
-        return block.origin and levels.ledger.moments[levels.moment_behind(block.origin)].site
 
     def family_of(block: Allocation) -> str | None:
         holding = block.holding if block.freed_at else census.holdings.get(block.address)
@@ -76,11 +88,13 @@ def _by_family(levels: Levels, census: Census) -> dict[str, list[Allocation]]:
             return ""
         return holding.family if holding else None if block.freed_at else UNNAMED
 
-    survivors = {maker(each): family_of(each) for each in levels.blocks if not each.freed_at}
+    survivors = {
+        _maker(levels, each): family_of(each) for each in levels.blocks if not each.freed_at
+    }
     found = defaultdict(list)
     for block in levels.blocks:
         if (family := family_of(block)) is None:
-            family = survivors.get(maker(block)) if block.origin else UNNAMED
+            family = survivors.get(_maker(levels, block)) if block.origin else UNNAMED
         found[family or ""].append(block)
     return found
 

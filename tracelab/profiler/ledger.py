@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -105,6 +106,7 @@ class Ledger(StepFollower):
 
     def begin_step(self, look_at: int | None = None) -> None:
         self.step_starts.append(len(self.moments))
+        self.calls.append(Counter())
         self.look_at = None if look_at is None else len(self.moments) + look_at
         self.pause()
 

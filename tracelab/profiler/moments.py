@@ -22,7 +22,7 @@ from tracelab.compat import torch_internals as internals
 from tracelab.compat.engine import next_node_number
 from tracelab.ops import Kind, describe
 from tracelab.records import Args, Code, Kwargs, Site, SourceRange
-from tracelab.records.profile import Phase
+from tracelab.records.profile import CallCounts, Phase
 from tracelab.source.ranges import listing_of
 from tracelab.source.texts import is_installed
 
@@ -51,6 +51,7 @@ class StepFollower(internals.OwnMode):
         self.moments: list[Moment] = []
         self.loaders = WeakSet[Any]()  # A `for` loop holds its loader with no variable.
         self.namespaces: dict[int, dict[str, Any]] = {}  # The globals of the user's code that ran.
+        self.calls: list[CallCounts] = []  # The last counts all ops, also those in a phase.
         self._sees_ops = sees_ops
         self._open: list[Moment] = []  # The phases that are running, innermost last.
         self._is_in_op = False
@@ -116,6 +117,8 @@ class StepFollower(internals.OwnMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:
         __tracebackhide__ = True
+        if self.calls:
+            self.calls[-1][self.site_at(sys._getframe(1)), describe(func).name] += 1
         if not self._is_in_op and not (self._open and self._open[-1].phase):
             info = describe(func)
             if info.kind < Kind.IGNORE:

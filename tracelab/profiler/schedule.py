@@ -27,7 +27,7 @@ from tracelab.profiler.ledger import Ledger
 from tracelab.profiler.peak import Levels, add_memory
 from tracelab.profiler.timing import add_times
 from tracelab.records import Args, Kwargs, Run
-from tracelab.records.profile import ProfileRecord
+from tracelab.records.profile import CallCounts, ProfileRecord
 from tracelab.tensors.nesting import tensors_in
 
 _LEAK_STEPS = 3
@@ -60,6 +60,7 @@ class Schedule:
         self._step, self._stop, self._run = step, stop, Run(title, ignore=ignore)
         self._first_nodes: list[int] = []
         self._levels: Levels | None = None
+        self._calls: list[CallCounts] = []
         self._plain: list[StepClock] = []
         self._clocked: list[StepClock] = []
         self._compilations: list[Any] = []
@@ -83,7 +84,7 @@ class Schedule:
         self.is_complete = True
 
     def result(self) -> Run:
-        profile, run = ProfileRecord(self.runs), self._run
+        profile, run = ProfileRecord(self.runs, calls=list(self._calls)), self._run
         if not self.is_complete:
             missing = "Leaks" if self._plain else "Times and leaks" if self._levels else "Its costs"
             ending = f"It ended after {self.runs} of about {USUAL_RUNS} runs."
@@ -134,6 +135,7 @@ class Schedule:
                 ledger.begin_step(look_at)
                 yield from self._turn()
         self._levels = Levels(ledger)
+        self._calls += ledger.calls
 
     def _time(self, device: torch.device) -> Iterator[None]:
         """Plain and clocked steps take turns, so that a drift in the machine hits both alike."""

@@ -72,8 +72,8 @@ def add_times(
         profile.phases[phase] += (part := part * scale[measured_as])
         if spender:
             (loading if phase == "loader" else parts)[spender][measured_as] += part
-    profile.expressions = _ranked(run, clocked[0], parts, vague, seconds)
-    profile.loading = _ranked(run, clocked[0], loading, set(), seconds)[:3]
+    profile.expressions = _ranked(run, clocked, parts, vague, seconds)
+    profile.loading = _ranked(run, clocked, loading, set(), seconds)[:3]
     if vague & {"forward", "backward"}:
         which = " and ".join(phase for phase in ("forward", "backward") if phase in vague)
         profile.remarks.append(
@@ -119,7 +119,7 @@ def _slices(clock: StepClock, long_gaps: set[int]) -> Iterator[Slice]:
                 spender = maker and Spender(maker.site, maker.name)
                 seen = _samples_between(clock, began, ended) if ended - began > _LONG_GAP else []
                 # A hook runs between two nodes, and is no work of either.
-                hooks = [e for e in seen if e.site != moment.site and not e.is_for_node]
+                hooks = [e for e in seen if e.users_site != clock.callers[at] and not e.is_for_node]
                 for each in hooks:
                     hook = Spender(lines[each.site.code, each.line], "Python")
                     yield Slice(hook, phase, phase, (ended - began) / len(seen))
@@ -134,7 +134,7 @@ def _slices(clock: StepClock, long_gaps: set[int]) -> Iterator[Slice]:
             for each in samples:
                 line = Spender(lines[each.site.code, each.line], "Python")
                 own = each.phase if is_early else phase
-                is_torchs = phase in ("update", "backward") and each.site == moment.site
+                is_torchs = phase in ("update", "backward") and each.users_site == clock.callers[at]
                 yield Slice(
                     None if is_torchs else line, own, measured_as, (end - start) / len(samples)
                 )
@@ -182,13 +182,14 @@ def _medians(rounds: list[list[Slice]]) -> dict[tuple[Spender | None, Phase, Pha
 
 def _ranked(
     run: Run,
-    clock: StepClock,
+    clocks: list[StepClock],
     parts: dict[Spender, dict[Phase, float]],
     vague: set[Phase],
     seconds: float,
 ) -> list[ExpressionRecord]:
-    calls = defaultdict(list)
-    for moment, op in zip(clock.moments, ops_for(run, clock.moments), strict=True):
+    counts = [Counter(Spender(e.site, e.name) for e in clock.moments) for clock in clocks]
+    calls, moments = defaultdict(list), max((clock.moments for clock in clocks), key=len)
+    for moment, op in zip(moments, ops_for(run, moments), strict=True):
         calls[Spender(moment.site, moment.name)].append(op)
     records = []
     for spender in sorted(parts, key=lambda each: -sum(parts[each].values()))[:_MOST_EXPRESSIONS]:
@@ -200,7 +201,7 @@ def _ranked(
             ExpressionRecord(
                 name,
                 site and site.code.locate(site.offset),
-                len(calls[spender]) or 1,
+                median_low(each[spender] for each in counts) or 1,
                 None if is_vague else total - backward,
                 None if backward and "backward" in vague else backward,
                 total / seconds,

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
-from tracelab.records.source import SourceRange
+from tracelab.records.source import Site, SourceRange
 
 UNNAMED = "an object that no variable leads to"
 Phase: TypeAlias = Literal["loader", "forward", "backward", "update", "other"]
+CallCounts: TypeAlias = Counter[tuple[Site | None, str]]  # Of one step, by an op's place and name.
 BlockKind: TypeAlias = Literal[
     "weight",
     "buffer",
@@ -50,7 +52,7 @@ class MemoryPoint:
 
 @dataclass(frozen=True, slots=True)
 class LeakRecord:
-    """Something that is kept from every step."""
+    """Something that is kept from step after step."""
 
     holder: str
     bytes: int  # For each step.
@@ -60,6 +62,7 @@ class LeakRecord:
     op: int | None
     kept_at: SourceRange | None  # The statement that keeps it.
     is_trained: bool  # Whether the step runs a backward pass.
+    is_every_step: bool  # Otherwise a step added nothing, and `bytes` is for one that did.
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,4 +102,5 @@ class ProfileRecord:
     loading: list[ExpressionRecord] = field(
         default_factory=list
     )  # The dearest lines of the loader.
+    calls: list[CallCounts] = field(default_factory=list)  # Of steps other than the traced one.
     remarks: list[str] = field(default_factory=list)  # What the figures leave out.

@@ -32,6 +32,7 @@ def leak(flow: Dataflow) -> Findings:
     for each in sorted(flow.run.profile.leaks, key=lambda each: -each.bytes):
         size = bytes_text(each.bytes)
         holder = UNNAMED.capitalize() if each.holder == UNNAMED else f"`{each.holder}`"
+        steps = "each step" if each.is_every_step else "some steps"
         if each.nodes:
             nodes = count_text(each.nodes, "autograd node")
             tensors = f" and {size} of tensors" * bool(each.bytes)
@@ -46,13 +47,13 @@ def leak(flow: Dataflow) -> Findings:
         elif each.kept_bytes * _SMALL_VIEW <= each.bytes >= _LEAST_NOTED:
             yield _leak(
                 each,
-                f"{holder} keeps a small view of a large block from every step.",
+                f"{holder} keeps a small view of a large block from {steps}.",
                 f"The view has {bytes_text(each.kept_bytes)}, but all {size} stay alive with it.",
                 "Keep a copy of the part, with .clone().",
             )
         elif each.bytes >= _LEAST_NOTED:
             fix = "If that is not meant, keep only the numbers that you need, or bound how many."
-            yield _leak(each, f"{holder} grows by {size} with each step.", "", fix, "note")
+            yield _leak(each, f"{holder} grows by {size} with {steps}.", "", fix, "note")
 
 
 def _leak(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from dataclasses import replace
+from statistics import median_low
 
 from tracelab.checks.registry import check
 from tracelab.checks.report import Findings, report
@@ -155,21 +156,33 @@ def tiny_ops(flow: Dataflow) -> Findings:
     """,
 )
 def host_sync(flow: Dataflow) -> Findings:
-    """On the CPU nothing waits, so there it is a note of what would on a GPU."""
-    device, by_place = _profile_of(flow).device, defaultdict(list)
+    """On the CPU nothing waits, so there it is a note of what would on a GPU.
+
+    The traced step may be a rare one, so the other steps must call the expression often too.
+    """
+    profile, by_place = _profile_of(flow), defaultdict(list)
     for op in filter(_waits_for_device, flow.ops):
-        if any(str(value.device) == device for value in op.inputs):
+        if any(str(value.device) == profile.device for value in op.inputs):
             by_place[source_of(op.stack)].append(op)
+    steps = [Counter((site_of(op.stack), op.name) for op in flow.ops), *profile.calls]
+    on_cpu = profile.device == "cpu"
     for ops in sorted(by_place.values(), key=len, reverse=True):
-        if len(ops) >= _MANY_SYNCS:
-            waits = "On a GPU the host would wait" if device == "cpu" else "The host waits"
-            yield report(
-                ops[0],
-                f"{waits} for the device here, {len(ops):,} times in each step.",
-                "Python needs the result or its size, so no more work can be queued meanwhile.",
-                "Keep the numbers in a tensor, and read them once after the loop.",
-                severity="note" if device == "cpu" else "warning",
-            )
+        keys = {(site_of(op.stack), op.name) for op in ops}
+        calls = [sum(step[key] for key in keys) for step in steps]
+        if min(len(ops), median_low(calls)) < _MANY_SYNCS:
+            continue
+        waits = "On a GPU the host would wait" if on_cpu else "The host waits"
+        varies = min(calls) < max(calls)
+        which = "one" if varies else "each"
+        yield report(
+            ops[0],
+            f"{waits} for the device here, {len(ops):,} times in {which} step.",
+            f"In {len(calls)} steps it ran from {min(calls):,} to {max(calls):,} times each. "
+            * varies
+            + "Python needs the result or its size, so no more work can be queued meanwhile.",
+            "Keep the numbers in a tensor, and read them once after the loop.",
+            severity="note" if on_cpu else "warning",
+        )
 
 
 def _waits_for_device(op: OpRecord) -> bool:
