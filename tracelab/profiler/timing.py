@@ -77,8 +77,8 @@ def add_times(
     if vague & {"forward", "backward"}:
         which = " and ".join(phase for phase in ("forward", "backward") if phase in vague)
         profile.remarks.append(
-            f"The ops are so small that a clock on each distorts them, so there are no {which} "
-            "times for expressions. Their order and their counts hold."
+            f"Steps with a clock on each op were much slower, so there are no {which} times for "
+            "expressions. The ops are very small, or the machine is busy. Their counts hold."
         )
 
 
