@@ -9,7 +9,7 @@ from itertools import takewhile, zip_longest
 from typing import NamedTuple
 
 from tracelab.facts.describe import argument_text, value_text
-from tracelab.records import CallRecord, OpRecord, Run, ValueRecord, one_line
+from tracelab.records import CallRecord, OpRecord, Run, ValueRecord, one_line, source_of
 
 Pair = tuple[OpRecord | None, OpRecord | None]
 
@@ -21,12 +21,14 @@ class _PairingKeys(NamedTuple):
     function: str
     work: int  # Those two, with its settings and the names of its weights.
     flow: int  # That, and how its operands were computed within the call.
+    expression: str
 
 
 def align(a: Run, b: Run) -> list[Pair]:
     """Every op of both runs, in the order of `a`. An op with no partner is paired with None."""
     labels: dict[Hashable, int] = {}
-    firsts, seconds = _keys(a, labels, {}), _keys(b, labels, _renumbered(a, b))
+    inputs_a, inputs_b = _input_keys(a, b)
+    firsts, seconds = _keys(a, inputs_a, labels, {}), _keys(b, inputs_b, labels, _renumbered(a, b))
     partner: dict[int, int] = {}
     free_a, free_b = list(range(len(a.ops))), list(range(len(b.ops)))
 
@@ -55,7 +57,9 @@ def align(a: Run, b: Run) -> list[Pair]:
         else:
             end.clear()
     drop_paired()
+    match(lambda keys: (keys.work, keys.expression))
     match(lambda keys: keys.work)
+    match(lambda keys: (keys.place, keys.function, keys.expression))
     match(lambda keys: (keys.place, keys.function))
     pairs: list[Pair] = []
     extra = deque(j for j in free_b if not _is_idle(b.ops[j]))
@@ -101,6 +105,11 @@ def is_one_op(a: OpRecord | None, b: OpRecord | None) -> bool:
 def function_of(op: OpRecord) -> str:
     """The function as the code spells it, which is the same in place and out of place."""
     return op.name.rstrip("_")
+
+
+def expression_of(op: OpRecord) -> str:
+    """The user's code for an op. It is empty if the source is not known."""
+    return source.text if (source := source_of(op.stack)) else ""
 
 
 def settings_text(run: Run, op: OpRecord) -> str:
@@ -185,7 +194,33 @@ def _common_start(first: Sequence[object], second: Sequence[object]) -> int:
     return sum(takewhile(bool, map(operator.eq, first, second)))
 
 
-def _keys(run: Run, labels: dict[Hashable, int], renumbered: dict[str, str]) -> list[_PairingKeys]:
+def _input_keys(a: Run, b: Run) -> list[list[Hashable]]:
+    """For each run, a key for each input that the same input of the other run shares.
+
+    A block of code has its inputs in the order of their first use, so one that it no longer reads
+    moves all the others. There the code counts, and the order only among the rest.
+    """
+    names = [_input_names(run) for run in (a, b)]
+    counts = [Counter(each) for each in names]
+    shared = {name for name, count in counts[0].items() if name and count == counts[1][name]}
+    found: list[list[Hashable]] = [[], []]
+    for keys, own in zip(found, names, strict=True):
+        seen: Counter[str] = Counter()
+        for name in (name if name in shared else "" for name in own):
+            keys.append((name, seen[name]))
+            seen[name] += 1
+    return found
+
+
+def _input_names(run: Run) -> list[str]:
+    """In a block of code, each input goes by the expression that first reads it."""
+    readers = {} if run.signature else {v: op for op in reversed(run.ops) for v in op.inputs}
+    return [expression_of(readers[value]) if value in readers else "" for value in run.inputs]
+
+
+def _keys(
+    run: Run, inputs: list[Hashable], labels: dict[Hashable, int], renumbered: dict[str, str]
+) -> list[_PairingKeys]:
     def label(*key: Hashable) -> int:
         return labels.setdefault(key, len(labels))
 
@@ -201,7 +236,7 @@ def _keys(run: Run, labels: dict[Hashable, int], renumbered: dict[str, str]) -> 
             boundary[call.index, value.original] = label(own, "in", place)
         for place, value in enumerate(call.outputs):
             boundary[call.parent, value.original] = label(own, "out", place)
-    made = {value: label("input", place) for place, value in enumerate(run.inputs)}
+    made = {value: label("input", key) for value, key in zip(run.inputs, inputs, strict=True)}
     in_events: dict[int, int] = {}
     for event in (event for event in run.events if event.end > event.start):
         if not event.is_inferred:  # An update by hand is the user's own code.
@@ -220,7 +255,8 @@ def _keys(run: Run, labels: dict[Hashable, int], renumbered: dict[str, str]) -> 
             boundary.get((op.call, value.original), made.get(value.original, name))
             for name, value in zip(names, op.inputs, strict=True)
         )
-        found.append(_PairingKeys(place, function, work, flow := label(work, *sources)))
+        flow = label(work, *sources)
+        found.append(_PairingKeys(place, function, work, flow, expression_of(op)))
         for position, value in enumerate(op.outputs):
             made.setdefault(value.original, label(flow, "result", position))
     return found

@@ -7,7 +7,14 @@ from bisect import bisect_right
 from collections.abc import Set
 from itertools import product, starmap, takewhile
 
-from tracelab.differ.alignment import Pair, align, arguments_text, is_one_op, settings_text
+from tracelab.differ.alignment import (
+    Pair,
+    align,
+    arguments_text,
+    expression_of,
+    is_one_op,
+    settings_text,
+)
 from tracelab.differ.causes import name_events, name_setup
 from tracelab.differ.events import PairedEvents
 from tracelab.differ.gaps import (
@@ -40,7 +47,7 @@ from tracelab.facts.graphs import reachable
 from tracelab.facts.loop.steps import steps_of
 from tracelab.ops import Tag, data_inputs, has_tag
 from tracelab.ops.catalogue import draws_numbers
-from tracelab.records import EventKind, OpRecord, Run, ValueRecord
+from tracelab.records import EventKind, OpRecord, Run, ValueRecord, one_line
 
 _MOST_COMPARED = 16  # Of the values that only one run makes, the newest ones.
 _LEAVES = ("input", "parameter", "buffer")
@@ -58,9 +65,9 @@ _LARGE_ERROR = 0.1
 _WITHIN_TOLERANCE = (
     "The outputs are small against the tolerance. To compare them, give atol=0 (--atol 0)."
 )
-_LITTLE_IN_COMMON = (
-    'The runs have few ops in common. To pair them by their numbers, use match="values" '
-    "(--match values)."
+_OTHER_OPS = (
+    "Ops with no partner: {:,} of {:,} in the first run, and {:,} of {:,} in the second. To pair "
+    'them by their numbers, use match="values" (--match values).'
 )
 
 
@@ -96,7 +103,7 @@ def compare_structure(a: Run, b: Run, rtol: float | None, atol: float | None) ->
     if len(steps := dict.fromkeys(len(steps_of(run)) for run in (a, b))) > 1 and all(steps):
         outcome.notes.append("The runs have {} and {} steps.".format(*steps))
     elif sum(not is_one_op(c.a, c.b) for c in computed) > max(0.1 * len(computed), 1):
-        outcome.notes.append(_LITTLE_IN_COMMON)
+        outcome.notes += _advice_on_pairing(computed)
     else:
         outcome.is_same_code = all(each.reason != "shape" for each in paired)
     return outcome
@@ -192,10 +199,10 @@ class _StructureComparer:
         for x, y in outputs:
             if tuple(x.shape) != tuple(y.shape):
                 shapes = f"{shape_text(x.shape)} against {shape_text(y.shape)}"
-                return Comparison(a, b, "shape", shapes, gap)
+                return Comparison(a, b, "shape", shapes + _other_expression(a, b), gap)
             if str(x.dtype) != str(y.dtype):
                 dtypes = f"{dtype_text(x.dtype)} against {dtype_text(y.dtype)}"
-                return Comparison(a, b, "dtype", dtypes, gap)
+                return Comparison(a, b, "dtype", dtypes + _other_expression(a, b), gap)
         # Only the tensors themselves can show that other operands or settings had no effect.
         if gap.basis == "tensors" and not gap.differs:
             return Comparison(a, b, None, "", gap)
@@ -363,6 +370,21 @@ def _paired_arguments(a: Run, b: Run) -> dict[ValueRecord, ValueRecord]:
         by_name = dict(zip(b.signature.names, seconds, strict=True))
         seconds = [by_name[name] for name in a.signature.names]
     return dict(zip(a.signature.values, seconds, strict=False))
+
+
+def _advice_on_pairing(compared: list[Comparison]) -> list[str]:
+    """There is none where one run only adds ops, since all the rest has been compared."""
+    paired = sum(is_one_op(c.a, c.b) for c in compared)
+    first, second = sum(bool(c.a) for c in compared), sum(bool(c.b) for c in compared)
+    if paired in (first, second):
+        return []
+    return [_OTHER_OPS.format(first - paired, first, second - paired, second)]
+
+
+def _other_expression(a: OpRecord, b: OpRecord) -> str:
+    """A change is listed under the first op's code, which may not be the second's."""
+    first, second = expression_of(a), expression_of(b)
+    return f" of `{one_line(second, 50)}`" if second and second != first else ""
 
 
 def _comes_from_gradients(change: Comparison) -> bool:
