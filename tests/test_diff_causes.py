@@ -191,7 +191,7 @@ def test_the_text_is_bounded_and_says_what_it_left_out():
         return tracelab.trace(model.to(dtype), torch.ones(2, 4, dtype=dtype))
 
     text = str(run(torch.float, nn.Tanh).diff(run(torch.bfloat16, nn.ReLU)))
-    assert len(text) <= 4_000 and re.search(r"\.\.\. and \d+ more", text) and "--json" in text
+    assert len(text) <= 4_000 and re.search(r"\.\.\. and \d+ more", text) and "--all" in text
 
 
 def test_a_second_cause_is_listed_before_what_follows_from_the_first():

@@ -93,7 +93,10 @@ class Diff(Displayed):
         return for_stdout(f"<Diff {count}, first [{self.first.reason}] {self.first.message}>")
 
     def __str__(self) -> str:
-        return for_stdout(diff_text.report(self._a.run, self._b.run, self._outcome))
+        return self._text()
+
+    def _text(self, is_whole: bool = False) -> str:
+        return for_stdout(diff_text.report(self._a.run, self._b.run, self._outcome, is_whole))
 
     def _view(self) -> View:
         from tracelab.display.views import DiffView

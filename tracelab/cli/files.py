@@ -42,6 +42,7 @@ def diff(options: Namespace) -> Response:
         kinds = " and ".join(f"a {type(each).__name__.lower()}" for each in (first, second))
         raise ValueError(f"diff compares two traces or two watches, but these files hold {kinds}.")
     found = first.diff(second, rtol=options.rtol, atol=options.atol, match=options.match)
+    is_whole = options.limit > 1e9
     changes = [
         reports.ChangeView(
             change.reason,
@@ -50,10 +51,10 @@ def diff(options: Namespace) -> Response:
             [op.index if op else None for op in change],
             [source_view(op.source) if op and op.source else None for op in change],
         )
-        for change in found.changes[: None if options.limit > 1e9 else _MOST_CHANGES]
+        for change in found.changes[: None if is_whole else _MOST_CHANGES]
     ]
     report = reports.DiffReport(
-        bool(changes), str(found), changes, len(found.changes) - len(changes)
+        bool(changes), found._text(is_whole), changes, len(found.changes) - len(changes)
     )
     return Response(report, report.text, int(report.differs))
 

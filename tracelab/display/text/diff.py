@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+
 from tracelab.differ.outcome import Comparison, Outcome, event_place, reads_gradient
 from tracelab.display.text.findings import marked_line
 from tracelab.facts.describe import count_text, op_text, path_text, place_text
@@ -12,7 +14,7 @@ _MOST_LISTED = 5
 _MOST_CHARACTERS = 3_800
 _LONGEST_SENTENCE, _LONGEST_LISTED, _LONGEST_SOURCE = 800, 300, 160
 _WHERE_THE_REST_IS = (
-    "For more, read diff.changes and diff.ranking, or add --json to `tracelab diff`."
+    "For more, read diff.changes and diff.ranking, or add --all to `tracelab diff`."
 )
 _NO_PARTING = (
     "No recorded op shows where they part. The difference may be small, be one of layout, or arise "
@@ -99,7 +101,8 @@ def comparison_text(a: Run, b: Run, comparison: Comparison) -> str:
     return f"{op_text(run, op)}: {comparison.message}" if op else comparison.message
 
 
-def report(a: Run, b: Run, outcome: Outcome) -> str:
+def report(a: Run, b: Run, outcome: Outcome, is_whole: bool = False) -> str:
+    """If it `is_whole`, its lists hold every change at full length."""
     parting = outcome.parting
     opening = f"{outputs_sentence(outcome)} {agreement_sentence(a, outcome)}"
     lines = [one_line(opening, _LONGEST_SENTENCE)]
@@ -107,7 +110,8 @@ def report(a: Run, b: Run, outcome: Outcome) -> str:
         lines += _parting_lines(a, b, outcome, parting)
     else:
         lines.append(f"There is {agreement_text(outcome)}.")
-    lines += [one_line(note, _LONGEST_LISTED) for note in outcome.notes]
+    longest = sys.maxsize if is_whole else _LONGEST_LISTED
+    lines += [one_line(note, longest) for note in outcome.notes]
     # A second cause matters more than what follows from the first. One that recurs is said once.
     changes = sorted(outcome.changes[1:], key=lambda change: not change.is_named)
     said = {c.message: c for c in reversed(outcome.changes) if c.is_named}
@@ -121,9 +125,9 @@ def report(a: Run, b: Run, outcome: Outcome) -> str:
     is_cut = False
     for title, listed in sections.items():
         new = [c for c in listed if said.get(c.message, c) is c][:_MOST_LISTED]
-        texts = (f"[{c.reason}] {comparison_text(a, b, c)}" for c in new)
-        rows = [f"  {one_line(text, _LONGEST_LISTED)}" for text in texts]
-        while rows and len("\n".join(rows)) > room:
+        texts = (f"[{c.reason}] {comparison_text(a, b, c)}" for c in (listed if is_whole else new))
+        rows = [f"  {one_line(text, longest)}" for text in texts]
+        while rows and not is_whole and len("\n".join(rows)) > room:
             rows.pop()
         lines += ["", f"{title}:", *rows]
         if left_out := len(listed) - len(rows):
