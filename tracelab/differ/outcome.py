@@ -32,6 +32,7 @@ class ChangedPredictions(NamedTuple):
     """In how many rows of one output the two runs have their largest score in another place."""
 
     name: str
+    axis: int
     has_classes: bool  # If not, nothing tells what the output is, and its last axis was taken.
     rows: int
     changed: int

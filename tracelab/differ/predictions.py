@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 
@@ -29,13 +31,22 @@ def changed_predictions(a: Run, b: Run, outcome: Outcome) -> ChangedPredictions 
     is_mixed = mixed_epsilon(a, b) is not None
     if not (is_mixed or (outcome.outputs.error and not outcome.outputs.differs)):
         return None
-    flow, found = Dataflow(a), []
     pairs = [(x, y, name) for x, y, (name, _) in outcome.output_pairs]
     if is_mixed and not a.signature:  # A block of code has only its losses for outputs.
         losses = (
             c for c in outcome.forward if has_tag(c.a, Tag.CLASSIFICATION) and is_one_op(c.a, c.b)
         )
         pairs += [(p.inputs[0], q.inputs[0], op_text(a, p)) for p, q, *_ in losses if p and q]
+    most = count_predictions(a, pairs)
+    return most if most and (most.changed or is_mixed) else None
+
+
+@unobserved
+def count_predictions(
+    run: Run, pairs: Iterable[tuple[ValueRecord, ValueRecord, str]]
+) -> ChangedPredictions | None:
+    """Each pair has a value of `run`, its partner and a name. None if no pair holds scores."""
+    flow, found = Dataflow(run), []
     for x, y, name in pairs:
         if tuple(x.shape) != tuple(y.shape) or not (_is_plain(x.tensor) and _is_plain(y.tensor)):
             continue
@@ -43,9 +54,8 @@ def changed_predictions(a: Run, b: Run, outcome: Outcome) -> ChangedPredictions 
         if axis is not None and x.tensor.shape[axis] > 1:
             counts = _count(x.tensor.movedim(axis, -1), y.tensor.movedim(axis, -1))
             rows = x.numel // x.tensor.shape[axis]
-            found.append(ChangedPredictions(name, has_classes, rows, *counts.tolist()))
-    most = max(found, key=lambda each: (each.has_classes, each.changed), default=None)
-    return most if most and (most.changed or is_mixed) else None
+            found.append(ChangedPredictions(name, axis, has_classes, rows, *counts.tolist()))
+    return max(found, key=lambda each: (each.has_classes, each.changed), default=None)
 
 
 def _is_plain(tensor: Tensor | None) -> bool:

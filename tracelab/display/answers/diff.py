@@ -4,16 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from tracelab.differ.alignment import is_one_op
+from tracelab.differ.gaps import measure
 from tracelab.differ.outcome import Comparison, Counterparts, Outcome
 from tracelab.display.answers.trace import Answers
 from tracelab.display.text import diff as diff_text
-from tracelab.records import OpRecord, Run, source_of
+from tracelab.records import OpRecord, Run, ValueRecord, source_of
 from tracelab.storage.schema.common import to_real
 from tracelab.storage.schema.view import (
     DepthPoint,
     DiffEntry,
     DiffSide,
     DiffSummary,
+    NodeView,
     OpDiff,
     TraceDocument,
 )
@@ -59,9 +62,7 @@ class DiffAnswers(Answers):
     def extend_tables(self, builder: TableBuilder) -> None:
         parting = self.outcome.parting
         for node in builder.tables.nodes.values():
-            inside = (self.pairs.get(op) for op in range(node.ops.start, node.ops.end))
-            errors = [c.gap.error for c in inside if c and c.gap.error is not None]
-            node.error = to_real(max(errors, default=None))
+            node.error = to_real(self._node_error(node))
         for index, row in builder.tables.ops.items():
             gradient, extra = self.gradients.get(index), self.extras.get(index)
             pair = self.pairs.get(index) or gradient
@@ -78,6 +79,25 @@ class DiffAnswers(Answers):
                     grad_error=to_real(gradient.gap.error) if gradient else None,
                     extra=extra and _side(builder, self.other, extra),
                 )
+
+    def _node_error(self, node: NodeView) -> float | None:
+        """The largest among the outputs that its box shows. With none, the largest inside it."""
+        errors = [self._value_error(self.run.value(index)) for index in node.outputs]
+        if not errors:
+            inside = map(self.pairs.get, range(node.ops.start, node.ops.end))
+            errors = [each.gap.error for each in inside if each]
+        return max((error for error in errors if error is not None), default=None)
+
+    def _value_error(self, value: ValueRecord) -> float | None:
+        pair = None if value.producer is None else self.pairs.get(value.producer)
+        if not (pair and pair.a):
+            return None
+        # A pair's error is the largest among its results, and a box may hand on only one of them.
+        if pair.b and pair.gap.error and len(pair.a.outputs) > 1 and is_one_op(pair.a, pair.b):
+            results = dict(zip(pair.a.outputs, pair.b.outputs, strict=False))
+            own = measure(value, results[value], 0, 0).error if value in results else None
+            return pair.gap.error if own is None else min(own, pair.gap.error)
+        return pair.gap.error
 
     def _diff_summary(self, builder: TableBuilder) -> DiffSummary:
         outcome, parting, last = self.outcome, self.outcome.parting, self.outcome.last_agreement

@@ -11,7 +11,10 @@ import numpy
 import torch
 
 from tracelab.capture.session import Session
+from tracelab.differ.alignment import is_one_op
+from tracelab.differ.gaps import measure
 from tracelab.differ.outcome import Outcome, results_of
+from tracelab.differ.predictions import count_predictions
 from tracelab.differ.structure import compare_structure
 from tracelab.display.answers import offered_edits
 from tracelab.display.answers.diff import MOST_STRUCTURE, DiffAnswers
@@ -31,7 +34,7 @@ from tracelab.storage.view.tables import TableBuilder
 from tracelab.tensors.layouts import is_plain
 
 _MOST_SOURCES = 12
-_MOST_OUTPUTS, _MOST_NUMBERS = 3, 4
+_MOST_OUTPUTS, _MOST_NUMBERS, _MOST_WINNERS = 3, 4, 3
 
 
 class TraceLookup(NamedTuple):
@@ -149,8 +152,21 @@ class _EditAnswers(DiffAnswers):
         control = done.control.session.run if done.control else original
         outcome = compare_structure(run, control, 0, 0)
         outcome.backward, outcome.notes = [], [done.note.message] if done.note else []
+        pairs = {name: (old, new, name) for new, old, (name, _) in outcome.output_pairs}
+        outcome.predictions = found = count_predictions(control, pairs.values())
+        self._winners = _winners(*pairs[found.name], found.axis) if found else []
         super().__init__(run, control, get_trace, outcome)
         self._edit_op = done.first_edit
+
+    def _value_error(self, value: ValueRecord) -> float | None:
+        """An edit has no partner. Its result stands against what is read in its place."""
+        if not ((op := self.run.producer(value)) and op.index == self._edit_op):
+            return super()._value_error(value)
+        places = [(new, old) for new, old, _ in self.outcome.output_pairs]
+        for p, q, *_ in self.outcome.forward:
+            places += zip(p.inputs, q.inputs, strict=False) if p and q and is_one_op(p, q) else ()
+        old = next((old for new, old in places if new.original is value.original), None)
+        return old and measure(value, old, 0, 0).error
 
     def _diff_summary(self, builder: TableBuilder) -> DiffSummary:
         changed = count_text(sum(each.gap.differs for each in self.outcome.forward), "op")
@@ -162,7 +178,7 @@ class _EditAnswers(DiffAnswers):
         summary.structure = list(map(self._entry, others[:MOST_STRUCTURE]))
         pairs = zip(results_of(self.other), results_of(self.run), strict=False)
         names = [*self.other.output_names, *["loss"] * _MOST_OUTPUTS]
-        summary.output_changes = [
+        summary.output_changes = self._winners + [
             change
             for (old, new), name in list(zip(pairs, names, strict=False))[:_MOST_OUTPUTS]
             for change in _changes(name, old, new)
@@ -179,11 +195,27 @@ def _outputs_sentence(outcome: Outcome) -> str:
     if error is None:
         return diff_text.outputs_sentence(outcome)
     change = f"change by a relative {error:.2g}" if differs else "do not change"
-    return f"The outputs {change}."
+    predictions = diff_text.predictions_text(outcome) if differs else ""
+    return f"The outputs {change}{predictions and ', and '}{predictions}."
+
+
+def _winners(old: ValueRecord, new: ValueRecord, name: str, axis: int) -> list[OutputChange]:
+    """Rows whose argmax changes, or else the last row. A sequence's next token comes first."""
+    before, after = (value.tensor.argmax(axis).cpu() for value in (old, new))
+    changed = (before != after).nonzero()
+    if before.dim() > 1:
+        changed = changed[changed[:, -1].argsort(descending=True, stable=True)]
+    found = []
+    for row in changed[:_MOST_WINNERS].tolist() or [[-1] * before.dim()]:
+        index = [*map(str, row[:axis]), *[":"] * (axis < len(row)), *map(str, row[axis:])]
+        place = f"[{', '.join(index)}]" if index else ""
+        winners = int(before[tuple(row)]), int(after[tuple(row)])
+        found.append(OutputChange(f"{name}{place}.argmax()", *winners))
+    return found
 
 
 def _changes(name: str, old: ValueRecord, new: ValueRecord) -> list[OutputChange]:
-    """The elements that change most. For scores, also the winner of the last row."""
+    """The elements that change most."""
     before, after = old.tensor, new.tensor
     if before is None or after is None or old.shape != new.shape or not old.numel:
         return []
@@ -193,10 +225,6 @@ def _changes(name: str, old: ValueRecord, new: ValueRecord) -> list[OutputChange
     moved = (after - before).abs().nan_to_num(torch.inf).flatten()
     places = range(old.numel) if old.numel <= _MOST_NUMBERS else moved.topk(_MOST_NUMBERS).indices
     changes = []
-    if old.numel > _MOST_NUMBERS and before.dim() > 1 and before.shape[-1] > 1:
-        row = ", ".join(["-1"] * (before.dim() - 1))
-        winners = (int(each.flatten(0, -2)[-1].argmax()) for each in (before, after))
-        changes.append(OutputChange(f"{name}[{row}].argmax()", *winners))
     for place in places:
         index = tuple(map(int, numpy.unravel_index(int(place), before.shape)))
         numbers = to_real(float(before[index])), to_real(float(after[index]))

@@ -213,7 +213,7 @@ class NodeView(Row):
     minor: bool = False  # It only rearranges numbers.
     idle: bool = False  # It feeds nothing.
     cost: CostView | None = None
-    error: Real | None = None  # In a diff: the largest relative error inside it.
+    error: Real | None = None  # In a diff: the relative error of its outputs.
     attentions: list[AttentionView] = []
 
 

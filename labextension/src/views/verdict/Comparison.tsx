@@ -102,6 +102,7 @@ export function Comparison() {
   const op = inside.find(({ diff }) => diff?.reason ?? diff?.extra) ?? inside.at(-1);
   if (!op?.diff || state.doc.diff?.output_changes) {
     const isEdited = Boolean(state.doc.diff?.output_changes);
+    const isKnown = !isEdited || (node?.error ?? null) !== null;
     const change = node?.error
       ? `changes this by a relative ${formatNumber(node.error, 3)}`
       : "leaves this as it was";
@@ -112,7 +113,7 @@ export function Comparison() {
     return (
       <div data-panel="diff">
         {range && <Excerpt range={range} />}
-        {node && !ops.at(-1)?.is_edit && <p class="tl-remark">{remark}</p>}
+        {node && isKnown && !ops.at(-1)?.is_edit && <p class="tl-remark">{remark}</p>}
       </div>
     );
   }
