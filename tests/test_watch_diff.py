@@ -89,7 +89,7 @@ CHANGES = {
     "one group's rate": ("learning rate", "groups", lambda job: set_rates(job, 1e-5)),
     "a reset": ("optimizer", "empty in the first", lambda job: job.optimizer.state.clear()),
     "other moments": ("update", "optimizer's state", halve_the_moments),
-    "clipping": ("update", "clipping", clip_from_now_on),
+    "clipping": ("clipping", "Only the first run is seen to clip", clip_from_now_on),
     "no zero_grad": ("gradient", "zero_grad", lambda job: setattr(job, "clears", False)),
     "a factor": ("loss", "no cause shows", lambda job: setattr(job, "factor", 2.0)),
 }
@@ -112,6 +112,22 @@ def test_other_weights_and_other_settings(whole):
     found = whole.diff(Job(make=lambda groups: Adam(groups, 0.01, weight_decay=0.1)).run())
     assert (found.step, found.reason) == (0, "optimizer")
     assert "weight_decay is 0 against 0.1" in found.message
+
+
+def test_a_limit_of_clipping_is_a_cause_only_where_the_gradient_exceeds_it(tmp_path):
+    def clipped(limit, at=()):
+        job = Job(make=lambda groups: Adam(groups, 5e-5))
+        job.optimizer.register_step_pre_hook(
+            lambda *_: nn.utils.clip_grad_norm_(job.model.parameters(), max_norm=limit) and None
+        )
+        return job.run(6, at)
+
+    tight = tracelab.load(clipped(0.01).save(tmp_path / "w"))
+    found = clipped(0.1).diff(tight)
+    assert found.reason == "clipping" and "clipped to 0.1 against 0.01" in found.message
+    loose = clipped(100)
+    assert loose.diff(clipped(200)).step is None
+    assert loose.diff(clipped(200, {3: halve_the_moments})).reason != "clipping"
 
 
 def test_equal_runs_say_what_was_not_compared(whole):

@@ -54,7 +54,7 @@ class WatchDiff:
         self.other_step: int | None = None if parting.step is None else parting.step - self._offset
         """The same step as `other` counts it. The two differ for a resumed run."""
         self.reason: str | None = parting.reason
-        """One of "weights", "batch", "random state", "learning rate" and "optimizer".
+        """One of "weights", "batch", "random state", "learning rate", "optimizer" and "clipping".
 
         Where no cause shows, it is the effect: "loss", "gradient", "update" or "round-off".
         """

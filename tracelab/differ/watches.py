@@ -33,8 +33,8 @@ _EFFECTS = ("loss", "gradient_norm", "weights", "learning_rate")
 _UPDATE = (
     "update",
     "Its update leaves other weights, though the loss, the gradient's norm and the learning rate "
-    "agree. Look at the numbers in the optimizer's state, at clipping, and at whatever else "
-    "changes gradients or weights.",
+    "agree. Look at the numbers in the optimizer's state, and at whatever else changes gradients "
+    "or weights.",
 )
 _LOSS = (
     "loss",
@@ -48,8 +48,8 @@ _GRADIENT = (
 )
 _TINY = (
     "round-off",
-    "The difference begins as small as round-off, and no other cause shows. Another device, number "
-    "of threads or kernel does that, and so does a tiny change in the code.",
+    "The difference begins as small as round-off, and the watches recorded no cause. To find it, "
+    "record this step and the one before it in both runs, and compare the traces.",
 )
 
 
@@ -159,6 +159,9 @@ def _first_parting(pairs: list[_StepPair], settings: str) -> tuple[int, Reasons]
         sudden = {f for f, gap in gaps.items() if gap > max(_ROUND_OFF[f], _SUDDEN * drift)}
         has_weights = not sudden.isdisjoint(("weights", "all_weights"))
         follows = at > 0 and pairs[at - 1].a.step == pair.a.step - 1
+        if follows and any(gaps.values()) and (clipping := _in_clipping(pairs[at - 1])):
+            if "weights" in sudden or not _in_data(pair, has_weights):
+                return at - 1, clipping + [("optimizer", settings)] * bool(settings)
         if follows and "weights" in sudden:
             return at - 1, [("optimizer", settings) if settings else _UPDATE]
         reasons = [("weights", "The weights differ before it begins.")] if has_weights else []
@@ -192,6 +195,18 @@ def _in_data(pair: _StepPair, has_other_weights: bool) -> Reasons:
     elif pair.differs("random") and reasons:
         reasons.append(("random state", "So does the random state, which may have chosen it."))
     return reasons
+
+
+def _in_clipping(pair: _StepPair) -> Reasons:
+    """A limit that the gradient's norm stays below changes nothing."""
+    limits, norm = (pair.a.clip or 0, pair.b.clip or 0), pair.a.gradient_norm
+    if not (pair.differs("clip") and norm and norm > min(limits)):
+        return []
+    text = f"The gradients are clipped to {pair.text('clip')}"
+    if math.inf in limits:
+        which = "first" if limits[0] < limits[1] else "second"
+        text = f"Only the {which} run is seen to clip the gradients, to {min(limits):g}"
+    return [("clipping", f"{text}, and their norm is {norm:.4g}.")]
 
 
 def _in_update(pair: _StepPair) -> Reasons:

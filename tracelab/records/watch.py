@@ -31,6 +31,7 @@ class StepNumbers(NamedTuple):
     rates: float | None = None  # The sum of the learning rates of all groups.
     states: float | None = None  # For how many weights the optimizers had a state.
     updates: float | None = None  # How many updates that state had counted.
+    clip: float | None = None  # The limit that `clip_grad_*` was given. It is inf with no call.
 
 
 class Spike(NamedTuple):

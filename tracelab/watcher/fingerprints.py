@@ -5,6 +5,7 @@ They are read from what the tape holds anyway, and each costs the same however l
 
 from __future__ import annotations
 
+import math
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
@@ -34,10 +35,12 @@ class Fingerprint:
         self._found: dict[str, float] = {}  # By field.
         self._waiting: list[tuple[str, bytes | Tensor]] = []  # To read a device now would stall it.
         self._state = 0, 0.0  # That of the optimizer that is about to step.
+        self.clip = math.inf  # The limit of the gradients that the next update takes.
 
     @unobserved
     def add_data(self, behind: Sequence[TapeEntry]) -> None:
         """Call it before the pass frees the data. It reads only the first few tensors."""
+        self.clip = math.inf
         calls = [entry for entry in behind if isinstance(entry, CodeEntry)]
         ops = (entry for entry in reversed(behind) if not isinstance(entry, CodeEntry))
         for name, entries in (("inputs", calls), ("targets", ops)):
@@ -75,6 +78,7 @@ class Fingerprint:
         numbers = zip(("states", "updates", "rates"), (*self._state, sum(rates)), strict=True)
         for name, number in numbers:
             self._found[name] = self._found.get(name, 0) + number
+        self._found["clip"] = self.clip
 
     def added_to(self, numbers: StepNumbers) -> StepNumbers:
         return numbers._replace(**self._found)  # type: ignore[arg-type]

@@ -84,6 +84,15 @@ def _untaped(original: Any, /, *args: Any, **kwargs: Any) -> Any:
         loop.tape.switch(not loop.is_broken)
 
 
+def _clip(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    __tracebackhide__ = True
+    limit = args[1] if len(args) > 1 else kwargs.get("max_norm", kwargs.get("clip_value"))
+    if isinstance(limit, int | float) and not is_torch_tracing():
+        for monitor in loop.monitors if (loop := _loops.get(get_ident())) else ():
+            monitor.note_clipping(float(limit))
+    return _untaped(original, *args, **kwargs)
+
+
 def _collective(name: str, original: Any, group: Any, /, *args: Any, **kwargs: Any) -> Any:
     """One rank alone cannot repeat a collective, so what arrives counts as data."""
     __tracebackhide__ = True
@@ -188,7 +197,7 @@ _PATCHES = (
     *hub.AUTOGRAD_BACKWARD.to(_backward, Level.WATCH),
     *hub.AUTOGRAD_GRAD.to(_grad, Level.WATCH),
     *hub.ZERO_GRAD.to(_untaped, Level.WATCH),
-    *hub.CLIP.to(_untaped, Level.WATCH),
+    *hub.CLIP.to(_clip, Level.WATCH),
     *hub.SCALER_STEP.to(_scaler_step, Level.WATCH),
     *hub.BEFORE_UPDATE.to(_before_step, Level.WATCH),
     *hub.AFTER_UPDATE.to(_after_step, Level.WATCH),

@@ -134,6 +134,9 @@ class Monitor:
         self._fingerprint.add_update(rates)
         return self._add_update(group, has_new_state)
 
+    def note_clipping(self, limit: float) -> None:
+        self._fingerprint.clip = min(limit, self._fingerprint.clip)
+
     def look_for_update_by_hand(self) -> None:
         if moved := self.weights.moved_by_hand():
             self._loss.is_spent = True
