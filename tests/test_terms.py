@@ -234,3 +234,11 @@ def test_a_long_or_shared_sum_is_no_trouble():
 
     (term,) = tracelab.trace(run, torch.ones(2, requires_grad=True), backward=False).terms
     assert term.weight == 1
+
+
+def test_a_loss_that_warns_does_so_only_for_the_users_own_call():
+    weight = torch.ones(4, 1, requires_grad=True)
+    with pytest.warns(UserWarning, match="target size") as shown:
+        t = tracelab.trace(lambda: torch.nn.functional.mse_loss(weight * 2, torch.zeros(4)))
+        assert t.terms[0].by_sample is not None
+    assert len(shown) == 1

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 
 import torch
@@ -15,7 +16,8 @@ _CHUNK = 2**22  # Elements.
 def before_reduction(loss: Callable[..., Tensor], args: Args, kwargs: Kwargs) -> Tensor:
     """One of torch's losses, with `reduction="none"`."""
     kwargs = {key: item for key, item in kwargs.items() if key not in ("size_average", "reduce")}
-    return loss(*args, **kwargs | {"reduction": "none"})
+    with warnings.catch_warnings(action="ignore"):  # The real call has shown them already.
+        return loss(*args, **kwargs | {"reduction": "none"})
 
 
 def row_losses(loss: Callable[..., Tensor], args: Args, kwargs: Kwargs) -> Tensor:

@@ -14,7 +14,7 @@ export function landOnExplorers(): void {
     document.addEventListener(type, () => (awaited = undefined), { capture: true, passive: true });
 
   NotebookActions.executed.connect((_, { notebook, cell }) => {
-    const last = (cell as Partial<CodeCell>).outputArea?.widgets.at(-1);
+    const last = cell.model.type === "code" ? (cell as CodeCell).outputArea.widgets.at(-1) : null;
     const output = [...outputs].find(({ node }) => last?.node.contains(node));
     if (!output) return;
     const observer = new ResizeObserver(() => {
