@@ -33,7 +33,9 @@ MODELS = {
 }
 # `%trace` does just this, but would leave no place to read the clock.
 TRACE = "t = None\nt = tracelab.trace(model, x)\nended = time.time()\nt"
-VISTA = """import torchvista
+# Its output is taken in the kernel, since drawing it can stall the page.
+VISTA = """%%capture vista
+import torchvista
 started = time.time()
 torchvista.trace_model(model, x)
 took = time.time() - started"""
@@ -44,7 +46,7 @@ WAIT = """window.until = (test) => new Promise((resolve) => {
 })"""
 DRAWN = "void (window.drawn = until(() => document.querySelector('.tl-node')))"
 CLICK = """async (kind) => {
-    const closed = [...document.querySelectorAll('.tl-node[aria-expanded=false]')];
+    const closed = [...document.querySelectorAll('.tl-node[aria-expanded=false]:not([data-fold])')];
     const node = closed[closed.length >> 1] ?? document.querySelector('.tl-repeat, .tl-title');
     const count = document.querySelectorAll('.tl-node').length, started = Date.now();
     node.dispatchEvent(new MouseEvent(kind, {bubbles: true}));
@@ -73,6 +75,14 @@ def measure(nb, name, setup):
     )
 
 
+def measure_torchvista(nb):
+    """Only on distilgpt2, since it exceeds Python's recursion limit on the long loops."""
+    nb.set_source(1, MODELS["distilgpt2"])
+    nb.run(1, 3)
+    size = nb.ask("sum(len(str(output.data)) for output in vista.outputs)") // 1000
+    print(f"torchvista, distilgpt2: {nb.ask('took'):.1f} s before any drawing, {size} KB")
+
+
 def main():
     with tempfile.TemporaryDirectory() as folder, chromium() as browser:
         server = Server(folder)
@@ -83,16 +93,8 @@ def main():
             nb.run(0)
             for name, setup in MODELS.items():
                 measure(nb, name, setup)
-            for name in (
-                ("distilgpt2", "10,000 ops") if importlib.util.find_spec("torchvista") else ()
-            ):
-                nb.set_source(1, MODELS[name])
-                nb.run(1)
-                # Its output is taken in the kernel, since drawing it can stall the page.
-                nb.set_source(3, f"%%capture vista\n{VISTA}")
-                nb.run(3)
-                size = nb.ask("sum(len(str(output.data)) for output in vista.outputs)") // 1000
-                print(f"torchvista, {name}: {nb.ask('took'):.1f} s before any drawing, {size} KB")
+            if importlib.util.find_spec("torchvista"):
+                measure_torchvista(nb)
         finally:
             server.stop()
 
