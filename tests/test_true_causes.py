@@ -542,8 +542,9 @@ def refuse_nan(p):
 @pytest.mark.parametrize(
     "use",
     [
-        lambda p: torch.distributions.Categorical(logits=p),
-        lambda p: torch.distributions.Normal(p, 1.0),
+        # The first torch.compile in a process turns validation off by default.
+        lambda p: torch.distributions.Categorical(logits=p, validate_args=True),
+        lambda p: torch.distributions.Normal(p, 1.0, validate_args=True),
         lambda p: torch.multinomial(p, 1),
         lambda p: F.binary_cross_entropy(p, torch.ones_like(p)),
         refuse_nan,
