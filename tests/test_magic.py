@@ -246,8 +246,8 @@ def test_awaited_code_runs_on_the_loop_of_the_other_cells(kernel):
 def test_what_an_earlier_output_asks_during_an_await_is_not_recorded(kernel):
     (output,) = contents(kernel.run("%trace torch.ones(300, 300).exp()"), "display_data")
     widget = output["data"]["application/vnd.jupyter.widget-view+json"]["model_id"]
-    kernel.run("import asyncio, ipywidgets")
-    line = kernel.value(f"ipywidgets.widgets.widget._instances[{widget!r}].line")
+    kernel.run(f"import asyncio\ncomm = get_ipython().kernel.comm_manager.get_comm({widget!r})")
+    line = kernel.value("comm._msg_callback.__self__.line")
     box = {"starts": [0, 0], "counts": [2, 2], "axes": [0, 1]}
     request = {"type": "slice", "subject": {"value": 1}, **box}
     data = {"method": "custom", "content": {"id": "asked", "request": request}}

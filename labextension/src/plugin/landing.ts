@@ -21,8 +21,8 @@ export function landOnExplorers(): void {
       if (output.node.offsetHeight < DRAWN) return;
       observer.disconnect();
       const isNext = notebook.activeCellIndex === notebook.widgets.indexOf(cell) + 1;
-      const isCut = topOf(output.node) < topOf(notebook.node);
-      if (cell === awaited && isNext && isCut) output.node.scrollIntoView({ block: "start" });
+      const block = topOf(output.node) < topOf(notebook.node) ? "start" : "nearest";
+      if (cell === awaited && isNext) output.node.scrollIntoView({ block });
     });
     observer.observe(output.node);
   });
