@@ -2,9 +2,9 @@
 
 import gc
 import itertools
-import random
 import sys
-from contextlib import suppress
+import traceback
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -27,6 +27,7 @@ from tracelab.errors import InternalFault
 from tracelab.tensors.store import Store
 
 PACKAGE = str(Path(tracelab.__file__).parent)
+BLOCK_ENDS = contextmanager(iter)([]).__exit__.__code__
 
 
 def mlp():
@@ -134,15 +135,18 @@ def torch_state():
     return [[dict(vars(owner)) for owner in owners], functions, settings]
 
 
-def interrupted(body, at):
-    """Raise KeyboardInterrupt as the nth function of tracelab's starts. Returns how many did."""
-    started = 0
+def interrupted(body, at=None, is_wanted=lambda frame: True):
+    """Raise KeyboardInterrupt as a function of tracelab's starts, at the first call from one place.
+
+    Returns the places that were reached.
+    """
+    places = {}
 
     def tracer(frame, event, _):
-        nonlocal started
-        if frame.f_code.co_filename.startswith(PACKAGE):
-            started += 1
-            if started == at:
+        if frame.f_code.co_filename.startswith(PACKAGE) and is_wanted(frame):
+            place = frame.f_back.f_code, frame.f_back.f_lasti, frame.f_code
+            places[place] = True
+            if place == at:
                 raise KeyboardInterrupt
 
     with suppress(KeyboardInterrupt):
@@ -151,7 +155,18 @@ def interrupted(body, at):
             body()
         finally:
             sys.settrace(None)
-    return started
+    return list(places)
+
+
+def assert_ctrl_c_is_harmless(body, model, is_wanted=lambda frame: True):
+    body()
+    before, places = torch_state(), interrupted(body, None, is_wanted)
+    assert places
+    for at in places:
+        interrupted(body, at, is_wanted)
+        assert torch_state() == before, at
+        assert not patches._holders and not model._forward_pre_hooks, at
+    assert len(tracelab.trace(model, torch.ones(4)).ops) == 3
 
 
 def as_function(model):
@@ -180,13 +195,36 @@ def as_watch(model):
 @pytest.mark.parametrize("use", [as_function, as_block, as_step, as_watch])
 def test_ctrl_c_at_any_moment_leaves_torch_as_it_was(use):
     model = mlp()
-    use(model)
-    before, total = torch_state(), interrupted(lambda: use(model), None)
-    for at in sorted({*range(1, 90), *random.Random(0).sample(range(total), 250)}):
-        interrupted(lambda: use(model), at)
-        assert torch_state() == before, at
-        assert not patches._holders and not model._forward_pre_hooks, at
-    assert len(tracelab.trace(model, torch.ones(4)).ops) == 3
+    assert_ctrl_c_is_harmless(partial(use, model), model)
+
+
+def changes_torch(frame):
+    return frame.f_globals["__name__"].startswith(
+        ("tracelab.capture.patching", "tracelab.compat.torch_internals")
+    )
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_ctrl_c_leaves_the_users_own_mode_on():
+    with torch.overrides.BaseTorchFunctionMode():
+        assert_ctrl_c_is_harmless(partial(as_watch, model := mlp()), model, changes_torch)
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_ctrl_c_in_a_rerun_leaves_torch_as_it_was():
+    t = tracelab.trace(model := mlp(), torch.ones(4))
+    assert_ctrl_c_is_harmless(partial(t.rerun, {t.ops[0]: 0}), model, changes_torch)
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_ctrl_c_as_a_profiled_step_ends_leaves_torch_as_it_was():
+    def is_cleanup(frame):
+        callers = (each.f_code for each, _ in traceback.walk_stack(frame))
+        return changes_torch(frame) and any(code is BLOCK_ENDS for code in callers)
+
+    model = mlp()
+    profile = partial(tracelab.profile, lambda: model(torch.ones(4)).backward())
+    assert_ctrl_c_is_harmless(profile, model, is_cleanup)
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")

@@ -110,6 +110,14 @@ def modes() -> list[Any]:
 
 def set_modes(wanted: list[Any]) -> None:
     """Make this the stack of modes. The bottom of the stack stays in place as far as it agrees."""
+    try:
+        _restack(wanted)
+    except KeyboardInterrupt:  # Halfway through, the user's own modes are off the stack.
+        _restack(wanted)
+        raise
+
+
+def _restack(wanted: list[Any]) -> None:
     while list(map(id, modes())) != list(map(id, wanted[: mode_count()])):
         _C._pop_torch_function_stack()
     for mode in wanted[mode_count() :]:
@@ -144,6 +152,19 @@ def finish_mode_switches(error: BaseException) -> None:
             generator = getattr(frame.f_locals.get("self"), "gen", None)
             if getattr(generator, "__name__", "") == "_pop_mode_temporarily":
                 generator.close()  # type: ignore[union-attr]
+
+
+def with_mode(mode: object, function: Callable[[], T]) -> T:
+    """Call a function with a mode on top. Ctrl-C can cut one removal short, so there are two."""
+    __tracebackhide__ = True
+    try:
+        try:
+            push_mode(mode)
+            return function()
+        finally:
+            remove_mode(mode)
+    finally:
+        remove_mode(mode)
 
 
 def without_modes(kind: type, function: Callable[[], T]) -> T:

@@ -80,17 +80,16 @@ class StepFollower(internals.OwnMode):
             *hub.AFTER_UPDATE.to(self._after_update),
             *([*KEEP_FAST_PATHS, *hub.FUNCTION_APPLY.to(self._apply)] * self._sees_ops),
         ]
-        try:
+        with Undo() as undo:
+            undo.push(patches.release, self)
+            undo.push(compiled.forget, self)
+            undo.push(internals.remove_mode, self)
+            undo.push(self._aside.run)
             patches.hold(self, *held)
             compiled.listen(self)
             if self._sees_ops:
                 internals.push_mode_below(self)
             yield
-        finally:
-            self._aside.run()
-            internals.remove_mode(self)
-            compiled.forget(self)
-            patches.release(self)
 
     def pause(self) -> None:
         """Begin a stretch of whatever was running before."""

@@ -95,23 +95,22 @@ class Rewinder:
 
     @contextmanager
     def prepared(self) -> Iterator[None]:
-        undo, barrier, conditions = Undo(), WriteBarrier(self._present), self.conditions
+        barrier, conditions = WriteBarrier(self._present), self.conditions
         self._files = barrier.files
         try:
-            barrier.start(undo)
-            self._present.rewind(self._changes, self._flags, self._kept_numbers())
-            barrier.on_write = self._refuse_weight
-            with (
-                torch.inference_mode(conditions.is_inference),
-                entered(exactly(conditions.modes), caches_casts=True),
-            ):
-                yield
+            with Undo() as undo:
+                barrier.start(undo)
+                self._present.rewind(self._changes, self._flags, self._kept_numbers())
+                barrier.on_write = self._refuse_weight
+                with (
+                    torch.inference_mode(conditions.is_inference),
+                    entered(exactly(conditions.modes), caches_casts=True),
+                ):
+                    yield
         except Refusal as refusal:
             raise RuntimeError(
                 f"An edit has sent the code down a branch that is not safe to run: it {refusal}."
             ) from None
-        finally:
-            undo.after(lambda: None)
 
     def keep_later_files(self) -> None:
         """Call it inside `prepared`, once the code has ended. Files that are written later stay."""

@@ -5,6 +5,7 @@ A hook may update a weight through `.data` or with a fused optimizer. Neither bu
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 from tracelab.capture.forward.recorder import running_recorder
@@ -42,12 +43,7 @@ def _run_pass(original: Any, /, *args: Any, **kwargs: Any) -> Any:
     recorder = running_recorder()
     if recorder is None or recorder.is_background:
         return original(*args, **kwargs)
-    mode = _HookWrites(recorder.tracker)
-    try:
-        internals.push_mode(mode)
-        return original(*args, **kwargs)
-    finally:
-        internals.remove_mode(mode)
+    return internals.with_mode(_HookWrites(recorder.tracker), partial(original, *args, **kwargs))
 
 
 PATCHES = hub.ENGINE.to(_run_pass)

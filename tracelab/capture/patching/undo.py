@@ -15,6 +15,25 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 
+class ExitMethod:
+    """Decorates the `__exit__` of a class whose instances have an `Undo` named `_undo`.
+
+    `with` fetches `__exit__` before it calls `__enter__`, and drops it after calling it. The
+    cleanups run once more at that drop, in case `__exit__` was interrupted before its first line.
+    """
+
+    def __init__(self, method: Callable[..., None]) -> None:
+        self.method = method
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Callable[..., None]:
+        if instance is None:
+            return self.method
+        bound = partial(self.method, instance)
+        if not instance._undo._actions:  # Fetched inside the block, it must not end the block.
+            weakref.finalize(bound, instance._undo.run).atexit = False
+        return bound
+
+
 class Undo:
     """A stack of cleanups. Each must be harmless if its change was never made, or is undone."""
 
@@ -45,21 +64,14 @@ class Undo:
         finally:
             self.run()
 
+    @property
+    def _undo(self) -> Undo:
+        return self
 
-class ExitMethod:
-    """Decorates the `__exit__` of a class whose instances have an `Undo` named `_undo`.
+    def __enter__(self) -> Undo:
+        """`with Undo() as undo` runs the cleanups as the block ends, however it does."""
+        return self
 
-    `with` fetches `__exit__` before it calls `__enter__`, and drops it after calling it. The
-    cleanups run once more at that drop, in case `__exit__` was interrupted before its first line.
-    """
-
-    def __init__(self, method: Callable[..., None]) -> None:
-        self.method = method
-
-    def __get__(self, instance: Any, owner: type | None = None) -> Callable[..., None]:
-        if instance is None:
-            return self.method
-        bound = partial(self.method, instance)
-        if not instance._undo._actions:  # Fetched inside the block, it must not end the block.
-            weakref.finalize(bound, instance._undo.run).atexit = False
-        return bound
+    @ExitMethod
+    def __exit__(self, *_: object) -> None:
+        self.run()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -95,11 +96,7 @@ class WriteBarrier(OwnMode):
                     self._set_grad_aside(node.variable)
         if self in internals.modes() or not self._is_running_here():
             return original(ends, *args, **kwargs)
-        try:
-            internals.push_mode(self)
-            return original(ends, *args, **kwargs)
-        finally:
-            internals.remove_mode(self)
+        return internals.with_mode(self, partial(original, ends, *args, **kwargs))
 
     def _is_running_here(self) -> bool:
         """Another thread may be training a model of its own, and must be left alone."""
