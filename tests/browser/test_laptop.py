@@ -121,6 +121,20 @@ def test_a_colour_means_the_same_in_every_iteration(show):
     assert shades[0] != shades[1]
 
 
+def test_a_half_typed_iteration_outlasts_a_new_picture(show):
+    model = nn.Sequential(*(m for _ in range(16) for m in (nn.Linear(4, 4), nn.Sigmoid())))
+    root = show(tracelab.trace(model, torch.ones(2, 4), ignore=["vanishing"]))
+    picker = root.get_by_label("Iteration of")
+    picker.fill("99")
+    root.get_by_label("Colour by").select_option("gradient")
+    expect(root.locator("[data-legend]")).to_be_visible()
+    settle(root)
+    expect(picker).to_have_value("99")
+    picker.press("Enter")
+    expect(root.locator('[data-module="30"]')).to_be_visible()
+    expect(picker).to_have_value("15")
+
+
 class Checking(nn.Module):
     def __init__(self):
         super().__init__()

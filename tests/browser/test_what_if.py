@@ -17,6 +17,9 @@ def run_edit(nb, root, kind):
     root.get_by_label("Edit", exact=True).select_option(kind)
     if kind == "patch":
         root.get_by_label("Trace to patch from").select_option(label="other (Net)")
+    if kind == "scale":
+        root.get_by_label("Amount").clear()
+        root.get_by_label("Amount").press_sequentially("-1.05")
     root.get_by_role("button", name="Run again").click()
     root.get_by_role("button", name="Copy as code").click()
     expect(root.locator('[data-panel="scenario"]')).to_contain_text("Copied")
@@ -39,6 +42,7 @@ def test_what_if_and_attention(open_notebook):
     for kind in ("zero", "mean", "scale", "noise", "patch"):
         root.get_by_role("button", name="What if…").click()
         code = run_edit(nb, root, kind)
+        assert ("-1.05" in code) == (kind == "scale")
     assert "other.ops[3]" in code and nb.ask("y is t.output")
 
     root.get_by_role("button", name="View scaled").click()

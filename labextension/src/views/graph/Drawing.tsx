@@ -1,5 +1,5 @@
 /** Draws a laid-out picture as SVG. */
-import { useMemo } from "preact/hooks";
+import { useMemo, useState } from "preact/hooks";
 import { hasAxis, shapeText } from "../../document/axes";
 import { lookup } from "../../document/document";
 import type { Box, Point } from "../../graph/dot";
@@ -251,6 +251,12 @@ function NodeBox({ item, box, label, scale, title, isSelected, isTabStop, state 
 function Picker({ item: { id, node }, x, y }: { item: Item; x: number; y: number }) {
   const store = useStore();
   const shown = store.state.iterations.get(id) ?? 0;
+  // Without this, any redraw would put the old number back over what is being typed.
+  const [typed, setTyped] = useState<string>();
+  async function choose({ value, valueAsNumber }: HTMLInputElement) {
+    await store.chooseIteration(id, valueAsNumber);
+    setTyped((now) => (now === value ? undefined : now));
+  }
   return (
     <foreignObject x={x} y={y + 1} width={PICKER - 2} height={ROW - 3}>
       <div class="tl-picker" onPointerDown={(event) => event.stopPropagation()}>
@@ -266,8 +272,10 @@ function Picker({ item: { id, node }, x, y }: { item: Item; x: number; y: number
           aria-label={`Iteration of ${node.label}, from 0`}
           min={0}
           max={node.times - 1}
-          value={shown}
-          onChange={({ currentTarget }) => store.chooseIteration(id, currentTarget.valueAsNumber)}
+          value={typed ?? shown}
+          onInput={({ currentTarget }) => setTyped(currentTarget.value)}
+          onChange={({ currentTarget }) => choose(currentTarget)}
+          onBlur={() => setTyped(undefined)}
         />
         <button
           aria-label="Next iteration"

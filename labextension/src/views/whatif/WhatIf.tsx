@@ -50,7 +50,7 @@ export function WhatIf(props: Props) {
 function Form({ subject, regions, offers: { kinds, sources } }: Props & { offers: OffersReply }) {
   const store = useStore();
   const [chosen, setKind] = useState<EditRow["kind"]>();
-  const [amounts, setAmounts] = useState({ scale: 2, noise: 1 });
+  const [amounts, setAmounts] = useState({ scale: "2", noise: "1" });
   const [regionName, setRegion] = useState<string>();
   const [source, setSource] = useState<number>();
   const [isRunning, setRunning] = useState(false);
@@ -65,7 +65,7 @@ function Form({ subject, regions, offers: { kinds, sources } }: Props & { offers
     await store.rerun({
       subject,
       kind,
-      amount: hasAmount ? amounts[kind] : 1,
+      amount: hasAmount ? Number(amounts[kind]) : 1,
       source: source ?? sources[0]?.number ?? 0,
       starts: region.starts,
       counts: region.counts,
@@ -92,9 +92,7 @@ function Form({ subject, regions, offers: { kinds, sources } }: Props & { offers
             required
             aria-label="Amount"
             value={amounts[kind]}
-            onChange={({ currentTarget }) =>
-              setAmounts({ ...amounts, [kind]: currentTarget.valueAsNumber })
-            }
+            onInput={({ currentTarget }) => setAmounts({ ...amounts, [kind]: currentTarget.value })}
           />
           {kind === "noise" && " std"}
         </label>
