@@ -202,10 +202,12 @@ def test_the_cause_follows_the_traceback_and_the_exception_is_unchanged(kernel, 
     kernel.run("import sys; wide = torch.ones(3, 5)")
     (untraced,) = contents(kernel.run("model(wide)", raises="RuntimeError"), "error")
     messages = kernel.run(cell, raises="RuntimeError")
-    error, cause = [content for kind, content in messages if kind in ("error", "stream")]
+    # The kernel may send one `print` in several pieces.
+    error, *pieces = [content for kind, content in messages if kind in ("error", "stream")]
+    cause = "".join(piece["text"] for piece in pieces)
     assert error["evalue"] == untraced["evalue"] and kernel.value("vars(sys.last_value)") == {}
     assert "tracelab/" not in "".join(error["traceback"])
-    assert kernel.text("print(tracelab.last().findings[0])") in cause["text"]
+    assert cause.count(kernel.text("print(tracelab.last().findings[0])")) == 1
     assert "torch.Size([3, 5])" in kernel.text("%debug", answers=["p input.shape", "q"])
     assert not contents(kernel.run("1 / 0", raises="ZeroDivisionError"), "stream")
 
