@@ -571,3 +571,12 @@ def test_a_fix_taken_at_its_word(words, tmp_path):
     example = dedent(example).strip("\n")
     assert words in DOCS.finding_of(kind, tmp_path, example).fix
     assert_mended(kind, example, oracle, tmp_path)
+
+
+@pytest.mark.parametrize("stretched", [{"backward"}, {"forward", "backward"}])
+def test_a_busy_machine_does_not_cost_the_fix_for_a_slow_backward(
+    stretched, monkeypatch, tmp_path, trimmed_heap
+):
+    monkeypatch.setattr("tracelab.profiler.timing._stretched_phases", lambda *_: stretched)
+    finding = DOCS.finding_of("slow-expression", tmp_path)
+    assert "in the backward pass" in DOCS.quote(finding) and "unbind()" in DOCS.quote(finding)

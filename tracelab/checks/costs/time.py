@@ -101,7 +101,7 @@ def slow_expression(flow: Dataflow) -> Findings:
         )
         if each.name == "Python":
             evidence = f"That is {seconds_text(each.share * (profile.seconds or 0))}."
-        elif (each.backward_seconds or 0) > 0.9 * each.share * (profile.seconds or 0):
+        elif _is_nearly_all_backward(each, profile):
             headline = f"{headline[:-1]}, nearly all of it in the backward pass."
             if (
                 each.calls > 1
@@ -110,7 +110,15 @@ def slow_expression(flow: Dataflow) -> Findings:
             ):
                 evidence += " The backward of each makes a gradient as large as the whole tensor."
                 fix = "Take all the parts in one call, with a tensor of indices or with unbind()."
-        yield _at(each, headline, evidence, fix)
+        yield _at(each, headline, evidence.strip(), fix)
+
+
+def _is_nearly_all_backward(each: ExpressionRecord, profile: ProfileRecord) -> bool:
+    """Where its forward time is unknown, the plain step's time outside backward bounds it."""
+    seconds, forward = profile.seconds or 0, each.forward_seconds
+    if forward is None:
+        forward = seconds - profile.phases.get("backward", 0)
+    return forward < 0.1 * each.share * seconds
 
 
 @check(
