@@ -27,6 +27,7 @@ from tracelab.errors import InternalFault
 from tracelab.tensors.store import Store
 
 PACKAGE = str(Path(tracelab.__file__).parent)
+# The code that leaves any `@contextmanager` block.
 BLOCK_ENDS = contextmanager(iter)([]).__exit__.__code__
 
 
@@ -135,7 +136,7 @@ def torch_state():
     return [[dict(vars(owner)) for owner in owners], functions, settings]
 
 
-def interrupted(body, at=None, is_wanted=lambda frame: True):
+def interrupted(body, at, is_wanted):
     """Raise KeyboardInterrupt as a function of tracelab's starts, at the first call from one place.
 
     Returns the places that were reached.

@@ -154,19 +154,6 @@ def finish_mode_switches(error: BaseException) -> None:
                 generator.close()  # type: ignore[union-attr]
 
 
-def with_mode(mode: object, function: Callable[[], T]) -> T:
-    """Call a function with a mode on top. Ctrl-C can cut one removal short, so there are two."""
-    __tracebackhide__ = True
-    try:
-        try:
-            push_mode(mode)
-            return function()
-        finally:
-            remove_mode(mode)
-    finally:
-        remove_mode(mode)
-
-
 def without_modes(kind: type, function: Callable[[], T]) -> T:
     """Call a function with all modes of one class taken off the stack."""
     __tracebackhide__ = True

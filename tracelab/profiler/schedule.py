@@ -161,18 +161,17 @@ class _TracedStep:
     @contextmanager
     def running(self) -> Iterator[Run]:
         session = self._session
-        with Undo() as undo:
-            undo.push(session.undo.run)
-            undo.push(compiled.forget, self)
-            undo.push(self._aside.run)
-            session.start()
-            try:
+        try:
+            with Undo() as undo:
+                undo.push(session.undo.run)
+                undo.push(compiled.forget, self)
+                undo.push(self._aside.run)
+                session.start()
                 compiled.listen(self)
                 yield session.run
-            finally:
-                undo.run()
-                session.end(None, None)
-                session.probe = None  # It would hold the step's graph.
+        finally:
+            session.end(None, None)
+            session.probe = None  # It would hold the step's graph.
 
     def begin_compiled(self, function: Callable[..., Any], args: Args, kwargs: Kwargs) -> None:
         self._aside.push(self._session.pause_for_compiled(tensors_in([args, kwargs])))

@@ -5,11 +5,11 @@ A hook may update a weight through `.data` or with a fused optimizer. Neither bu
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any
 
 from tracelab.capture.forward.recorder import running_recorder
 from tracelab.capture.patching import hub
+from tracelab.capture.patching.undo import Undo
 from tracelab.capture.values.exposure import EXPOSING_CALLS
 from tracelab.capture.values.tracker import Tracker
 from tracelab.compat import torch_internals as internals
@@ -43,7 +43,11 @@ def _run_pass(original: Any, /, *args: Any, **kwargs: Any) -> Any:
     recorder = running_recorder()
     if recorder is None or recorder.is_background:
         return original(*args, **kwargs)
-    return internals.with_mode(_HookWrites(recorder.tracker), partial(original, *args, **kwargs))
+    mode = _HookWrites(recorder.tracker)
+    with Undo() as undo:
+        undo.push(internals.remove_mode, mode)
+        internals.push_mode(mode)
+        return original(*args, **kwargs)
 
 
 PATCHES = hub.ENGINE.to(_run_pass)

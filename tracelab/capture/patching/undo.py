@@ -74,4 +74,4 @@ class Undo:
 
     @ExitMethod
     def __exit__(self, *_: object) -> None:
-        self.run()
+        self.after(lambda: None)

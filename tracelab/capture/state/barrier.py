@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -96,7 +95,10 @@ class WriteBarrier(OwnMode):
                     self._set_grad_aside(node.variable)
         if self in internals.modes() or not self._is_running_here():
             return original(ends, *args, **kwargs)
-        return internals.with_mode(self, partial(original, ends, *args, **kwargs))
+        with Undo() as undo:
+            undo.push(internals.remove_mode, self)
+            internals.push_mode(self)
+            return original(ends, *args, **kwargs)
 
     def _is_running_here(self) -> bool:
         """Another thread may be training a model of its own, and must be left alone."""
